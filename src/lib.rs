@@ -11,7 +11,10 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+mod library;
+
 pub use half::{bf16, f16};
+pub use library::*;
 #[doc(hidden)]
 pub use stayput_actor_core::generated as __generated;
 pub use stayput_actor_core::{

@@ -1,0 +1,1 @@
+//! The parts that are built on actors and refs.
