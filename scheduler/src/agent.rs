@@ -141,6 +141,7 @@ impl Agent {
             node: Some(self.name.clone()),
             namespace: job.namespace.clone(),
             leaves_records: matches!(self.site, Site::Remote(..)),
+            detection: Duration::from_secs(5),
         };
         let (secret, network) = (self.secret.clone(), self.network.clone());
         let boot = Boot { id, name, secret, network, spawner, devices, context };

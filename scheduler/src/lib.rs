@@ -6,6 +6,7 @@
 mod agent;
 pub mod config;
 mod control;
+mod failure;
 mod head;
 mod hub;
 mod local;
@@ -20,12 +21,15 @@ mod snapshot;
 mod worker;
 
 pub use control::Control;
+pub use failure::{
+    Fault, Incarnation, KEPT_LIMIT_BYTES, Life, Salvage, Supervision, guardian_peer, is_guardian,
+};
 pub use local::LocalCluster;
 pub use net_devices::NET_DEVICES;
 pub use output::plain;
 pub use programs::Program;
 pub use protocol::{
-    Boot, Channel, Claim, Context, DeathCause, FromHead, JobSpec, Name, Named, Place, Query,
+    Boot, Channel, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name, Named, Place, Query,
     QueryId, Reply, SpawnSpec, ToHead,
 };
 pub use remote::{HeadServer, Standing, run_node, secret};

@@ -73,8 +73,12 @@ impl Session {
             nodes: TaskTracker::new(),
         });
         let (node, name) = parts.add_node(capacity(config, || "local".into()), Vec::new());
-        let context =
-            Context { node: Some(name), namespace: job.namespace.clone(), leaves_records: false };
+        let context = Context {
+            node: Some(name),
+            namespace: job.namespace.clone(),
+            leaves_records: false,
+            detection: config.node_timeout,
+        };
         let (control, mut theirs) = Control::pair();
         let (sort, finished) = sorter(theirs.sender(), parts.printer.clone());
         parts.hub.add_client(id, Some(job), Some(node), Box::new(sort));

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_transports::Network;
 use stayput_transports::link::{Peer, Secret};
 
+use crate::failure::{Fault, Incarnation, Life, Salvage, Supervision};
 use crate::placement::{Demand, Packing, ReservationId};
 use crate::programs::Program;
 use crate::snapshot::{JobId, Log, Snapshot};
@@ -25,7 +27,11 @@ pub enum DeathCause {
     Signal(i32),
     /// It exited by itself with this code.
     Exited(i32),
-    /// Its code panicked, or it could not go on, for this reason.
+    /// The kernel's out-of-memory killer ended it.
+    OutOfMemory,
+    /// Its code panicked. The text says where, and with what message.
+    Panicked(String),
+    /// It could not start, or go on, for this reason.
     Crashed(String),
     /// The node with this name left the cluster, or fell silent.
     NodeLost(String),
@@ -40,10 +46,28 @@ impl fmt::Display for DeathCause {
             Self::Killed => f.write_str("it was killed on request"),
             Self::Signal(signal) => write!(f, "signal {signal} ended its process"),
             Self::Exited(code) => write!(f, "its process exited with code {code}"),
-            Self::Crashed(reason) => f.write_str(reason),
+            Self::OutOfMemory => f.write_str("the kernel killed it for lack of memory"),
+            Self::Panicked(reason) | Self::Crashed(reason) => f.write_str(reason),
             Self::NodeLost(node) => write!(f, "its node {node} was lost"),
             Self::Unknown => f.write_str("it ended long ago"),
         }
+    }
+}
+
+/// How a process ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Death {
+    /// Why.
+    pub cause: DeathCause,
+    /// The last lines of its standard error.
+    pub stderr: Vec<String>,
+    /// False if it was only given up for silent. It may then still read memory that it has mapped.
+    pub is_reaped: bool,
+}
+
+impl From<DeathCause> for Death {
+    fn from(cause: DeathCause) -> Self {
+        Self { cause, stderr: Vec::new(), is_reaped: true }
     }
 }
 
@@ -117,7 +141,8 @@ pub struct Boot {
     pub secret: Secret,
     /// Where it listens.
     pub network: Network,
-    /// The process that is to construct its actor. With none, it runs tasks until it is retired.
+    /// The process that is to construct its actor, or the actor's guardian. With none, it runs tasks
+    /// until it is retired.
     pub spawner: Option<ProcessId>,
     /// The kind of accelerator that it was given, and how many it can see.
     pub devices: Option<(String, usize)>,
@@ -134,6 +159,8 @@ pub struct Context {
     pub namespace: String,
     /// Whether the head keeps what it [leaves](ToHead::Leave).
     pub leaves_records: bool,
+    /// How long anything in its cluster may be silent before it counts as gone.
+    pub detection: Duration,
 }
 
 /// An actor's name, in its namespace.
@@ -186,6 +213,19 @@ pub enum Query {
     KillJob(JobId),
     /// End the node with this name, or else every node and the head.
     Stop(Option<String>),
+    /// Keep the actor with this guardian alive. The reply is its `Life`, at once and again at each
+    /// change; or an error, once the guardian is dead.
+    Follow(ProcessId),
+    /// Like `Follow`, for an actor that this makes. The first reply is `Supervised`.
+    Supervise(Box<Supervision>),
+    /// Keep these bytes for the asker's later incarnations. It is refused unless the asker is the
+    /// latest.
+    Checkpoint(Arc<[u8]>),
+    /// The reply is `Copies`, once each watcher of the dead process has asked this too, or has had
+    /// its time to.
+    Salvage(Salvage),
+    /// The reply comes when the fault has begun.
+    Fault(Fault),
 }
 
 /// What the head answers.
@@ -199,6 +239,11 @@ pub enum Reply {
     Snapshot(Box<Snapshot>),
     Log(Log),
     Records(Vec<Arc<[u8]>>),
+    /// The guardian, under the actor's name.
+    Supervised(Arc<Peer>),
+    Life(Life),
+    /// Each live process that has a copy of a wanted object.
+    Copies(Vec<(ObjectId, Arc<Peer>)>),
 }
 
 /// A message from a process to the head.
@@ -210,8 +255,16 @@ pub enum ToHead {
     Ready(Arc<Peer>),
     /// Report a process's death, even if it has already happened.
     Watch(ProcessId),
-    /// End a worker at once.
+    /// End a worker at once; or a guardian's actor, with no restart.
     Kill(ProcessId),
+    /// End a guardian's actor in good order, with no restart.
+    Stop(ProcessId),
+    /// This worker has constructed its incarnation.
+    Constructed,
+    /// This worker, rank 0 of its gang, has formed the gang's group.
+    Assembled,
+    /// This worker's actor is not to be restarted. The cause is its guardian's too.
+    GiveUp(DeathCause),
     /// This worker is about to exit, for this reason.
     Exiting(DeathCause),
     /// Keep these bytes, which say what this process did, for a while after it has gone.
@@ -237,11 +290,15 @@ pub enum ToHead {
 pub enum FromHead {
     /// A worker that this process asked for is ready.
     Started(Arc<Peer>),
-    /// A watched process has been reaped, or its node lost.
-    Died(ProcessId, DeathCause),
+    /// A watched process is gone. If it is not reaped yet, this comes again once it is.
+    Died(ProcessId, Death),
+    /// This worker is to make a restartable actor.
+    Incarnate(Box<Incarnation>),
+    /// This worker is rank 0 of a gang whose members have been constructed, and is to form its group.
+    Assemble(Vec<Arc<Peer>>),
     /// The answer to a query, or why there is none.
     Reply(QueryId, Result<Reply, String>),
-    /// This worker gets no more tasks.
+    /// This worker gets no more tasks; or its restartable actor is to stop once its calls have run.
     Retire,
     /// A line for the driver to show, from the process with this name.
     Output(String, Channel, String),

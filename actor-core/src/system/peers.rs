@@ -66,7 +66,8 @@ impl System {
                     let _ = reply.send(Ok(peer));
                 }
             }
-            FromHead::Died(process, cause) => self.handle_death(process, cause),
+            FromHead::Died(process, death) => self.handle_death(process, death.cause),
+            FromHead::Incarnate(_) | FromHead::Assemble(_) => {}
             FromHead::Reply(id, reply) => {
                 drop(self.queries.remove(&id).map(|asker| asker.send(reply)))
             }

@@ -108,6 +108,7 @@ impl Head {
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
             ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
             ToHead::Idle => self.note_idle(from),
+            ToHead::Stop(_) | ToHead::Constructed | ToHead::Assembled | ToHead::GiveUp(_) => {}
             ToHead::Finish => self.finish(from),
         }
     }
@@ -135,6 +136,11 @@ impl Head {
             Query::Drain(node) => self.drain(&node).map(|()| Reply::Done),
             Query::KillJob(job) => self.kill_job(job).map(|()| Reply::Done),
             Query::Stop(Some(node)) => self.stop_node(&node).map(|()| Reply::Done),
+            Query::Follow(_)
+            | Query::Supervise(_)
+            | Query::Checkpoint(_)
+            | Query::Salvage(_)
+            | Query::Fault(_) => Err("this head does not do that".into()),
             Query::Stop(None) => {
                 self.reply(asker, Ok(Reply::Done));
                 return self.handle_stop();

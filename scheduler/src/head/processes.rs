@@ -96,7 +96,7 @@ impl Head {
 
     pub(super) fn spawn(&mut self, spawner: ProcessId, id: ProcessId, spec: SpawnSpec) {
         if let Err(reason) = self.check_parent(spawner) {
-            return self.tell(spawner, FromHead::Died(id, DeathCause::Crashed(reason)));
+            return self.tell(spawner, FromHead::Died(id, DeathCause::Crashed(reason).into()));
         }
         let (claim, is_detached) =
             (self.claim(Claimant::Actor(id), spawner, &spec.claim), spec.is_detached);
@@ -144,7 +144,7 @@ impl Head {
     pub(super) fn watch(&mut self, watcher: ProcessId, id: ProcessId) {
         let Some(process) = self.live.get_mut(&id) else {
             let cause = self.deaths.causes.get(&id).cloned().unwrap_or(DeathCause::Unknown);
-            return self.tell(watcher, FromHead::Died(id, cause));
+            return self.tell(watcher, FromHead::Died(id, cause.into()));
         };
         process.watchers.insert(watcher);
         if let Some(watcher) = self.live.get_mut(&watcher) {
@@ -174,7 +174,7 @@ impl Head {
         let cause = process.cause.take().unwrap_or(status);
         for watcher in &process.watchers {
             self.live.get_mut(watcher).map(|watcher| watcher.watching.remove(&id));
-            self.tell(*watcher, FromHead::Died(id, cause.clone()));
+            self.tell(*watcher, FromHead::Died(id, cause.clone().into()));
         }
         let mut orphans = Vec::new();
         for other in &process.watching {

@@ -44,7 +44,7 @@ fn with_worker() -> Head {
 
 fn told(head: &mut Head) -> Vec<DeathCause> {
     let death = |action| match action {
-        Action::Tell(DRIVER, FromHead::Died(_, cause)) => Some(cause),
+        Action::Tell(DRIVER, FromHead::Died(_, death)) => Some(death.cause),
         _ => None,
     };
     std::iter::from_fn(|| head.poll_action()).filter_map(death).collect()
