@@ -22,7 +22,7 @@ const TO_SERVE: [&str; 9] = [
     "labels",
     "accelerators",
     "dashboard",
-    "node_timeout_ms",
+    "detection_ms",
 ];
 
 fn settings_of(command: &str) -> impl Iterator<Item = &'static Setting> {

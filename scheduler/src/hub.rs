@@ -4,6 +4,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -37,8 +38,10 @@ struct State {
 }
 
 impl Hub {
-    pub fn new(timers: Handle) -> Self {
-        Self { state: Arc::default(), timers, stopping: CancellationToken::new() }
+    pub fn new(timers: Handle, detection: Duration) -> Self {
+        let mut state = State::default();
+        state.head.detection = detection;
+        Self { state: Arc::new(Mutex::new(state)), timers, stopping: CancellationToken::new() }
     }
 
     pub fn with<R>(&self, handle: impl FnOnce(&mut Head) -> R) -> R {
@@ -61,10 +64,28 @@ impl Hub {
         })
     }
 
-    pub fn remove_node(&self, id: NodeId) {
+    /// An embedded node, whose workers have been reaped, joins again. It returns its name.
+    pub fn renew_node(
+        &self,
+        id: NodeId,
+        capacity: Capacity,
+        address: IpAddr,
+        orders: UnboundedSender<ToNode>,
+    ) -> String {
         self.update(|state| {
             state.nodes.remove(&id);
-            state.head.handle_node_gone(id);
+            state.head.handle_node_gone(id, true);
+            state.head.handle_node_reaped(id);
+            self.act(state);
+            state.nodes.insert(id, orders);
+            state.head.handle_node(id, capacity, address, true)
+        })
+    }
+
+    pub fn remove_node(&self, id: NodeId, is_reaped: bool) {
+        self.update(|state| {
+            state.nodes.remove(&id);
+            state.head.handle_node_gone(id, is_reaped);
         });
     }
 
@@ -88,7 +109,7 @@ impl Hub {
     pub fn remove_client(&self, id: ProcessId, cause: DeathCause) {
         self.update(|state| {
             state.clients.remove(&id);
-            state.head.handle_exit(id, cause);
+            state.head.handle_exit(id, cause.into());
         });
     }
 

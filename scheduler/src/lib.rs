@@ -6,6 +6,7 @@
 mod agent;
 pub mod config;
 mod control;
+mod embedded;
 mod failure;
 mod head;
 mod hub;

@@ -1,7 +1,9 @@
 //! A cluster inside a driver: the head and its nodes' agents, on one thread.
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use stayput_gpu_objects::{ProcessId, host};
 use stayput_transports::Network;
@@ -10,8 +12,9 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
-use crate::agent::{Agent, Site};
+use crate::agent::Detection;
 use crate::config::Config;
+use crate::embedded::Embedded;
 use crate::head::Head;
 use crate::hub::Hub;
 use crate::output::Printer;
@@ -28,6 +31,7 @@ struct Parts {
     network: Network,
     printer: Printer,
     nodes: TaskTracker,
+    detection: Detection,
 }
 
 /// Adds nodes to a driver's own cluster.
@@ -65,19 +69,20 @@ impl Session {
         let (runtime, id) = (runtime()?, ProcessId::random());
         let (printer, printing) = Printer::start(capturable_output)?;
         let parts = Arc::new(Parts {
-            hub: Hub::new(runtime.handle().clone()),
+            hub: Hub::new(runtime.handle().clone(), config.detection),
             thread: runtime.handle().clone(),
             secret: Secret::random(),
             network: Network { ports: config.ports.clone(), ..Network::LOOPBACK },
             printer,
             nodes: TaskTracker::new(),
+            detection: Arc::new(AtomicU64::new(config.detection.as_millis() as u64)),
         });
         let (node, name) = parts.add_node(capacity(config, || "local".into()), Vec::new());
         let context = Context {
             node: Some(name),
             namespace: job.namespace.clone(),
             leaves_records: false,
-            detection: config.node_timeout,
+            detection: config.detection,
         };
         let (control, mut theirs) = Control::pair();
         let (sort, finished) = sorter(theirs.sender(), parts.printer.clone());
@@ -114,33 +119,19 @@ impl Session {
 
 impl Parts {
     fn add_node(&self, capacity: Capacity, env: Vec<(String, String)>) -> (NodeId, String) {
-        let ((order, mut orders), (head, mut news)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let (id, name) = self.hub.add_node(capacity, self.network.advertised, true, order);
-        let agent = Agent {
-            name: name.clone(),
+        let (order, orders) = mpsc::unbounded_channel();
+        let (id, name) = self.hub.add_node(capacity.clone(), self.network.advertised, true, order);
+        let node = Embedded {
+            id,
+            capacity: Capacity { name: name.clone(), ..capacity },
+            env,
+            hub: self.hub.clone(),
             secret: self.secret.clone(),
             network: self.network.clone(),
-            env,
-            site: Site::Embedded(self.printer.clone()),
-            head,
-            relays: TaskTracker::new(),
+            printer: self.printer.clone(),
+            detection: self.detection.clone(),
         };
-        let hub = self.hub.clone();
-        let run = async move {
-            let forward = async {
-                while let Some(message) = news.recv().await {
-                    hub.with(|head| head.handle_node_message(id, message));
-                }
-            };
-            tokio::select! {
-                biased;
-                () = forward => {}
-                _ = agent.run(&mut orders) => {}
-            }
-            hub.remove_node(id);
-        };
-        self.nodes.spawn_on(run, &self.thread);
+        self.nodes.spawn_on(node.run(orders), &self.thread);
         (id, name)
     }
 }
@@ -151,6 +142,14 @@ impl LocalCluster {
     pub fn add_node(&self, capacity: Capacity) -> Option<String> {
         let domain = (MEMORY_DOMAIN.to_owned(), ProcessId::random().to_string());
         Some(self.0.upgrade()?.add_node(capacity, vec![domain]).1)
+    }
+
+    /// Sets the detection time, for the head and for workers that start from now on.
+    pub fn set_detection(&self, detection: Duration) {
+        let Some(parts) = self.0.upgrade() else { return };
+        let millis = u64::try_from(detection.as_millis()).unwrap_or(u64::MAX).max(1);
+        parts.detection.store(millis, Ordering::Relaxed);
+        parts.hub.with(|head| head.detection = Duration::from_millis(millis));
     }
 
     /// What this machine has, for a node called `name`.

@@ -187,7 +187,7 @@ pub struct QueryId(pub u64);
 
 /// Something to ask of the head. What it gives lasts until the query is [ended](ToHead::End), or
 /// its asker is gone.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
     /// The actor with this name, once any claim on it is settled. If there is none the reply is
     /// `Done`, and with `claim` the asker alone may then [register](ToHead::Register) one.
@@ -229,7 +229,7 @@ pub enum Query {
 }
 
 /// What the head answers.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each is described at its query")]
 pub enum Reply {
     Done,
@@ -247,7 +247,7 @@ pub enum Reply {
 }
 
 /// A message from a process to the head.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToHead {
     /// Start a worker with this identity. The answer is `Started` or `Died`.
     Spawn(ProcessId, Box<SpawnSpec>),
@@ -286,7 +286,7 @@ pub enum ToHead {
 }
 
 /// A message from the head to a process.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromHead {
     /// A worker that this process asked for is ready.
     Started(Arc<Peer>),
@@ -318,7 +318,7 @@ pub enum Channel {
 }
 
 /// A worker that a node is to start.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Launch {
     pub id: ProcessId,
     pub name: String,
@@ -328,23 +328,31 @@ pub(crate) struct Launch {
     pub devices: Option<(String, usize)>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ToNode {
     Launch(Box<Launch>),
     Kill(ProcessId),
     Tell(ProcessId, FromHead),
     /// Find the accelerators of this kind.
     Discover(String),
+    /// For this query of this process.
+    Fault((ProcessId, QueryId), Fault),
     /// Kill every worker, and end.
     Stop,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum FromNode {
     Message(ProcessId, ToHead),
     Launched(ProcessId, u32),
     Output(ProcessId, Channel, String),
     /// A worker has been reaped, or never started.
-    Exit(ProcessId, DeathCause),
+    Exit(ProcessId, Death),
+    /// The fault that was asked for so has begun.
+    Begun((ProcessId, QueryId)),
+    /// A freeze or a cut has begun. Whatever carries this says and hears nothing for that long.
+    Silent(Duration),
+    /// It is over.
+    Woken,
     Discovered(String, Result<Vec<String>, String>),
 }

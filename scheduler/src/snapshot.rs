@@ -120,6 +120,8 @@ pub struct ProcessInfo {
     pub demand: String,
     /// Whether it may outlive its job.
     pub is_detached: bool,
+    /// For an actor that may be restarted, how often it was before this process.
+    pub restarts: Option<u32>,
     /// How to reach it, while it runs.
     pub peer: Option<Arc<Peer>>,
 }

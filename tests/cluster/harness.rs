@@ -217,7 +217,7 @@ impl Machine {
             ("STAYPUT_TEST_PROGRAM", "1"),
         ]);
         // A busy machine must not lose a node, and its GPUs are not the test's.
-        command.envs([("STAYPUT_NODE_TIMEOUT_MS", "60000"), ("CUDA_VISIBLE_DEVICES", "")]);
+        command.envs([("STAYPUT_DETECTION_MS", "60000"), ("CUDA_VISIBLE_DEVICES", "")]);
         self.has_daemons.set(self.has_daemons.get() || args.first() == Some(&"start"));
         command
     }

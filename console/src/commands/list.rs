@@ -9,7 +9,7 @@ use super::rows::{Node, Object};
 use super::{Format, Scope, note_silent};
 use crate::actors::{self, every_actor};
 use crate::survey::Survey;
-use crate::text::{bytes, json, note, optional, table};
+use crate::text::{bytes, count, json, note, optional, table};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -63,6 +63,8 @@ struct Actor {
     /// The name of the process that it is a guest in.
     packed_into: Option<String>,
     is_detached: bool,
+    /// For one that may be restarted, how often it was before this process.
+    restarts: Option<u32>,
     /// What its process asked for, in words.
     resources: Option<String>,
     unfinished_calls: Option<usize>,
@@ -99,6 +101,7 @@ impl Actor {
             pid: process.pid,
             packed_into: actor.packed().map(|_| process.name.clone()),
             is_detached: process.is_detached,
+            restarts: process.restarts.filter(|_| actor.packed().is_none()),
             resources: actor.packed().is_none().then(|| process.demand.clone()),
             unfinished_calls: actor.info.as_ref().map(|info| info.unfinished_calls),
         }
@@ -107,7 +110,12 @@ impl Actor {
     fn cells(&self) -> [String; 9] {
         let registered = self.namespace.as_ref().zip(self.registered_name.as_ref());
         let resources = self.resources.as_deref().filter(|&words| words != "no resources");
-        let notes = [self.is_detached.then_some("detached"), self.reason.as_deref().or(resources)];
+        let restarts = self.restarts.filter(|&n| n > 0).map(|n| count(n as usize, "restart"));
+        let notes = [
+            self.is_detached.then_some("detached"),
+            restarts.as_deref(),
+            self.reason.as_deref().or(resources),
+        ];
         [
             self.name.clone(),
             registered.map(|(namespace, name)| format!("{namespace}/{name}")).unwrap_or_default(),

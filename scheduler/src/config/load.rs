@@ -59,8 +59,8 @@ pub struct Config {
     pub accelerators: BTreeMap<String, Vec<String>>,
     /// Where a head serves its dashboard, as `HOST:PORT`.
     pub dashboard: Option<String>,
-    /// How long a node may be silent before it counts as gone.
-    pub node_timeout: Duration,
+    /// How long a node or a driver may be silent before it counts as gone.
+    pub detection: Duration,
     /// One line for each `STAYPUT_*` variable that looks like a mistyped setting.
     pub warnings: Vec<String>,
     given: BTreeSet<&'static str>,
@@ -180,7 +180,7 @@ impl Config {
             labels: BTreeMap::new(),
             accelerators: BTreeMap::new(),
             dashboard: Some(format!("127.0.0.1:{}", table::DASHBOARD_PORT)),
-            node_timeout: Duration::from_secs(10),
+            detection: Duration::from_secs(5),
             warnings: Vec::new(),
             given: BTreeSet::new(),
         }

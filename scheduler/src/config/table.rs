@@ -180,10 +180,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         endpoint.map(|v| c.dashboard = v).map_err(|fix| fix + ", or to off")
     })
     .help("Where a head serves its dashboard, or off", "127.0.0.1:8463"),
-    Setting::text("node_timeout_ms", "MS", |c, text| {
-        values::millis(text).map(|v| c.node_timeout = v)
-    })
-    .help("How long a node may be silent before it counts as gone", "10000"),
+    Setting::text("detection_ms", "MS", |c, text| values::millis(text).map(|v| c.detection = v))
+        .help("How long a node or a driver may be silent before it counts as gone", "5000"),
 ];
 
 fn add_resource(config: &mut Config, name: String, text: &str) -> Result<(), String> {

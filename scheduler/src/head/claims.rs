@@ -9,12 +9,14 @@ use super::{Action, Asker, Grant, Head, Timer};
 use crate::placement::{
     ClaimId, Decision, Demand, Packing, Placer, ReservationId, Strategy, Subject,
 };
-use crate::{Claim, DeathCause, Place, Reply};
+use crate::{Claim, Place, Reply};
 
 #[derive(Clone, Copy)]
 pub(super) enum Claimant {
     Actor(ProcessId),
     Task(Asker),
+    /// The next incarnation of this guardian.
+    Berth(ProcessId),
 }
 
 pub(super) struct Reservation {
@@ -49,6 +51,10 @@ impl Claims {
         self.placer.handle_release(id);
     }
 
+    pub fn hand_over(&mut self, id: ClaimId, claimant: Claimant) {
+        self.claimants.insert(id, claimant);
+    }
+
     pub fn unreserve(&mut self, id: ReservationId) {
         self.reservations.remove(&id);
         self.placer.handle_unreserve(id);
@@ -79,7 +85,7 @@ impl Claims {
 
 impl Head {
     pub(super) fn claim(&mut self, claimant: Claimant, from: ProcessId, claim: &Claim) -> ClaimId {
-        let node_of = |process| self.live.get(process).and_then(|process| process.node);
+        let node_of = |process: &ProcessId| self.node_of(*process);
         let strategy = match &claim.place {
             Place::Any => Strategy::Any,
             Place::Spread => {
@@ -134,6 +140,11 @@ impl Head {
         let asker = |id| self.claims.reservations.get(&id).map(|reservation| reservation.asker);
         match decision {
             Decision::Placed { claim, node, devices } => match claimant(claim) {
+                // Its node has gone since.
+                Some(Claimant::Actor(id)) if !self.nodes.contains_key(&node) => {
+                    self.claim_again(id)
+                }
+                Some(Claimant::Berth(id)) => self.grant_berth(id, node, devices),
                 Some(Claimant::Actor(id)) => self.launch(id, node, None, &devices),
                 Some(Claimant::Task(asker)) => self.staff(asker, node, devices),
                 None => {}
@@ -159,7 +170,8 @@ impl Head {
                 }
             }
             Decision::Refused(Subject::Claim(claim), why) => match claimant(claim) {
-                Some(Claimant::Actor(id)) => self.handle_exit(id, DeathCause::Crashed(why)),
+                Some(Claimant::Actor(id)) => self.refuse_actor(id, why),
+                Some(Claimant::Berth(id)) => self.refuse_berth(id),
                 Some(Claimant::Task(asker)) => self.refuse(asker, why),
                 None => {}
             },

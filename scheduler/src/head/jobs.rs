@@ -11,7 +11,7 @@ use super::processes::{Kind, Process};
 use super::tasks::Idle;
 use super::{Action, Head, Timer};
 use crate::placement::NodeId;
-use crate::{Channel, FromHead, JobId, JobInfo, JobSpec};
+use crate::{Channel, DeathCause, FromHead, JobId, JobInfo, JobSpec};
 
 /// How long workers get to finish by themselves when their program ends.
 const STOP_GRACE: Duration = Duration::from_secs(1);
@@ -33,6 +33,7 @@ pub(super) struct Job {
     /// Whether the driver waits to hear that the workers are gone.
     is_awaited: bool,
     workers: FxHashSet<ProcessId>,
+    guardians: FxHashSet<ProcessId>,
     spawned_by_label: FxHashMap<String, u64>,
     pub idle: Idle,
 }
@@ -70,10 +71,15 @@ impl Jobs {
         self.live[&job].stage == Stage::Running
     }
 
-    /// It returns the worker's name.
-    pub fn add_worker(&mut self, job: JobId, id: ProcessId, label: &str) -> String {
+    /// Adds a worker, or else a guardian.
+    pub fn add(&mut self, job: JobId, id: ProcessId, is_worker: bool) {
         let job = self.live.get_mut(&job).expect("a job outlives its processes");
-        job.workers.insert(id);
+        if is_worker { &mut job.workers } else { &mut job.guardians }.insert(id);
+    }
+
+    /// The next name with this label.
+    pub fn number(&mut self, job: JobId, label: &str) -> String {
+        let job = self.live.get_mut(&job).expect("a job outlives its processes");
         let number = job.spawned_by_label.entry(label.to_owned()).or_default();
         *number += 1;
         format!("{label}#{}", *number - 1)
@@ -97,6 +103,7 @@ impl Head {
             driver: Some(id),
             is_awaited: false,
             workers: FxHashSet::default(),
+            guardians: FxHashSet::default(),
             spawned_by_label: FxHashMap::default(),
             idle: Idle::default(),
         };
@@ -134,8 +141,12 @@ impl Head {
         let job = self.jobs.live.get_mut(&id).expect("only a live job ends");
         if job.stage == Stage::Running {
             job.stage = Stage::Ending;
-            for worker in job.workers.clone() {
-                self.retire_idle(worker);
+            let (workers, guardians) = (job.workers.clone(), job.guardians.clone());
+            workers.into_iter().for_each(|worker| self.retire_idle(worker));
+            for guardian in guardians {
+                if self.live.get(&guardian).is_some_and(|guardian| !guardian.is_detached) {
+                    self.end_guardian(guardian, DeathCause::Stopped);
+                }
             }
             self.actions.push_back(Action::Timer(STOP_GRACE, Timer::Grace(id)));
         }
@@ -144,7 +155,8 @@ impl Head {
     pub(super) fn kill_workers(&mut self, id: JobId, detached_too: bool) {
         let Some(job) = self.jobs.live.get_mut(&id) else { return };
         job.stage = Stage::Over;
-        for worker in job.workers.clone() {
+        // Guardians come first, so that none restarts its worker.
+        for worker in job.guardians.iter().chain(&job.workers).copied().collect::<Vec<_>>() {
             if let Some(process) = self.live.get_mut(&worker) {
                 process.is_detached &= !detached_too;
                 if !process.is_detached {
@@ -164,6 +176,7 @@ impl Head {
     pub(super) fn leave_job(&mut self, id: JobId, process: ProcessId) {
         let Some(job) = self.jobs.live.get_mut(&id) else { return };
         job.workers.remove(&process);
+        job.guardians.remove(&process);
         if job.driver.take_if(|driver| *driver == process).is_some() {
             self.wind_down(id);
         }
@@ -171,14 +184,14 @@ impl Head {
     }
 
     fn settle_job(&mut self, id: JobId) {
-        let job = self.jobs.live.get_mut(&id).expect("its caller has found it");
+        let Some(job) = self.jobs.live.get_mut(&id) else { return };
         let is_detached = |worker| self.live.get(worker).is_some_and(|worker| worker.is_detached);
         match job.driver {
             Some(driver) if job.is_awaited && job.workers.iter().all(is_detached) => {
                 job.is_awaited = false;
                 self.tell(driver, FromHead::Finished);
             }
-            None if job.workers.is_empty() => {
+            None if job.workers.is_empty() && job.guardians.is_empty() => {
                 self.jobs.ended.push_back(job.info(id));
                 self.jobs.live.remove(&id);
                 if self.jobs.ended.len() > ENDED_LISTED {

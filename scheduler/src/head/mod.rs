@@ -9,12 +9,18 @@
 //! 4. What a query has given goes back when the query is ended, or its asker is gone.
 
 mod claims;
+mod deaths;
+mod faults;
+mod guardians;
 mod jobs;
 mod logs;
+mod moves;
 mod names;
 mod nodes;
 mod processes;
 mod report;
+mod restarts;
+mod salvage;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -27,7 +33,7 @@ use stayput_gpu_objects::ProcessId;
 
 use crate::placement::{NodeId, ReservationId};
 use crate::protocol::{FromNode, ToNode};
-use crate::{FromHead, JobId, Name, Query, QueryId, Reply, ToHead};
+use crate::{DeathCause, FromHead, JobId, Name, Query, QueryId, Reply, ToHead};
 
 /// What the shell must do.
 #[derive(Debug)]
@@ -48,6 +54,12 @@ pub(crate) enum Timer {
     Idle(ProcessId, u64),
     /// Claims have waited for another second.
     Tick,
+    /// A guardian that has had this many incarnations has backed off.
+    Restart(ProcessId, u32),
+    /// The last of a guardian's incarnations, if it has had this many, has served for a while.
+    Steady(ProcessId, u32),
+    /// The watchers of this dead process have had their time to tell of copies.
+    Search(ProcessId),
 }
 
 /// A process, and one of its queries.
@@ -58,14 +70,20 @@ enum Grant {
     Name(Name),
     Reservation(ReservationId),
     Lease(tasks::Lease),
+    Follow(ProcessId),
+    Search(ProcessId),
 }
 
 #[derive(Default)]
 pub(crate) struct Head {
+    pub detection: Duration,
     nodes: BTreeMap<NodeId, nodes::Node>,
     jobs: jobs::Jobs,
     live: FxHashMap<ProcessId, processes::Process>,
-    deaths: processes::Deaths,
+    deaths: deaths::Deaths,
+    searches: salvage::Searches,
+    /// Restarts that wait for a node to join, and why.
+    stranded: BTreeMap<ProcessId, String>,
     claims: claims::Claims,
     names: names::Names,
     grants: BTreeMap<Asker, Grant>,
@@ -86,7 +104,10 @@ impl Head {
                 self.live.get_mut(&id).into_iter().for_each(|p| p.pid = Some(pid))
             }
             FromNode::Output(id, channel, line) => self.take_output(id, channel, line),
-            FromNode::Exit(id, status) => self.handle_exit(id, status),
+            FromNode::Exit(id, death) => self.handle_exit(id, death),
+            FromNode::Begun(asker) => self.note_begun(node, Some(asker)),
+            FromNode::Silent(_) => self.note_begun(node, None),
+            FromNode::Woken => self.note_woken(node),
             FromNode::Discovered(kind, ids) => self.take_discovery(node, kind, ids),
         }
     }
@@ -107,8 +128,17 @@ impl Head {
             ToHead::Register(name, named) => self.register(from, name, named),
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
             ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
-            ToHead::Idle => self.note_idle(from),
-            ToHead::Stop(_) | ToHead::Constructed | ToHead::Assembled | ToHead::GiveUp(_) => {}
+            ToHead::Idle => {
+                self.note_idle(from);
+                self.note_retired(from);
+            }
+            ToHead::Stop(guardian) => self.end_guardian(guardian, DeathCause::Stopped),
+            ToHead::Constructed => self.note_constructed(from),
+            ToHead::Assembled => self.note_assembled(from),
+            ToHead::GiveUp(cause) => self
+                .guardian_of(from)
+                .into_iter()
+                .for_each(|id| self.end_guardian(id, cause.clone())),
             ToHead::Finish => self.finish(from),
         }
     }
@@ -118,6 +148,9 @@ impl Head {
             Timer::Tick => self.tick(),
             Timer::Grace(job) => self.kill_workers(job, false),
             Timer::Idle(worker, leases) => self.retire_if_idle(worker, leases),
+            Timer::Restart(guardian, incarnations) => self.start_gang(guardian, incarnations),
+            Timer::Steady(guardian, incarnations) => self.note_steady(guardian, incarnations),
+            Timer::Search(keeper) => self.close_search(keeper),
         }
     }
 
@@ -136,11 +169,11 @@ impl Head {
             Query::Drain(node) => self.drain(&node).map(|()| Reply::Done),
             Query::KillJob(job) => self.kill_job(job).map(|()| Reply::Done),
             Query::Stop(Some(node)) => self.stop_node(&node).map(|()| Reply::Done),
-            Query::Follow(_)
-            | Query::Supervise(_)
-            | Query::Checkpoint(_)
-            | Query::Salvage(_)
-            | Query::Fault(_) => Err("this head does not do that".into()),
+            Query::Follow(guardian) => return self.follow(asker, guardian),
+            Query::Supervise(terms) => return self.supervise(asker, *terms),
+            Query::Checkpoint(bytes) => self.checkpoint(asker.0, bytes).map(|()| Reply::Done),
+            Query::Salvage(salvage) => return self.salvage(asker, salvage),
+            Query::Fault(fault) => return self.inject(asker, fault),
             Query::Stop(None) => {
                 self.reply(asker, Ok(Reply::Done));
                 return self.handle_stop();
@@ -155,6 +188,8 @@ impl Head {
             Some(Grant::Name(name)) => self.leave_name(asker, &name),
             Some(Grant::Reservation(id)) => self.claims.unreserve(id),
             Some(Grant::Lease(lease)) => self.end_lease(lease, self.live.contains_key(&asker.0)),
+            Some(Grant::Follow(guardian)) => self.unfollow(asker, guardian),
+            Some(Grant::Search(keeper)) => self.searches.withdraw(asker, keeper),
             None => {}
         }
     }

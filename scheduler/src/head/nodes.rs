@@ -6,10 +6,11 @@ use std::net::IpAddr;
 use rustc_hash::FxHashSet;
 use stayput_gpu_objects::ProcessId;
 
+use super::faults::Faults;
 use super::{Action, Head};
-use crate::DeathCause;
 use crate::placement::{Capacity, Demand, NodeId};
 use crate::protocol::ToNode;
+use crate::{Death, DeathCause};
 
 pub(super) struct Node {
     pub name: String,
@@ -17,6 +18,7 @@ pub(super) struct Node {
     pub labels: BTreeMap<String, String>,
     pub workers: FxHashSet<ProcessId>,
     pub is_draining: bool,
+    pub faults: Faults,
     /// For a node that looks for accelerators only when asked: the kinds that it has been asked
     /// for, and whether it has answered.
     asked: Option<BTreeMap<String, bool>>,
@@ -42,18 +44,26 @@ impl Head {
             labels: capacity.labels.clone(),
             workers: FxHashSet::default(),
             is_draining: false,
+            faults: Faults::default(),
             asked: is_lazy
                 .then(|| capacity.devices.keys().map(|kind| (kind.clone(), true)).collect()),
         };
         self.claims.placer.handle_node(id, capacity);
-        self.nodes.entry(id).or_insert(node).name.clone()
+        let name = self.nodes.entry(id).or_insert(node).name.clone();
+        self.resettle();
+        name
     }
 
-    pub fn handle_node_gone(&mut self, id: NodeId) {
+    /// A node has left; or, if its workers are not known to be reaped, been given up for silent.
+    pub fn handle_node_gone(&mut self, id: NodeId, is_reaped: bool) {
         let Some(node) = self.nodes.get(&id) else { return };
         let (cause, workers) = (DeathCause::NodeLost(node.name.clone()), node.workers.clone());
         self.claims.placer.handle_node_gone(id);
-        workers.into_iter().for_each(|worker| self.handle_exit(worker, cause.clone()));
+        let death = Death { is_reaped, ..cause.into() };
+        // A gang's members must not be killed for each other's loss.
+        workers.iter().for_each(|&worker| self.note_cause(worker, death.cause.clone()));
+        workers.into_iter().for_each(|worker| self.handle_exit(worker, death.clone()));
+        self.note_begun(id, None);
         self.nodes.remove(&id);
         self.pass_held_if_discovered();
     }
@@ -95,7 +105,7 @@ impl Head {
         }
     }
 
-    fn find_node(&self, name: &str) -> Result<NodeId, String> {
+    pub(super) fn find_node(&self, name: &str) -> Result<NodeId, String> {
         let found = self.nodes.iter().find(|(_, node)| node.name == name);
         found.map(|(&id, _)| id).ok_or_else(|| {
             let names: Vec<_> = self.nodes.values().take(20).map(|node| &node.name).collect();
@@ -111,6 +121,7 @@ impl Head {
         for worker in node.workers.clone() {
             self.retire_idle(worker);
         }
+        self.resettle();
         Ok(())
     }
 

@@ -1,22 +1,18 @@
-//! The life of a process: spawned, placed, ready, watched and gone.
+//! The life of a process: spawned, placed, ready, watched and killed.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
 
 use super::claims::Claimant;
+use super::guardians::Guardian;
 use super::tasks::Runner;
 use super::{Action, Head};
 use crate::placement::{ClaimId, NodeId};
 use crate::protocol::{Launch, ToNode};
-use crate::{Claim, DeathCause, FromHead, JobId, ProcessInfo, QueryId, Role, SpawnSpec};
-
-/// How many deaths keep their cause on record, and how many of those are listed.
-const CAUSES_KEPT: usize = 10_000;
-const LISTED: usize = 200;
+use crate::{Claim, DeathCause, FromHead, JobId, Role, SpawnSpec};
 
 pub(super) enum Kind {
     /// It only asks: a command, or the dashboard.
@@ -26,7 +22,11 @@ pub(super) enum Kind {
         spawner: ProcessId,
         claim: ClaimId,
         spec: Box<SpawnSpec>,
+        /// For an incarnation, whose spawner is its guardian: the restarts before it.
+        restarts: Option<u32>,
     },
+    /// It has no process of its own.
+    Guardian(Box<Guardian>),
     Tasks(Runner),
 }
 
@@ -38,17 +38,31 @@ pub(super) struct Process {
     pub pid: Option<u32>,
     pub peer: Option<Arc<Peer>>,
     pub is_detached: bool,
-    watchers: FxHashSet<ProcessId>,
-    watching: FxHashSet<ProcessId>,
+    pub watchers: FxHashSet<ProcessId>,
+    pub watching: FxHashSet<ProcessId>,
+    /// The dead processes whose searches wait for it.
+    pub searches: FxHashSet<ProcessId>,
     /// The first reason given for its end. It outranks the exit status that follows from it.
     pub cause: Option<DeathCause>,
 }
 
 impl Process {
     pub fn new(kind: Kind, name: String, job: Option<JobId>) -> Self {
-        let (watchers, watching) = Default::default();
+        let (watchers, watching, searches) = Default::default();
         let (node, pid, peer, cause) = Default::default();
-        Self { kind, name, job, node, pid, peer, is_detached: false, watchers, watching, cause }
+        Self {
+            kind,
+            name,
+            job,
+            node,
+            pid,
+            peer,
+            is_detached: false,
+            watchers,
+            watching,
+            searches,
+            cause,
+        }
     }
 
     pub fn is_worker(&self) -> bool {
@@ -57,19 +71,12 @@ impl Process {
 
     pub fn role(&self) -> Option<Role> {
         match self.kind {
-            Kind::Observer => None,
+            Kind::Observer | Kind::Guardian(_) => None,
             Kind::Driver => Some(Role::Driver),
             Kind::Actor { .. } => Some(Role::Actor),
             Kind::Tasks(_) => Some(Role::Tasks),
         }
     }
-}
-
-#[derive(Default)]
-pub(super) struct Deaths {
-    causes: FxHashMap<ProcessId, DeathCause>,
-    oldest_first: VecDeque<ProcessId>,
-    pub listed: VecDeque<ProcessInfo>,
 }
 
 impl Head {
@@ -81,8 +88,24 @@ impl Head {
     /// Records a worker of the same job as `parent`, whose name is `label` and a number.
     pub(super) fn add_worker(&mut self, id: ProcessId, parent: ProcessId, label: &str, kind: Kind) {
         let (job, is_detached) = (self.live[&parent].job, self.live[&parent].is_detached);
-        let name = self.jobs.add_worker(job.expect("an observer starts nothing"), id, label);
-        self.live.insert(id, Process { is_detached, ..Process::new(kind, name, job) });
+        let name = self.jobs.number(job.expect("an observer starts nothing"), label);
+        self.add_process(id, Process { is_detached, ..Process::new(kind, name, job) });
+    }
+
+    /// Records a worker or a guardian.
+    pub(super) fn add_process(&mut self, id: ProcessId, process: Process) {
+        self.jobs.add(process.job.expect("it has a job"), id, process.is_worker());
+        self.live.insert(id, process);
+    }
+
+    /// Whether it lives, or its death is on record.
+    pub(super) fn is_known(&self, id: ProcessId) -> bool {
+        self.live.contains_key(&id) || self.deaths.find(id).is_some()
+    }
+
+    /// A guardian is on the node of its incarnation.
+    pub(super) fn node_of(&self, id: ProcessId) -> Option<NodeId> {
+        self.live.get(&self.guardian(id).and_then(|it| it.current).unwrap_or(id))?.node
     }
 
     /// Why a process may start no more workers, if it may not.
@@ -101,7 +124,12 @@ impl Head {
         let (claim, is_detached) =
             (self.claim(Claimant::Actor(id), spawner, &spec.claim), spec.is_detached);
         let label = spec.claim.label.clone();
-        self.add_worker(id, spawner, &label, Kind::Actor { spawner, claim, spec: Box::new(spec) });
+        self.add_worker(
+            id,
+            spawner,
+            &label,
+            Kind::Actor { spawner, claim, spec: Box::new(spec), restarts: None },
+        );
         self.live.get_mut(&id).expect("it was just added").is_detached |= is_detached;
         self.watch(spawner, id);
     }
@@ -116,10 +144,8 @@ impl Head {
     ) {
         let process = self.live.get_mut(&id).expect("only a live worker is placed");
         process.node = Some(node);
-        let (mut env, spawner, claim) = match &mut process.kind {
-            Kind::Actor { spawner, spec, .. } => {
-                (std::mem::take(&mut spec.env), Some(*spawner), &spec.claim)
-            }
+        let (mut env, spawner, claim) = match &process.kind {
+            Kind::Actor { spawner, spec, .. } => (spec.env.clone(), Some(*spawner), &spec.claim),
             _ => (Vec::new(), None, claim.expect("a lease has a claim")),
         };
         let kind = claim.demand.accelerator.as_ref().filter(|_| !ids.is_empty());
@@ -135,16 +161,17 @@ impl Head {
         let process = self.live.get_mut(&id).expect("its message was taken");
         process.peer = Some(peer.clone());
         match process.kind {
+            Kind::Actor { restarts: Some(_), .. } => self.brief(id),
             Kind::Actor { spawner, .. } => self.tell(spawner, FromHead::Started(peer)),
             Kind::Tasks(_) => self.hand_over(id),
-            Kind::Driver | Kind::Observer => {}
+            Kind::Driver | Kind::Observer | Kind::Guardian(_) => {}
         }
     }
 
     pub(super) fn watch(&mut self, watcher: ProcessId, id: ProcessId) {
         let Some(process) = self.live.get_mut(&id) else {
-            let cause = self.deaths.causes.get(&id).cloned().unwrap_or(DeathCause::Unknown);
-            return self.tell(watcher, FromHead::Died(id, cause.into()));
+            self.deaths.unreaped.get_mut(&id).map(|it| it.watchers.insert(watcher));
+            return self.tell(watcher, FromHead::Died(id, self.deaths.of(id)));
         };
         process.watchers.insert(watcher);
         if let Some(watcher) = self.live.get_mut(&watcher) {
@@ -153,72 +180,21 @@ impl Head {
     }
 
     pub(super) fn kill(&mut self, id: ProcessId) {
+        if self.guardian(id).is_some() {
+            return self.end_guardian(id, DeathCause::Killed);
+        }
         self.note_cause(id, DeathCause::Killed);
         let Some(process) = self.live.get(&id) else { return };
         match process.node {
             _ if !process.is_worker() => self.tell(id, FromHead::Killed),
             Some(node) => self.actions.push_back(Action::Node(node, ToNode::Kill(id))),
-            None => self.handle_exit(id, DeathCause::Killed),
+            None => self.handle_exit(id, DeathCause::Killed.into()),
         }
     }
 
     pub(super) fn note_cause(&mut self, id: ProcessId, cause: DeathCause) {
         if let Some(process) = self.live.get_mut(&id) {
             process.cause.get_or_insert(cause);
-        }
-    }
-
-    /// A worker has been reaped, or never started; or another process's connection has closed.
-    pub fn handle_exit(&mut self, id: ProcessId, status: DeathCause) {
-        let Some(mut process) = self.live.remove(&id) else { return };
-        let cause = process.cause.take().unwrap_or(status);
-        for watcher in &process.watchers {
-            self.live.get_mut(watcher).map(|watcher| watcher.watching.remove(&id));
-            self.tell(*watcher, FromHead::Died(id, cause.clone().into()));
-        }
-        let mut orphans = Vec::new();
-        for other in &process.watching {
-            let Some(watched) = self.live.get_mut(other) else { continue };
-            watched.watchers.remove(&id);
-            let is_its = matches!(watched.kind, Kind::Actor { spawner, .. } if spawner == id);
-            orphans.extend((is_its && watched.node.is_none()).then_some(*other));
-        }
-        self.record_death(id, &process, &cause);
-
-        let its_queries = (id, QueryId(0))..=(id, QueryId(u64::MAX));
-        while let Some((&asker, _)) = self.grants.range(its_queries.clone()).next_back() {
-            self.end(asker);
-        }
-        self.names.forget(id);
-        if let Some(node) = process.node.and_then(|node| self.nodes.get_mut(&node)) {
-            node.workers.remove(&id);
-        }
-        match process.kind {
-            Kind::Actor { claim, .. } => self.claims.release(claim),
-            Kind::Tasks(runner) => self.lose_runner(id, runner, &cause),
-            Kind::Driver | Kind::Observer => {}
-        }
-        orphans.into_iter().for_each(|orphan| self.handle_exit(orphan, DeathCause::Stopped));
-        if let Some(job) = process.job {
-            self.leave_job(job, id);
-        }
-    }
-
-    fn record_death(&mut self, id: ProcessId, process: &Process, cause: &DeathCause) {
-        if let Some(info) = self.describe(id, process, Some(cause)) {
-            self.deaths.listed.push_back(info);
-        }
-        if self.deaths.listed.len() > LISTED {
-            self.deaths
-                .listed
-                .pop_front()
-                .into_iter()
-                .for_each(|oldest| self.logs.forget(oldest.id));
-        }
-        self.deaths.causes.insert(id, cause.clone());
-        self.deaths.oldest_first.push_back(id);
-        if self.deaths.oldest_first.len() > CAUSES_KEPT {
-            self.deaths.oldest_first.pop_front().map(|oldest| self.deaths.causes.remove(&oldest));
         }
     }
 }

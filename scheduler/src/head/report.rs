@@ -19,7 +19,10 @@ impl Head {
         let state = match (death, &process.kind) {
             (Some(cause), _) => ProcessState::Dead(cause.clone()),
             (None, Kind::Actor { claim, .. }) if process.node.is_none() => {
-                ProcessState::Waiting(self.claims.why_waiting(Subject::Claim(*claim)))
+                let why = self.stranded.get(&id).cloned();
+                ProcessState::Waiting(
+                    why.unwrap_or_else(|| self.claims.why_waiting(Subject::Claim(*claim))),
+                )
             }
             _ if process.peer.is_none() => ProcessState::Starting,
             _ => ProcessState::Running,
@@ -37,6 +40,10 @@ impl Head {
                 _ => String::new(),
             },
             is_detached: process.is_detached,
+            restarts: match process.kind {
+                Kind::Actor { restarts, .. } => restarts,
+                _ => None,
+            },
             peer: process.peer.clone().filter(|_| death.is_none()),
         })
     }

@@ -55,7 +55,7 @@ fn a_spawner_hears_of_a_death_once_and_a_late_watcher_at_once() {
     let mut head = with_worker();
     head.handle_message(DRIVER, ToHead::Watch(WORKER));
     assert_eq!(told(&mut head), []);
-    head.handle_exit(WORKER, DeathCause::Signal(11));
+    head.handle_exit(WORKER, DeathCause::Signal(11).into());
     assert_eq!(told(&mut head), [DeathCause::Signal(11)]);
     head.handle_message(DRIVER, ToHead::Watch(WORKER));
     head.handle_message(DRIVER, ToHead::Watch(ProcessId::from_bits(9)));
@@ -67,7 +67,7 @@ fn the_first_cause_outranks_the_exit_status() {
     let mut head = with_worker();
     head.handle_message(WORKER, ToHead::Exiting(DeathCause::Crashed("it panicked".into())));
     head.handle_message(DRIVER, ToHead::Kill(WORKER));
-    head.handle_exit(WORKER, DeathCause::Signal(9));
+    head.handle_exit(WORKER, DeathCause::Signal(9).into());
     assert_eq!(told(&mut head), [DeathCause::Crashed("it panicked".into())]);
 }
 
@@ -113,9 +113,9 @@ impl Play {
                     .next()
                     .copied()
                     .into_iter()
-                    .for_each(|id| self.head.handle_node_gone(id));
+                    .for_each(|id| self.head.handle_node_gone(id, true));
             }
-            3 => return self.head.handle_exit(from, DeathCause::Signal(9)),
+            3 => return self.head.handle_exit(from, DeathCause::Signal(9).into()),
             4 => {
                 return self
                     .timers
@@ -177,7 +177,7 @@ proptest! {
             play.settle();
         }
         while let Some(id) = play.running.pop() {
-            play.head.handle_exit(id, DeathCause::Killed);
+            play.head.handle_exit(id, DeathCause::Killed.into());
             play.settle();
         }
         let Play { head, .. } = play;

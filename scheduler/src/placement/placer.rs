@@ -243,6 +243,11 @@ impl Placer {
         self.serve();
     }
 
+    /// Whether a claim is placed or waits.
+    pub fn has_claim(&self, id: ClaimId) -> bool {
+        self.claims.contains_key(&id)
+    }
+
     /// The oldest decision not yet taken. Drain them after each event.
     pub fn poll_decision(&mut self) -> Option<Decision> {
         self.decisions.pop_front()

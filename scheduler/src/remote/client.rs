@@ -34,14 +34,14 @@ impl Session {
                 Some(program.map_err(|cause| format!("cannot read this binary: {cause}"))?);
         }
         let is_driver = job.is_some();
+        let runtime = runtime().map_err(|cause| cause.to_string())?;
+        let (stream, silence, network) = runtime.block_on(join(config, &secret, id, job))?;
         let context = Context {
             node: None,
             namespace: config.namespace.clone(),
             leaves_records: is_driver,
-            detection: config.node_timeout,
+            detection: silence,
         };
-        let runtime = runtime().map_err(|cause| cause.to_string())?;
-        let (stream, silence, network) = runtime.block_on(join(config, &secret, id, job))?;
 
         let (printer, printing) = Printer::start(false).map_err(|cause| cause.to_string())?;
         let (control, mut theirs) = Control::pair();

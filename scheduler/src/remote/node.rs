@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::wire::{self, Failure, HANDSHAKE_TIMEOUT, Hello, Stream, Welcome};
-use crate::agent::{Agent, Site, discover};
+use crate::agent::{Agent, Ended, Site, discover};
 use crate::config::Config;
 use crate::local::capacity;
 use crate::placement::Capacity;
@@ -178,6 +178,7 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
         network,
         env,
         site: Site::Remote(Box::new(downloader), permits.clone()),
+        detection: Arc::new((silence.as_millis() as u64).into()),
         head,
         relays: TaskTracker::new(),
     };
@@ -199,7 +200,7 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
     };
     let mut carried = pin!(futures::future::maybe_done(carry));
     let was_told = tokio::select! {
-        was_told = agent.run(&mut orders) => was_told,
+        ended = agent.run(&mut orders) => ended == Ended::Stopped,
         () = async { tokio::join!(&mut carried, pass_on_stop).1 } => unreachable!("it never ends"),
     };
     // The last deaths are still to be reported.

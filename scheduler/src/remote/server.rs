@@ -79,10 +79,10 @@ impl HeadServer {
         let port = listener.local_addr().map_err(|cause| cause.to_string())?.port();
         let (tls, _) = secret.tls(ALPN).map_err(|cause| cause.to_string())?;
         let shared = Shared {
-            hub: Hub::new(tokio::runtime::Handle::current()),
+            hub: Hub::new(tokio::runtime::Handle::current(), config.detection),
             tls: Arc::new(tls).into(),
             programs: Programs::open(&config.state_dir.join("head"))?,
-            silence: config.node_timeout,
+            silence: config.detection,
             nodes: TaskTracker::new(),
             refusals: Mutex::new((Instant::now(), 0)),
         };
@@ -201,7 +201,7 @@ impl Shared {
             wire::carry(stream, self.silence, &mut orders, |_| {}, take).await
         };
         let served = served.await;
-        self.hub.remove_node(id);
+        self.hub.remove_node(id, true);
         log!("node {name:?} has left");
         served
     }

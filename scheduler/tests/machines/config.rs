@@ -87,7 +87,7 @@ fn a_file_means_the_same_however_it_was_saved_or_spelt() {
 fn a_fault_in_the_file_names_its_line_and_the_fix() {
     for (file, expected) in [
         ("\nadress = 'a'", "2: \"adress\" is no setting; the nearest is address"),
-        ("node_timeout = 1", "1: \"node_timeout\" is no setting; the nearest is node_timeout_ms"),
+        ("detection = 1", "1: \"detection\" is no setting; the nearest is detection_ms"),
         ("\n\nlink = 'tcp'", "3: link is \"tcp\"; set it to auto or quic"),
         ("[resources]\ndisk = nan", "2: resources.disk is \"nan\"; set it to 0 or"),
         ("port = 1\nPORT = 2", "2: port is set on line 1 too"),

@@ -1,0 +1,142 @@
+//! The end of a process, and the record of it.
+//!
+//! A process that was only given up for silent is dead to the head, which takes nothing more from
+//! it. But it may still run, so its watchers are told once more when it is known to be gone.
+
+use std::collections::VecDeque;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use stayput_gpu_objects::ProcessId;
+
+use super::Head;
+use super::processes::{Kind, Process};
+use crate::placement::NodeId;
+use crate::{Death, DeathCause, FromHead, ProcessInfo, QueryId};
+
+/// How many deaths stay on record, and how many of those are listed and keep their last lines.
+const KEPT: usize = 10_000;
+const LISTED: usize = 200;
+
+pub(super) struct Unreaped {
+    pub node: Option<NodeId>,
+    pub watchers: FxHashSet<ProcessId>,
+}
+
+#[derive(Default)]
+pub(super) struct Deaths {
+    kept: FxHashMap<ProcessId, Death>,
+    oldest_first: VecDeque<ProcessId>,
+    pub unreaped: FxHashMap<ProcessId, Unreaped>,
+    pub listed: VecDeque<ProcessInfo>,
+}
+
+impl Deaths {
+    pub fn find(&self, id: ProcessId) -> Option<&Death> {
+        self.kept.get(&id)
+    }
+
+    pub fn of(&self, id: ProcessId) -> Death {
+        self.find(id).cloned().unwrap_or_else(|| DeathCause::Unknown.into())
+    }
+
+    /// It returns the death that has made room for this one.
+    pub fn keep(&mut self, id: ProcessId, death: Death, node: Option<NodeId>) -> Option<ProcessId> {
+        if !death.is_reaped {
+            self.unreaped.insert(id, Unreaped { node, watchers: FxHashSet::default() });
+        }
+        self.kept.insert(id, death);
+        self.oldest_first.push_back(id);
+        if let Some(unlisted) = self.oldest_first.iter().nth_back(LISTED) {
+            self.kept.get_mut(unlisted).into_iter().for_each(|it| it.stderr = Vec::new());
+        }
+        if self.oldest_first.len() <= KEPT {
+            return None;
+        }
+        let oldest = self.oldest_first.pop_front()?;
+        if self.unreaped.contains_key(&oldest) && self.unreaped.len() < KEPT / 2 {
+            self.oldest_first.push_back(oldest);
+            return None;
+        }
+        self.unreaped.remove(&oldest);
+        self.kept.remove(&oldest).map(|_| oldest)
+    }
+}
+
+impl Head {
+    /// A worker has been reaped, or never started; or another process's connection has closed; or
+    /// either has been given up for silent.
+    pub fn handle_exit(&mut self, id: ProcessId, mut death: Death) {
+        let guardian = self.guardian_of(id);
+        let Some(mut process) = self.live.remove(&id) else { return };
+        death.cause = process.cause.take().unwrap_or(death.cause);
+        for watcher in &process.watchers {
+            self.live.get_mut(watcher).map(|watcher| watcher.watching.remove(&id));
+            self.tell(*watcher, FromHead::Died(id, death.clone()));
+        }
+        let mut orphans = Vec::new();
+        for other in &process.watching {
+            let Some(watched) = self.live.get_mut(other) else { continue };
+            watched.watchers.remove(&id);
+            let is_its = matches!(watched.kind, Kind::Actor { spawner, .. } if spawner == id);
+            orphans.extend((is_its && watched.node.is_none()).then_some(*other));
+        }
+        self.record_death(id, &process, &death);
+        if death.cause != DeathCause::Stopped && process.role().is_some() {
+            self.open_search(id, process.watchers);
+        }
+        self.names.forget(id);
+        self.stranded.remove(&id);
+        if let Some(node) = process.node.and_then(|node| self.nodes.get_mut(&node)) {
+            node.workers.remove(&id);
+        }
+        match process.kind {
+            Kind::Actor { claim, .. } => self.claims.release(claim),
+            Kind::Tasks(runner) => self.lose_runner(id, runner, &death.cause),
+            Kind::Guardian(guardian) => self.lose_guardian(id, &process.name, *guardian),
+            Kind::Driver | Kind::Observer => {}
+        }
+        guardian.into_iter().for_each(|guardian| self.lose_incarnation(guardian, death.clone()));
+
+        let its_queries = (id, QueryId(0))..=(id, QueryId(u64::MAX));
+        while let Some((&asker, _)) = self.grants.range(its_queries.clone()).next_back() {
+            self.end(asker);
+        }
+        process.searches.into_iter().for_each(|keeper| self.leave_search(keeper, id));
+        orphans.into_iter().for_each(|orphan| self.handle_exit(orphan, DeathCause::Stopped.into()));
+        if let Some(job) = process.job {
+            self.leave_job(job, id);
+        }
+    }
+
+    /// A process that was given up for silent is now known to be gone.
+    pub fn handle_reaped(&mut self, id: ProcessId) {
+        let Some(Unreaped { watchers, .. }) = self.deaths.unreaped.remove(&id) else { return };
+        self.deaths.kept.get_mut(&id).into_iter().for_each(|death| death.is_reaped = true);
+        for watcher in watchers {
+            self.tell(watcher, FromHead::Died(id, self.deaths.of(id)));
+        }
+    }
+
+    /// The same, for all the workers of a node.
+    pub fn handle_node_reaped(&mut self, node: NodeId) {
+        let its = self.deaths.unreaped.iter().filter(|(_, each)| each.node == Some(node));
+        for id in its.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.handle_reaped(id);
+        }
+    }
+
+    fn record_death(&mut self, id: ProcessId, process: &Process, death: &Death) {
+        if let Some(info) = self.describe(id, process, Some(&death.cause)) {
+            self.deaths.listed.push_back(info);
+        }
+        if self.deaths.listed.len() > LISTED
+            && let Some(oldest) = self.deaths.listed.pop_front()
+        {
+            self.logs.forget(oldest.id);
+        }
+        self.deaths.keep(id, death.clone(), process.node);
+        if let Some(unreaped) = self.deaths.unreaped.get_mut(&id) {
+            unreaped.watchers.clone_from(&process.watchers);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Where an actor goes when it cannot stay where it was: off a drained node, or after a lost one.
+//!
+//! An actor on a drained node retires only once it has a *berth*, which is room elsewhere. So one
+//! that has nowhere to go serves on.
+
+use stayput_gpu_objects::ProcessId;
+
+use super::Head;
+use super::claims::Claimant;
+use super::guardians::Phase;
+use super::processes::Kind;
+use crate::placement::{ClaimId, NodeId};
+use crate::{Claim, DeathCause, FromHead, Place};
+
+pub(super) struct Berth {
+    pub claim: ClaimId,
+    /// Its node and accelerators, once it has them.
+    seat: Option<(NodeId, Vec<String>)>,
+    is_in_bundle: bool,
+}
+
+impl Head {
+    /// Does nothing unless the actor serves on a drained node.
+    pub(super) fn seek_berth(&mut self, id: ProcessId) {
+        let Some(guardian) = self.guardian(id) else { return };
+        let node = self.node_of(id).and_then(|node| self.nodes.get(&node));
+        if guardian.phase == Phase::Serving
+            && guardian.berth.is_none()
+            && node.is_some_and(|node| node.is_draining)
+        {
+            self.claim_berth(id, guardian.terms.spec.claim.clone());
+        }
+    }
+
+    fn claim_berth(&mut self, id: ProcessId, wanted: Claim) {
+        let claim = self.claim(Claimant::Berth(id), id, &wanted);
+        let berth = Berth { claim, seat: None, is_in_bundle: is_in_bundle(&wanted) };
+        self.guardian_mut(id).expect("only a guardian moves").berth = Some(berth);
+    }
+
+    /// The whole gang retires, since its group must be formed anew.
+    pub(super) fn grant_berth(&mut self, id: ProcessId, node: NodeId, devices: Vec<String>) {
+        let Some(guardian) = self.guardian_mut(id) else { return };
+        guardian.berth.as_mut().expect("it has claimed one").seat = Some((node, devices));
+        for member in self.gang(id) {
+            let serving = self.guardian(member).filter(|it| it.phase == Phase::Serving);
+            if let Some(worker) = serving.and_then(|it| it.current) {
+                self.enter(member, Phase::Retiring);
+                self.tell(worker, FromHead::Retire);
+            }
+        }
+    }
+
+    pub(super) fn refuse_berth(&mut self, id: ProcessId) {
+        let Some(guardian) = self.guardian_mut(id) else { return };
+        let anywhere = Claim { place: Place::Any, ..guardian.terms.spec.claim.clone() };
+        let berth = guardian.berth.take().expect("it has claimed one");
+        self.claims.release(berth.claim);
+        if berth.is_in_bundle {
+            self.claim_berth(id, anywhere);
+        }
+    }
+
+    /// Hands a berth to a new incarnation, if it is still good.
+    pub(super) fn take_berth(
+        &mut self,
+        id: ProcessId,
+        worker: ProcessId,
+    ) -> Option<(ClaimId, NodeId, Vec<String>)> {
+        let Berth { claim, seat, .. } = self.guardian_mut(id)?.berth.take()?;
+        let is_open = |node: &NodeId| self.nodes.get(node).is_some_and(|node| !node.is_draining);
+        let seat = seat.filter(|(node, _)| is_open(node) && self.claims.placer.has_claim(claim));
+        match seat {
+            Some(_) => self.claims.hand_over(claim, Claimant::Actor(worker)),
+            None => self.claims.release(claim),
+        }
+        seat.map(|(node, devices)| (claim, node, devices))
+    }
+
+    /// No node could ever have room for a worker. Only a restart waits for one to join.
+    pub(super) fn refuse_actor(&mut self, worker: ProcessId, why: String) {
+        let cause = DeathCause::Crashed(why.clone());
+        let Some(id) = self.guardian_of(worker) else {
+            return self.handle_exit(worker, cause.into());
+        };
+        if self.guardian(id).is_some_and(|guardian| guardian.incarnations == 1) {
+            return self.end_guardian(id, cause);
+        }
+        let Some(Kind::Actor { spec, .. }) = self.live.get_mut(&worker).map(|it| &mut it.kind)
+        else {
+            return;
+        };
+        if is_in_bundle(&spec.claim) {
+            spec.claim.place = Place::Any;
+            return self.claim_again(worker);
+        }
+        self.warn(worker, format!("{} waits: {why}", self.live[&worker].name));
+        self.stranded.insert(worker, why);
+    }
+
+    pub(super) fn claim_again(&mut self, worker: ProcessId) {
+        let Some(Kind::Actor { claim, spec, .. }) = self.live.get(&worker).map(|it| &it.kind)
+        else {
+            return;
+        };
+        let (old, wanted) = (*claim, spec.claim.clone());
+        self.claims.release(old);
+        let new = self.claim(Claimant::Actor(worker), worker, &wanted);
+        if let Some(Kind::Actor { claim, .. }) = self.live.get_mut(&worker).map(|it| &mut it.kind) {
+            *claim = new;
+        }
+    }
+
+    /// A node has joined or been drained.
+    pub(super) fn resettle(&mut self) {
+        for worker in std::mem::take(&mut self.stranded).into_keys() {
+            self.claim_again(worker);
+        }
+        let drained = self.nodes.values().filter(|node| node.is_draining);
+        let workers = drained.flat_map(|node| &node.workers);
+        let guardians: Vec<_> = workers.filter_map(|&worker| self.guardian_of(worker)).collect();
+        guardians.into_iter().for_each(|id| self.seek_berth(id));
+    }
+}
+
+fn is_in_bundle(claim: &Claim) -> bool {
+    matches!(claim.place, Place::Bundle(..))
+}

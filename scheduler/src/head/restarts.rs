@@ -1,0 +1,221 @@
+//! Incarnations: starting them, gang by gang, and what follows when one ends.
+//!
+//! An actor with no gang is a gang of one. A gang starts only when none of its members has an
+//! incarnation, so the ranks that serve together were started together.
+
+use std::time::Duration;
+
+use stayput_gpu_objects::ProcessId;
+
+use super::claims::Claimant;
+use super::guardians::Phase;
+use super::processes::{Kind, Process};
+use super::{Action, Head, Timer};
+use crate::{Death, DeathCause, FromHead, Incarnation};
+
+const BACKOFF_LIMIT: Duration = Duration::from_secs(30);
+/// An incarnation that has served for this long ends a row of restarts.
+const STEADY: Duration = Duration::from_secs(10);
+
+/// The wait before the `row`th restart in a row.
+pub(super) fn delay(backoff: Duration, row: u32) -> Duration {
+    let Some(doublings) = row.checked_sub(2) else { return Duration::ZERO };
+    backoff.saturating_mul(1 << doublings.min(31)).min(BACKOFF_LIMIT.max(backoff))
+}
+
+fn lost_with(member: &str, cause: &DeathCause) -> DeathCause {
+    DeathCause::Crashed(format!("its gang lost {member}: {cause}"))
+}
+
+impl Head {
+    /// The live members of a guardian's gang, by rank.
+    pub(super) fn gang(&self, id: ProcessId) -> Vec<ProcessId> {
+        match self.guardian(id).map(|guardian| &guardian.terms.gang) {
+            None => Vec::new(),
+            Some(gang) if !gang.contains(&id) => vec![id],
+            Some(gang) => gang.iter().copied().filter(|&it| self.guardian(it).is_some()).collect(),
+        }
+    }
+
+    fn are_all(&self, gang: &[ProcessId], phase: Phase) -> bool {
+        gang.iter().all(|&member| self.guardian(member).is_some_and(|it| it.phase == phase))
+    }
+
+    /// Starts the first incarnations, once every member has been asked for.
+    pub(super) fn start_if_gathered(&mut self, id: ProcessId) {
+        let Some(guardian) = self.guardian(id).filter(|it| it.incarnations == 0) else { return };
+        let gang = &guardian.terms.gang;
+        let lost = gang.iter().filter_map(|&member| self.deaths.find(member));
+        if let Some(death) = lost.into_iter().find(|death| death.cause != DeathCause::Stopped) {
+            self.end_guardian(id, lost_with("a member", &death.cause));
+        } else if gang.iter().all(|&member| self.is_known(member)) {
+            self.start_gang(id, 0);
+        }
+    }
+
+    /// Does nothing unless the gang is down, and `id` has had this many incarnations.
+    pub(super) fn start_gang(&mut self, id: ProcessId, incarnations: u32) {
+        let gang = self.gang(id);
+        let is_due = self.guardian(id).is_some_and(|it| it.incarnations == incarnations);
+        if is_due && self.are_all(&gang, Phase::Down) {
+            gang.into_iter().for_each(|member| self.incarnate(member));
+        }
+    }
+
+    fn incarnate(&mut self, id: ProcessId) {
+        let Some(guardian) = self.guardian_mut(id) else { return };
+        let worker = id.derive(guardian.incarnations.into());
+        guardian.incarnations += 1;
+        (guardian.current, guardian.phase) = (Some(worker), Phase::Starting);
+        let (spec, restarts) = (Box::new(guardian.terms.spec.clone()), Some(guardian.restarts));
+        let berth = self.take_berth(id, worker);
+        let claim = match &berth {
+            Some((claim, ..)) => *claim,
+            None => self.claim(Claimant::Actor(worker), id, &spec.claim),
+        };
+        let Process { name, job, is_detached, .. } = &self.live[&id];
+        let kind = Kind::Actor { spawner: id, claim, spec, restarts };
+        let mut process = Process::new(kind, name.clone(), *job);
+        process.is_detached = *is_detached;
+        self.add_process(worker, process);
+        if let Some((_, node, devices)) = berth {
+            self.launch(worker, node, None, &devices);
+        }
+    }
+
+    /// Tells a worker that is ready what it is to become.
+    pub(super) fn brief(&mut self, worker: ProcessId) {
+        let Some(id) = self.guardian_of(worker) else { return };
+        let guardian = self.guardian(id).expect("it was just found");
+        let incarnation = Incarnation {
+            guardian: self.live[&id].peer.clone().expect("a guardian has a peer"),
+            number: guardian.incarnations - 1,
+            recipe: guardian.terms.recipe.clone(),
+            checkpoint: guardian.checkpoint.clone(),
+        };
+        if guardian.phase == Phase::Starting {
+            self.tell(worker, FromHead::Incarnate(Box::new(incarnation)));
+        }
+    }
+
+    pub(super) fn note_constructed(&mut self, worker: ProcessId) {
+        let Some(id) = self.guardian_of(worker) else { return };
+        if self.are_all(&[id], Phase::Starting) && self.live[&worker].peer.is_some() {
+            self.enter(id, Phase::Constructed);
+            self.assemble(id);
+        }
+    }
+
+    /// A gang that lacks a member, which was stopped, has no group.
+    pub(super) fn assemble(&mut self, id: ProcessId) {
+        let gang = self.gang(id);
+        if gang.is_empty() || !self.are_all(&gang, Phase::Constructed) {
+            return;
+        }
+        if self.guardian(id).is_some_and(|guardian| guardian.terms.gang != gang) {
+            return self.serve(gang);
+        }
+        let peer = |&member: &_| self.live.get(&self.guardian(member)?.current?)?.peer.clone();
+        let peers: Vec<_> = gang.iter().filter_map(peer).collect();
+        self.tell(peers[0].id, FromHead::Assemble(peers));
+    }
+
+    pub(super) fn note_assembled(&mut self, worker: ProcessId) {
+        let gang = self.guardian_of(worker).map(|id| self.gang(id)).unwrap_or_default();
+        if self.are_all(&gang, Phase::Constructed) {
+            self.serve(gang);
+        }
+    }
+
+    fn serve(&mut self, gang: Vec<ProcessId>) {
+        for &member in &gang {
+            self.enter(member, Phase::Serving);
+            let guardian = self.guardian(member).expect("a gang's members live");
+            if guardian.row > 0 {
+                let timer = Timer::Steady(member, guardian.incarnations);
+                self.actions.push_back(Action::Timer(STEADY, timer));
+            }
+        }
+        gang.into_iter().for_each(|member| self.seek_berth(member));
+    }
+
+    pub(super) fn note_steady(&mut self, id: ProcessId, incarnations: u32) {
+        if let Some(guardian) = self.guardian_mut(id)
+            && guardian.incarnations == incarnations
+            && guardian.current.is_some()
+        {
+            guardian.row = 0;
+        }
+    }
+
+    /// A worker runs nothing any more.
+    pub(super) fn note_retired(&mut self, worker: ProcessId) {
+        let id = self.guardian_of(worker).filter(|&id| self.are_all(&[id], Phase::Retiring));
+        id.into_iter().for_each(|id| self.lose_incarnation(id, DeathCause::Stopped.into()));
+    }
+
+    pub(super) fn lose_incarnation(&mut self, id: ProcessId, death: Death) {
+        let mut fenced = self.guardian(id).map(|it| it.fenced.clone()).unwrap_or_default();
+        fenced.retain(|&old| !self.deaths.of(old).is_reaped);
+        let Some(guardian) = self.guardian_mut(id) else { return };
+        fenced.extend(guardian.current.take().filter(|_| !death.is_reaped));
+        guardian.fenced = fenced;
+        let (was_moving, fate) = (guardian.phase == Phase::Retiring, guardian.fate.clone());
+        let limit = guardian.terms.max_restarts;
+        let is_spent = !was_moving && limit != u32::MAX && guardian.restarts >= limit;
+        if fate.is_none() && !is_spent && !was_moving {
+            guardian.restarts = guardian.restarts.saturating_add(1);
+            guardian.row = guardian.row.saturating_add(1);
+        }
+        self.enter(id, Phase::Down);
+        if fate.is_some() || is_spent {
+            return self.bury(id, Death { cause: fate.unwrap_or(death.cause), ..death });
+        }
+        let cause = lost_with(&self.live[&id].name, &death.cause);
+        for member in self.gang(id) {
+            // One that retires is left to finish its calls.
+            let spared = [Phase::Doomed, Phase::Retiring];
+            if self.guardian(member).is_some_and(|it| !spared.contains(&it.phase)) {
+                self.doom(member, cause.clone());
+            }
+        }
+        self.restart_if_down(id, was_moving);
+    }
+
+    /// Each member has a timer, since any may be stopped meanwhile. The first one starts them all.
+    pub(super) fn restart_if_down(&mut self, id: ProcessId, at_once: bool) {
+        let gang = self.gang(id);
+        if !self.are_all(&gang, Phase::Down) {
+            return;
+        }
+        let members = gang.iter().filter_map(|&member| Some((member, self.guardian(member)?)));
+        let members: Vec<_> = members
+            .map(|(member, it)| (member, it.incarnations, delay(it.terms.backoff, it.row)))
+            .collect();
+        let wait = members.iter().map(|member| member.2).max().filter(|_| !at_once);
+        for (member, incarnations, _) in members {
+            match wait.unwrap_or_default() {
+                _ if incarnations == 0 => self.start_if_gathered(member),
+                Duration::ZERO => self.start_gang(member, incarnations),
+                wait => {
+                    let timer = Timer::Restart(member, incarnations);
+                    self.actions.push_back(Action::Timer(wait, timer));
+                }
+            }
+        }
+    }
+
+    /// A member's guardian has died. Unless it was stopped, the others die with it.
+    pub(super) fn leave_gang(&mut self, gang: &[ProcessId], name: &str, cause: &DeathCause) {
+        if *cause != DeathCause::Stopped {
+            for &member in gang {
+                if self.guardian(member).is_some_and(|it| it.fate.is_none()) {
+                    self.end_guardian(member, lost_with(name, cause));
+                }
+            }
+        } else if let Some(&member) = gang.iter().find(|&&it| self.guardian(it).is_some()) {
+            self.assemble(member);
+            self.restart_if_down(member, false);
+        }
+    }
+}
