@@ -270,7 +270,8 @@ impl Group {
         }
     }
 
-    fn member(&self) -> Result<Member, GroupError> {
+    #[doc(hidden)]
+    pub fn member(&self) -> Result<Member, GroupError> {
         let token = self.token.as_ref().map(|token| Hold::new(token.slot.clone()));
         self.runtime()?.courier.groups().member(&self.roster, token)
     }

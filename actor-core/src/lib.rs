@@ -25,6 +25,7 @@ mod protocol;
 mod query;
 mod room;
 mod runtime;
+mod service;
 mod slot;
 mod spawn;
 mod spin;
@@ -65,6 +66,7 @@ pub mod generated {
     pub use crate::argument::{Arguments, Inputs};
     pub use crate::entry::{STAYPUT_START_HOOKS, run_main, run_test, run_test_as_main};
     pub use crate::handle::RawHandle;
+    pub use crate::service::{Address, STAYPUT_SERVICES, Service};
     pub use crate::spawn::spawn;
     pub use crate::task::run_task;
 }

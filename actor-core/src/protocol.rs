@@ -194,6 +194,11 @@ pub(crate) enum Request {
         transport: String,
         contact: Vec<u8>,
     },
+    /// Give a ref to an object or, with a service and its argument, to what that makes of it.
+    Derive {
+        object: ObjectId,
+        service: Option<(String, bytes::Bytes)>,
+    },
     /// Answered after everything sent before it has been handled.
     Ping,
     Stats,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use crate::host::{Arena, View};
 use crate::storage::Storage;
@@ -65,6 +66,15 @@ impl Region {
     /// The host arena that has the bytes, and their offset in it.
     pub fn place(&self) -> Option<(&Arc<Arena>, usize)> {
         self.storage.place().map(|(arena, offset)| (arena, offset + self.range.start))
+    }
+
+    /// From now on, readers of its storage on other GPUs get a view of it instead of a copy.
+    pub fn make_resident(&self) {
+        self.storage.resident().store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_resident(&self) -> bool {
+        self.storage.resident().load(Ordering::Relaxed)
     }
 
     /// The hold on the owner's memory, if the region is a view of another process's.

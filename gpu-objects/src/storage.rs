@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 
 use tokio::sync::Notify;
 
@@ -44,6 +44,7 @@ struct Inner {
     device: Device,
     len_bytes: usize,
     valid: bool,
+    is_resident: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -68,10 +69,8 @@ impl Drop for WakeOnDrop {
 
 impl Storage {
     fn new(memory: Memory, device: Device, len_bytes: usize) -> Self {
-        Self {
-            inner: Arc::new(Inner { memory, device, len_bytes, valid: true }),
-            _wake: WakeOnDrop,
-        }
+        let inner = Inner { memory, device, len_bytes, valid: true, is_resident: false.into() };
+        Self { inner: Arc::new(inner), _wake: WakeOnDrop }
     }
 
     /// Storage with unspecified contents.
@@ -112,6 +111,11 @@ impl Storage {
 
     pub fn set_valid(&mut self, valid: bool) {
         self.inner_mut().valid = valid;
+    }
+
+    /// Whether readers on other GPUs view it where it lies, instead of taking a copy.
+    pub fn resident(&self) -> &AtomicBool {
+        &self.inner.is_resident
     }
 
     /// The hold that keeps another process's memory as it is, if this is a view.

@@ -31,6 +31,8 @@ struct Place {
     offset_bytes: usize,
     /// Whether the arena is the producer's own, not one that it forwards a view of.
     owned: bool,
+    /// Whether other GPUs view it too, instead of copying it.
+    is_resident: bool,
 }
 
 impl Shareable for CudaArena {
@@ -50,7 +52,8 @@ impl CudaIpc {
         Ok(Arc::new(Self(Exchange::start()?)))
     }
 
-    /// Each view, and whether its memory is on this process's GPU. Only such a view keeps its hold.
+    /// Each view, and whether it is kept: it is on this process's GPU, or resident on its own. Only
+    /// such a view keeps its hold.
     async fn views(
         &self,
         transfer: &Transfer,
@@ -65,7 +68,7 @@ impl CudaIpc {
                 self.0.arena(transfer.remote(), place.arena.id(), place.owned, open).await?;
             let (range, is_local) = (
                 place.offset_bytes..place.offset_bytes.saturating_add(len_bytes),
-                arena.is_local(),
+                arena.is_local() || place.is_resident,
             );
             views.push((cuda::view(device, arena, range, hold.filter(|_| is_local))?, is_local));
         }
@@ -88,7 +91,8 @@ impl Transport for CudaIpc {
             let (arena, offset_bytes) =
                 cuda::place(source).ok_or("a source is not in a GPU arena")?;
             self.0.offer(arena.info().id(), arena);
-            Ok(Place { arena: arena.info(), offset_bytes, owned: source.borrowed().is_none() })
+            let (owned, is_resident) = (source.borrowed().is_none(), source.is_resident());
+            Ok(Place { arena: arena.info(), offset_bytes, owned, is_resident })
         };
         encode_description(NAME, &sources.iter().map(place).collect::<Result<Vec<_>, BoxError>>()?)
     }

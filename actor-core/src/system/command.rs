@@ -76,6 +76,12 @@ pub(crate) enum Command {
         id: RequestId,
         result: Result<Vec<u8>, String>,
     },
+    /// A service has ended.
+    Derived {
+        to: Arc<Peer>,
+        id: RequestId,
+        result: Result<Arc<Slot>>,
+    },
     Note {
         to: Arc<Peer>,
         note: Box<Note>,

@@ -262,6 +262,7 @@ impl System {
             Command::Respond { to, id, result } => {
                 self.respond(&to, id, Ok(crate::protocol::Response::Transport(result)), Vec::new());
             }
+            Command::Derived { to, id, result } => self.respond_with_ref(&to, id, result),
             Command::Note { to, note, parcel } => self.send_note(&to, note, parcel),
             Command::Watch(members) => self.watch_members(&members),
             Command::Formed { to, id, formed, token } => self.report_formed(&to, id, formed, token),

@@ -79,6 +79,21 @@ impl System {
                     async move { runtime.courier.check(&transport).await.map(|()| Vec::new()) };
                 self.respond_later(from, id, check).map(AbortOnDropHandle::detach);
             }
+            Request::Derive { object, .. } if !self.ledger.keeps(object) => {
+                let error = self.lost(object, "its last holder has gone");
+                self.respond_with_ref(from, id, Err(error));
+            }
+            Request::Derive { object, service } => {
+                let (object, runtime, to) =
+                    (self.hold_own(object), self.runtime.clone(), from.clone());
+                let Some(service) = service else {
+                    return self.respond_with_ref(from, id, Ok(object));
+                };
+                tokio::spawn(async move {
+                    let result = crate::service::run(object, service).await;
+                    runtime.submit(Command::Derived { to, id, result });
+                });
+            }
             Request::Form(formation) => self.form_group(from, id, *formation),
             Request::Leave(group) => {
                 self.runtime.courier.groups().destroy(group);
@@ -116,6 +131,16 @@ impl System {
             let refs = self.lend(to, outgoing);
             self.send(to, Message::Response(id, Box::new(response), refs), Urgency::Now);
         }
+    }
+
+    pub(super) fn respond_with_ref(
+        &mut self,
+        to: &Arc<Peer>,
+        id: RequestId,
+        result: Result<Arc<Slot>>,
+    ) {
+        let outgoing = result.iter().cloned().map(Outgoing::Lent).collect();
+        self.respond(to, id, result.map(|_| Response::Pong), outgoing);
     }
 
     /// Runs a transport's work on the courier's threads, and responds with its result.

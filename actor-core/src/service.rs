@@ -1,0 +1,77 @@
+//! What the library asks of an object's keeper: a hold by address, or a value derived from it.
+//!
+//! The system lane answers both, so the keeper's actors may be busy or gone.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::{Envelope, ObjectId};
+use stayput_transports::link::Peer;
+
+use crate::protocol::Request;
+use crate::runtime::Runtime;
+use crate::slot::Slot;
+use crate::{Error, ObjectRef, Result, fetch};
+
+/// A function that a keeper runs on one of its objects and an argument. It may block.
+pub struct Service {
+    /// Unique in the program.
+    pub name: &'static str,
+    /// The function.
+    pub run: fn(&Envelope, &[u8]) -> Result<Envelope>,
+}
+
+/// The program's services.
+#[linkme::distributed_slice]
+pub static STAYPUT_SERVICES: [Service];
+
+/// Names an object without holding it, so it serializes anywhere.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Address {
+    object: ObjectId,
+    keeper: Arc<Peer>,
+}
+
+impl Address {
+    /// A new ref to the object, or [`Error::Lost`] if it has been freed.
+    pub async fn hold<T>(&self) -> Result<ObjectRef<T>> {
+        ask(&Runtime::current()?, &self.keeper, self.object, None).await
+    }
+}
+
+#[doc(hidden)]
+impl<T> ObjectRef<T> {
+    pub fn address(&self) -> Address {
+        Address { object: self.slot.object, keeper: self.slot.keeper.clone() }
+    }
+
+    /// Has the keeper run `service` on the value, and keep the result.
+    pub async fn derive<R>(&self, service: &Service, argument: Vec<u8>) -> Result<ObjectRef<R>> {
+        let Slot { runtime, keeper, object, .. } = &*self.slot;
+        ask(runtime, keeper, *object, Some((service.name.to_owned(), argument.into()))).await
+    }
+}
+
+async fn ask<R>(
+    runtime: &Runtime,
+    keeper: &Arc<Peer>,
+    object: ObjectId,
+    service: Option<(String, bytes::Bytes)>,
+) -> Result<ObjectRef<R>> {
+    let answer = runtime.ask(keeper, Request::Derive { object, service }).answer().await?;
+    Ok(ObjectRef::new(answer.into_response().1.remove(0)))
+}
+
+/// The keeper's side. It runs on the system lane's thread, and the service beside it.
+pub(crate) async fn run(
+    object: Arc<Slot>,
+    (name, argument): (String, bytes::Bytes),
+) -> Result<Arc<Slot>> {
+    let (runtime, value) = (&object.runtime, fetch::value(&object, None).await?);
+    let service =
+        STAYPUT_SERVICES.iter().find(|service| service.name == name).ok_or_else(|| {
+            Error::usage(format!("{} runs another program, which has no {name}", runtime.me.name))
+        })?;
+    let derived = tokio::task::spawn_blocking(move || (service.run)(&value, &argument)).await;
+    Ok(Slot::publish(runtime, Ok(derived.map_err(|_| Error::Shutdown)??)))
+}
