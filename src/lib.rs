@@ -19,8 +19,9 @@ pub use library::*;
 pub use stayput_actor_core::generated as __generated;
 pub use stayput_actor_core::{
     ActorHandle, Arg, DeathCause, Error, Fetch, FetchIntoError, Gang, Needs, ObjectRef, Packing,
-    PlacementGroup, Pool, Result, Spawn, SpawnGang, StoreStats, has_transport, kill,
-    local_store_stats, named, named_in, put, room, room_in, store_stats, this, via, wait,
+    PlacementGroup, Pool, Result, Spawn, SpawnGang, StoreStats, checkpoint, has_transport,
+    incarnation, is_cancelled, kill, local_store_stats, named, named_in, put, restored, room,
+    room_in, stop, store_stats, this, via, wait, watch,
 };
 pub use stayput_gpu_objects::{
     BoxError, CodecError, DType, Device, Element, ObjectId, ProcessId, Tensor, TensorError,
@@ -55,8 +56,14 @@ pub use stayput_gpu_objects::{
 ///
 /// `#[stayput::actor(unordered)]` does the last for the default lane.
 ///
-/// `#[stayput(transport = "nixl")]` on a method moves the tensors of its arguments and its result by
-/// that transport alone.
+/// | In `#[stayput(..)]` on a method | Meaning |
+/// |---|---|
+/// | `lane = NAME` | it runs on that lane |
+/// | `transport = "nixl"` | the tensors of its arguments and its result move by that transport alone |
+/// | `retries = N` | a call is sent again, up to `N` times, if its [restartable](Spawn::max_restarts) actor dies under it |
+/// | `rebuild` | it always gives the same result, so it is also run again for one that is lost; `retries` is then 3 unless given |
+/// | `on_start` | it is not on the handle, and runs after the constructor, at every start |
+/// | `on_stop` | it is not on the handle, and runs before the actor is dropped in good order |
 pub use stayput_macros::actor;
 /// Actors run in this same binary, started again, and never run `main`. When `main` returns they
 /// get a second to finish their calls, and are then killed.
@@ -77,7 +84,10 @@ pub use stayput_macros::main;
 /// # assert_eq!(spread.await?, 16); Ok(()) }
 /// ```
 ///
-/// The options are `cpus`, which is 1 by default, and `gpus`. [`Needs`] has the rest.
+/// The options are `cpus`, which is 1 by default, `gpus` and `retries`. [`Needs`] has the rest.
+///
+/// A task is taken to be safe to run again. That happens, up to `retries` times, if its worker dies
+/// under it or with its result. The default is 3; with 0 it runs at most once.
 pub use stayput_macros::task;
 /// It works under plain `cargo test`, in unit and integration tests, and shows the actors' output
 /// with the test's own.
@@ -94,6 +104,14 @@ pub mod prelude {
 pub mod cluster {
     pub use stayput_actor_core::cluster::{LocalNode, drain, nodes, this_node};
     pub use stayput_actor_core::{NodeInfo, Usage};
+}
+
+/// Faults on request, for your own tests: crashes, freezes, partitions, loss, delay, lost nodes, and
+/// named points of the object protocol. Start at [`Process`](chaos::Process).
+pub mod chaos {
+    pub use stayput_actor_core::chaos::{
+        Effect, Point, Process, crash_node, cut_node, freeze_node, set_detection,
+    };
 }
 
 /// Collective operations, and sends and receives, among a group of actors. Start at [`Group`](collective::Group).

@@ -57,6 +57,21 @@ pub struct MethodSpec {
     pub exclusive: bool,
     /// The only transport for its arguments and its result.
     pub transport: Option<&'static str>,
+    /// How often a call is sent again after its process's death.
+    pub retries: u32,
+    /// Whether it is run again for a result that is lost.
+    pub rebuilds: bool,
+}
+
+impl MethodSpec {
+    pub(crate) const CONSTRUCTOR: Self = Self {
+        name: "new",
+        lane: 0,
+        exclusive: true,
+        transport: None,
+        retries: 0,
+        rebuilds: false,
+    };
 }
 
 /// The program's actor types.
@@ -80,9 +95,7 @@ impl ActorSpec {
 
     pub(crate) fn method(&self, number: u32) -> Option<MethodSpec> {
         match number {
-            CONSTRUCTOR => {
-                Some(MethodSpec { name: "new", lane: 0, exclusive: true, transport: None })
-            }
+            CONSTRUCTOR => Some(MethodSpec::CONSTRUCTOR),
             _ => self.methods.get(number as usize).copied(),
         }
     }
@@ -205,15 +218,25 @@ pub trait Dispatch: Sized + 'static {
         method: u32,
         inputs: Inputs,
     ) -> impl Future<Output = Result<Envelope, Failure>>;
+
+    /// Runs the `on_stop` hook.
+    fn stop(state: &State<Self>) -> impl Future<Output = Result<(), Failure>>;
 }
 
 /// An actor of any type.
 pub trait Instance {
     /// Runs a method.
     fn run(&self, method: u32, inputs: Inputs) -> LocalBoxFuture<'_, Result<Envelope, Failure>>;
+
+    /// Runs the `on_stop` hook.
+    fn stop(&self) -> LocalBoxFuture<'_, Result<(), Failure>>;
 }
 
 impl<A: Dispatch> Instance for State<A> {
+    fn stop(&self) -> LocalBoxFuture<'_, Result<(), Failure>> {
+        Box::pin(A::stop(self))
+    }
+
     fn run(&self, method: u32, inputs: Inputs) -> LocalBoxFuture<'_, Result<Envelope, Failure>> {
         Box::pin(A::dispatch(self, method, inputs))
     }
@@ -226,6 +249,15 @@ pub enum Constructed {
     Local(Rc<dyn Instance>),
     /// User lanes share it.
     Shared(Arc<dyn Instance + Send + Sync>),
+}
+
+impl Constructed {
+    pub(crate) fn instance(&self) -> &dyn Instance {
+        match self {
+            Self::Local(instance) => &**instance,
+            Self::Shared(instance) => &**instance,
+        }
+    }
 }
 
 /// Constructs an actor with no user lanes.

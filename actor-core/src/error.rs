@@ -7,6 +7,8 @@ use stayput_gpu_objects::{CodecError, ObjectId, TensorError};
 use stayput_scheduler::DeathCause;
 use stayput_transports::group::GroupError;
 
+use crate::slot::Slot;
+
 /// How much of a user's error or panic message travels.
 const TEXT_LIMIT_BYTES: usize = 16 << 10;
 
@@ -45,15 +47,56 @@ pub enum Error {
         location: String,
     },
     /// The process that was to run the call, or that kept the object, is gone.
-    #[error("{actor} is gone: {cause}")]
+    #[error("{actor} is gone{}: {cause}{}", with_object(object), quoted(stderr))]
     #[non_exhaustive]
     Died {
         /// The actor's name.
         actor: String,
         /// What ended it.
         cause: DeathCause,
-        /// False if the actor was known to be dead before anything was sent to it.
+        /// False if the call is known not to have run.
         may_have_run: bool,
+        /// The object that went with it, of which no copy was found and which was not rebuilt.
+        object: Option<ObjectId>,
+        /// The last lines of its standard error.
+        stderr: Vec<String>,
+    },
+    /// A process has been silent for longer than the detection time, and is not known to be dead: it
+    /// is frozen, or the network between the two is cut. The ref can be awaited again later.
+    #[error("{from} cannot reach {actor}: {cause}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The name of the process that is silent.
+        actor: String,
+        /// The name of the one that waited for it.
+        from: String,
+        /// What is known.
+        cause: String,
+        /// False if nothing was sent. Otherwise a call may have run, or may yet.
+        may_have_run: bool,
+    },
+    /// The call was [cancelled](crate::ObjectRef::cancel). It may have run.
+    #[error("call {object} was cancelled")]
+    #[non_exhaustive]
+    Cancelled {
+        /// The call's result.
+        object: ObjectId,
+    },
+    /// The call was cancelled at its [deadline](crate::ObjectRef::deadline). It may have run.
+    #[error("call {object} did not finish within its deadline of {deadline:?}")]
+    #[non_exhaustive]
+    Deadline {
+        /// The call's result.
+        object: ObjectId,
+        /// The time that it was given.
+        deadline: Duration,
+    },
+    /// The object was [revoked](crate::ObjectRef::revoke), or its lease ran out.
+    #[error("object {object} was revoked, or its lease ran out")]
+    #[non_exhaustive]
+    Revoked {
+        /// The object.
+        object: ObjectId,
     },
     /// The object is gone, or will never be made, because a process died while passing it on.
     #[error("object {object} of {keeper} is lost: {cause}")]
@@ -144,7 +187,7 @@ pub enum Error {
         /// What is wrong, and what to do instead.
         reason: String,
     },
-    /// The program's `main`, or its test, has ended, and the runtime with it; or the head is gone.
+    /// The program's `main`, or its test, has ended, and the runtime with it.
     #[error("the runtime has shut down")]
     Shutdown,
 }
@@ -153,6 +196,34 @@ impl Error {
     pub(crate) fn usage(reason: impl Into<String>) -> Self {
         Self::Usage { reason: reason.into() }
     }
+
+    /// The end of an actor, as its own process reports it.
+    pub(crate) fn ended(actor: &str, cause: DeathCause, may_have_run: bool) -> Self {
+        Self::Died {
+            actor: actor.to_owned(),
+            cause,
+            may_have_run,
+            object: None,
+            stderr: Vec::new(),
+        }
+    }
+
+    /// Names the object that a death has cost, unless the error names one already.
+    pub(crate) fn about(mut self, slot: &Slot) -> Self {
+        if let Self::Died { object, may_have_run: true, .. } = &mut self {
+            object.get_or_insert(slot.object);
+        }
+        self
+    }
+}
+
+fn with_object(object: &Option<ObjectId>) -> String {
+    object.map(|object| format!(", and object {object} with it")).unwrap_or_default()
+}
+
+fn quoted(stderr: &[String]) -> String {
+    let heading = if stderr.is_empty() { "" } else { "; its standard error ended with" };
+    stderr.iter().fold(heading.to_owned(), |text, line| text + "\n    " + line)
 }
 
 /// Cuts a user's text to a size that any message can carry.

@@ -23,6 +23,7 @@ pub struct SpawnGang<H> {
     spawns: Vec<Spawn<H>>,
     packing: Packing,
     timeout: Option<Duration>,
+    max_restarts: u32,
 }
 
 impl<H: ActorHandle> Gang<H> {
@@ -31,7 +32,7 @@ impl<H: ActorHandle> Gang<H> {
     /// The group forms after the constructors have run: [`Group::current`] works in the methods.
     pub fn spawn(size: usize, spawn: impl FnMut(usize) -> Spawn<H>) -> SpawnGang<H> {
         let spawns = (0..size.min(crate::group::MEMBERS_LIMIT + 1)).map(spawn).collect();
-        SpawnGang { spawns, packing: Packing::default(), timeout: None }
+        SpawnGang { spawns, packing: Packing::default(), timeout: None, max_restarts: 0 }
     }
 
     /// Calls every member: `gang.call(|rank| rank.step())`. The refs are in the order of the ranks.
@@ -52,9 +53,14 @@ impl<H: ActorHandle> Gang<H> {
         &self.members
     }
 
-    /// Their collective group.
+    /// The collective group that they started with.
     pub fn group(&self) -> &Group {
         &self.group
+    }
+
+    /// Their collective group now, which is a new one after each [restart](SpawnGang::max_restarts).
+    pub async fn current_group(&self) -> Result<Group> {
+        Group::default_of(&self.members[0].__raw().slot).await
     }
 }
 
@@ -68,6 +74,13 @@ impl<H: ActorHandle> SpawnGang<H> {
     /// The [timeout](crate::FormGroup::timeout) of their group.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// When a member dies, kills the others and starts all again with a new group, up to this many
+    /// times. In all else it is like each member's own [`max_restarts`](Spawn::max_restarts).
+    pub fn max_restarts(mut self, restarts: u32) -> Self {
+        self.max_restarts = restarts;
         self
     }
 
@@ -87,7 +100,17 @@ impl<H: ActorHandle> SpawnGang<H> {
                 spawn.needs = std::mem::take(&mut spawn.needs).in_bundle(&reserved, bundle);
             }
         }
+        if self.max_restarts > 0 {
+            let gang: Vec<_> = self.spawns.iter().map(|spawn| spawn.policy.guardian).collect();
+            for Spawn { policy, .. } in &mut self.spawns {
+                (policy.max_restarts, policy.group_timeout) = (self.max_restarts, self.timeout);
+                policy.gang.clone_from(&gang);
+            }
+        }
         let members = try_join_all(self.spawns.into_iter().map(IntoFuture::into_future)).await?;
+        if self.max_restarts > 0 {
+            return Ok(Gang { group: Group::default_of(&members[0].__raw().slot).await?, members });
+        }
         let mut group = Group::of(&members).make_default();
         if let Some(timeout) = self.timeout {
             group = group.timeout(timeout);

@@ -23,6 +23,8 @@ use crate::{ActorHandle, Error, ObjectRef, Result};
 /// Every operation sends each other member a few bytes, so its cost grows with the square of this.
 pub(crate) const MEMBERS_LIMIT: usize = 1024;
 
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
 /// Actors that do collective operations together. Each has a rank, from 0.
 ///
 /// Form one anywhere with [`Group::of`], and pass it to its members like any value. It lasts until
@@ -45,7 +47,7 @@ pub struct Group {
 #[must_use = "the group forms when this is awaited"]
 pub struct FormGroup {
     formation: Result<Formation>,
-    /// Keeps the members alive meanwhile.
+    /// The members after the formation's own.
     actors: Vec<Arc<Slot>>,
 }
 
@@ -59,9 +61,8 @@ impl FormGroup {
 
     /// Adds actors, perhaps of another type, as the next ranks.
     pub fn and<'a, H: ActorHandle>(mut self, actors: impl IntoIterator<Item = &'a H>) -> Self {
-        let slots: Vec<_> = actors.into_iter().map(|actor| actor.__raw().slot.clone()).collect();
-        self.actors.extend(slots.iter().cloned());
-        self.change(|group| group.members.extend(slots.iter().map(|slot| slot.keeper.clone())))
+        self.actors.extend(actors.into_iter().map(|actor| actor.__raw().slot.clone()));
+        self
     }
 
     /// How long an operation may take, the wait for the other ranks included. The default is ten
@@ -83,8 +84,11 @@ impl FormGroup {
     }
 
     async fn form(self, runtime: Runtime) -> Result<Group> {
-        let formation = self.formation?;
-        self.actors.iter().try_for_each(|actor| actor.check_runtime(&runtime))?;
+        let mut formation = self.formation?;
+        for actor in &self.actors {
+            actor.check_runtime(&runtime)?;
+            formation.members.push(actor.process().await?);
+        }
         check(&formation).map_err(GroupError::usage)?;
         let leader = formation.members[0].clone();
         match runtime
@@ -130,7 +134,7 @@ impl IntoFuture for FormGroup {
 impl Group {
     /// Forms a group whose ranks are the actors' positions. Their methods may be busy meanwhile.
     pub fn of<'a, H: ActorHandle>(actors: impl IntoIterator<Item = &'a H>) -> FormGroup {
-        let (members, timeout) = (Vec::new(), Duration::from_secs(600));
+        let (members, timeout) = (Vec::new(), DEFAULT_TIMEOUT);
         let formation = Ok(Formation { members, timeout, backend: None, is_default: false });
         FormGroup { formation, actors: Vec::new() }.and(actors)
     }
@@ -159,6 +163,19 @@ impl Group {
             GroupError::usage(format!("{name} has no default group; form one with make_default()"))
         })?;
         Ok(Self { roster, backend: backend.into(), token: None })
+    }
+
+    /// An actor's default group.
+    pub(crate) async fn default_of(actor: &Slot) -> Result<Self> {
+        let mut asked = actor.runtime.ask(&actor.process().await?, Request::Group);
+        match asked.answer().await?.into_response().0 {
+            Response::Formed(roster, backend) => {
+                Ok(Self { roster, backend: backend.into(), token: None })
+            }
+            _ => {
+                Err(GroupError::usage(format!("{} has no default group", actor.keeper.name)).into())
+            }
+        }
     }
 
     /// How many ranks it has.

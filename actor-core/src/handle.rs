@@ -4,15 +4,16 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use stayput_gpu_objects::Hold;
-use stayput_scheduler::ToHead;
 use stayput_transports::link::Peer;
 
 use crate::actor::{ActorSpec, MethodSpec};
 use crate::argument::{Arguments, Source};
+use crate::errand::{self, Plan, Runner};
 use crate::protocol::{ActorOptions, CallHeader, Request, Response};
 use crate::room::{Room, Seat};
 use crate::runtime::Runtime;
@@ -40,13 +41,14 @@ pub trait ActorHandle: Clone + Send + Sync + Serialize + DeserializeOwned + 'sta
 pub struct RawHandle {
     pub(crate) slot: Arc<Slot>,
     mailbox_limit: usize,
-    is_packed: bool,
+    pub(crate) is_packed: bool,
     /// See [`via`].
     transport: Option<Arc<str>>,
 }
 
 impl RawHandle {
     pub(crate) fn new(slot: Arc<Slot>, mailbox_limit: usize, is_packed: bool) -> Self {
+        slot.is_token.store(true, Ordering::Relaxed);
         Self { slot, mailbox_limit, is_packed, transport: None }
     }
 
@@ -56,7 +58,12 @@ impl RawHandle {
     }
 
     /// Sends a call. If it cannot be sent, the ref holds the reason.
-    pub fn call<T>(&self, spec: &ActorSpec, method: u32, arguments: Arguments) -> ObjectRef<T> {
+    pub fn call<T>(
+        &self,
+        spec: &'static ActorSpec,
+        method: u32,
+        arguments: Arguments,
+    ) -> ObjectRef<T> {
         let (runtime, actor) = (&self.slot.runtime, &self.slot.keeper);
         let MethodSpec { name, lane, transport, .. } = spec.methods[method as usize];
         let transport = self.transport.clone().or_else(|| transport.map(Arc::from));
@@ -76,11 +83,34 @@ impl RawHandle {
                 lineage: host::lineage(),
                 ..CallHeader::new(spec, self.slot.object, method)
             };
-            let slot = send_call(runtime, actor, header, arguments.prepare(runtime)?, Some(seat));
+            let slot = self.send(spec, header, arguments.prepare(runtime)?, seat)?;
             tracing::debug!(target: "stayput", actor = actor.name, method = name, call = %slot.object, "call sent");
             Ok(slot)
         };
         ObjectRef::new(send().unwrap_or_else(|error| Slot::publish(runtime, Err(error))))
+    }
+
+    fn send(
+        &self,
+        spec: &'static ActorSpec,
+        header: CallHeader,
+        arguments: Vec<Source>,
+        seat: Seat,
+    ) -> Result<Arc<Slot>> {
+        let Slot { runtime, keeper, follower, .. } = &*self.slot;
+        let Some(follower) = follower else {
+            return Ok(send_call(runtime, keeper, header, arguments, Some(seat)));
+        };
+        let MethodSpec { retries, rebuilds, .. } = spec.methods[header.method as usize];
+        let send = |process: &_, (header, arguments, seat)| {
+            send_call(runtime, process, header, arguments, Some(seat))
+        };
+        let sent = follower.send_directly((header, arguments, seat), retries > 0, send);
+        sent.or_else(|(header, arguments, seat)| {
+            let plan =
+                Plan { spec, runner: Runner::Actor(self.slot.clone()), header, retries, rebuilds };
+            errand::start(runtime, plan, arguments, Some(seat))
+        })
     }
 
     fn room(&self, spec: &ActorSpec) -> &Room {
@@ -147,24 +177,8 @@ impl<'de> Deserialize<'de> for RawHandle {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (actor, mailbox_limit, is_packed, transport): (ObjectRef<()>, _, _, _) =
             Deserialize::deserialize(deserializer)?;
-        Ok(Self { slot: actor.slot, mailbox_limit, is_packed, transport })
+        Ok(Self { transport, ..Self::new(actor.slot, mailbox_limit, is_packed) })
     }
-}
-
-/// Ends an actor's process at once, and returns when it is gone.
-///
-/// Its unfinished calls and its objects fail with [`Error::Died`]. Tensors that were already
-/// fetched from it stay valid.
-///
-/// An actor that was packed [beside](crate::Spawn::beside) another leaves the process running. Its
-/// waiting and later calls fail; those that run go on to their end, and its objects stay.
-pub async fn kill(actor: &impl ActorHandle) {
-    let RawHandle { slot, is_packed, .. } = actor.__raw();
-    if *is_packed {
-        return drop(slot.runtime.ask(&slot.keeper, Request::Kill(slot.object)).answer().await);
-    }
-    slot.runtime.submit(Command::Head(ToHead::Kill(slot.keeper.id)));
-    slot.runtime.death_of(&slot.keeper).await;
 }
 
 /// A handle whose calls move their arguments' tensors, and their results', by one transport alone.
@@ -178,9 +192,13 @@ pub fn via<H: ActorHandle>(actor: &H, transport: &str) -> H {
 /// Whether an actor can use a transport: it has the library and the device. That starts the
 /// transport there, and the actor may be busy. An unknown name is an error.
 pub async fn has_transport(actor: &impl ActorHandle, transport: &str) -> Result<bool> {
-    let Slot { runtime, keeper, .. } = &*actor.__raw().slot;
+    let slot @ Slot { runtime, .. } = &*actor.__raw().slot;
     runtime.courier.check_name(transport).map_err(Error::usage)?;
-    match runtime.ask(keeper, Request::Check(transport.to_owned())).answer().await?.into_response()
+    match runtime
+        .ask(&slot.process().await?, Request::Check(transport.to_owned()))
+        .answer()
+        .await?
+        .into_response()
     {
         (Response::Transport(started), _) => Ok(started.is_ok()),
         _ => unreachable!("a response matches its request"),

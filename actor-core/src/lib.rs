@@ -5,9 +5,12 @@
 
 mod actor;
 mod argument;
+pub mod chaos;
 pub mod cluster;
 pub mod console;
+mod ending;
 mod entry;
+mod errand;
 mod error;
 mod fetch;
 mod gang;
@@ -23,6 +26,7 @@ mod placement_group;
 mod pool;
 mod protocol;
 mod query;
+mod replica;
 mod room;
 mod runtime;
 mod service;
@@ -30,17 +34,20 @@ mod slot;
 mod spawn;
 mod spin;
 mod stats;
+mod stopping;
+mod supervision;
 mod system;
 mod task;
 mod wait;
 mod worker;
 
 pub use argument::Arg;
+pub use ending::is_cancelled;
 pub use error::{Error, Result};
 pub use fetch::{Fetch, FetchIntoError};
 pub use gang::{Gang, SpawnGang};
 pub use group::{FormGroup, Group};
-pub use handle::{ActorHandle, has_transport, kill, room, room_in, this, via};
+pub use handle::{ActorHandle, has_transport, room, room_in, this, via};
 pub use names::{named, named_in};
 pub use needs::Needs;
 pub use object_ref::{ObjectRef, put};
@@ -50,6 +57,8 @@ pub use spawn::Spawn;
 pub use stats::{StoreStats, local_store_stats, store_stats};
 pub use stayput_scheduler::placement::{Packing, Usage};
 pub use stayput_scheduler::{DeathCause, NodeInfo};
+pub use stopping::{kill, stop, watch};
+pub use supervision::{checkpoint, incarnation, restored};
 pub use wait::wait;
 
 /// What the macros' output refers to.

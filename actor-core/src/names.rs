@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stayput_scheduler::{Name, Named, Query, Reply, ToHead};
+use stayput_scheduler::{Name, Named, Query, Reply, ToHead, is_guardian};
 
 use crate::handle::RawHandle;
 use crate::host::note_blocked;
@@ -15,6 +15,8 @@ use crate::{ActorHandle, Error, Result};
 
 /// When a lookup says that it waits, since two constructors that look each other up never end.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Between lookups of a restartable actor that is ending.
+const RESTART_PAUSE: Duration = Duration::from_millis(5);
 const NAME_BYTES: std::ops::RangeInclusive<usize> = 1..=256;
 
 /// A handle to the actor with this name in this job's namespace, or `None`. If one is being
@@ -56,19 +58,27 @@ pub(crate) async fn look_up<H: ActorHandle>(
             }
         };
         let Reply::Named(Named { peer, actor }) = reply? else { return Ok(Err(query)) };
-        let attach = Request::Attach { actor, interface: H::__spec().interface.to_owned() };
-        match runtime.ask(&peer, attach).answer().await.map(|answer| answer.into_response()) {
+        let followed = is_guardian(&peer).then(|| runtime.follow(&peer));
+        let attach = async {
+            let process = if let Some(slot) = &followed { slot.process().await? } else { peer };
+            let attach = Request::Attach { actor, interface: H::__spec().interface.to_owned() };
+            Ok(runtime.ask(&process, attach).answer().await?.into_response())
+        };
+        match attach.await {
             Ok((Response::Attached { mailbox_limit, is_packed }, mut token)) => {
-                let raw = RawHandle::new(token.remove(0), mailbox_limit, is_packed);
-                return Ok(Ok(H::__from_raw(raw)));
+                let slot = followed.unwrap_or_else(|| token.remove(0));
+                return Ok(Ok(H::__from_raw(RawHandle::new(slot, mailbox_limit, is_packed))));
+            }
+            // The next incarnation will answer, or else the name is free.
+            Ok((Response::Ended, _)) | Err(Error::Died { .. }) if followed.is_some() => {
+                expiry(Some(RESTART_PAUSE)).await
             }
             // The head has yet to hear of that.
             Ok((Response::Ended, _)) => {
                 runtime.submit(Command::Head(ToHead::Unregister(name.clone(), actor)))
             }
             Ok(_) => unreachable!("a response matches its request"),
-            // The head forgets a dead process's names. If it gives this one again, the actor lives
-            // and only this process cannot reach it.
+            // The head forgets a dead process's names.
             Err(Error::Died { .. }) if unreached.replace(actor) != Some(actor) => {}
             Err(error) => return Err(error),
         }

@@ -127,6 +127,11 @@ impl Needs {
         self
     }
 
+    /// Lets go of the object or the placement group that it is placed by.
+    pub(crate) fn loosen(&mut self) {
+        self.placement.take_if(|placement| !matches!(placement, Placement::Fixed(_)));
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         let asks_for_nothing = self.resources.is_empty() && self.accelerators.is_empty();
         asks_for_nothing && self.labels.is_empty() && self.placement.is_none()

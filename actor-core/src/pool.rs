@@ -7,7 +7,6 @@ use futures::future::join_all;
 use parking_lot::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::protocol::Request;
 use crate::runtime::Runtime;
 use crate::slot::Slot;
 use crate::{ActorHandle, Error, ObjectRef, Result, Spawn};
@@ -89,10 +88,9 @@ impl<H: ActorHandle> Pool<H> {
     async fn add(&self) -> Result<()> {
         let handle = (self.spawn)().await?;
         let is_alive = Arc::new(AtomicBool::new(true));
-        let (Slot { keeper, object, .. }, flag) = (&*handle.__raw().slot, is_alive.clone());
-        let mut ended = self.runtime.ask(keeper, Request::Outlive(*object));
+        let (ended, flag) = (crate::watch(&handle), is_alive.clone());
         let watch = self.runtime.system.spawn(async move {
-            let _ = ended.answer().await;
+            ended.await;
             flag.store(false, Ordering::Relaxed);
         });
         self.members.write().push(Member {

@@ -9,9 +9,10 @@ use stayput_gpu_objects::{Manifest, ObjectId, ProcessId};
 use stayput_scheduler::Name;
 use stayput_transports::TransferId;
 use stayput_transports::group::{self, Backend, Roster};
-use stayput_transports::link::Peer;
+use stayput_transports::link::{Impairment, Peer};
 
 use crate::actor::ActorSpec;
+use crate::chaos::{Effect, Point};
 use crate::inspection::{Inspection, Wanted};
 use crate::{Error, StoreStats};
 
@@ -54,7 +55,17 @@ pub(crate) enum Message {
         refs: WireRefs,
     },
     Ledger(Note),
-    Request(RequestId, Request),
+    /// It only draws an acknowledgement.
+    Probe,
+    /// The sender's restartable actor takes no more calls.
+    Closing,
+    /// The message's one ref has the same value as this object.
+    Spare(ObjectId, WireRefs),
+    /// To an object's keeper.
+    End(ObjectId, Ending),
+    /// From an object's keeper to its holders.
+    Revoked(ObjectId),
+    Request(RequestId, Request, WireRefs),
     Response(RequestId, Box<Result<Response, Error>>, WireRefs),
     /// End a fetch and its lease. `landed` says whether its transfers succeeded.
     Close {
@@ -67,6 +78,19 @@ pub(crate) enum Message {
         pushed: Option<Box<Pushed>>,
         refs: WireRefs,
     },
+}
+
+/// How an object is to end early.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Ending {
+    Cancel {
+        upstream: bool,
+    },
+    Deadline(Duration),
+    /// Cancel its call, and those upstream, once nobody holds it.
+    Unneeded,
+    /// Revoke it after this long.
+    Lease(Duration),
 }
 
 /// An actor to be made.
@@ -93,7 +117,7 @@ impl ActorOptions {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CallHeader {
     /// The actor's token.
     pub actor: ObjectId,
@@ -153,6 +177,8 @@ pub(crate) enum WireOutcome {
         home: ProcessId,
     },
     Failed(Box<Error>),
+    /// The process is ending, and has not run the call.
+    Declined(Box<Error>),
 }
 
 /// The refs of one message.
@@ -165,6 +191,8 @@ pub(crate) struct RefTable {
     /// Each object, and its keeper's position. With none, the sender has just made the object and
     /// recorded the receiver as its holder.
     pub refs: Vec<(ObjectId, Option<usize>)>,
+    /// The last refs are spares. For each, the position of the ref whose spare it is.
+    pub spare_of: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -217,8 +245,32 @@ pub(crate) enum Request {
     Detach(ObjectId),
     /// End a packed actor.
     Kill(ObjectId),
-    /// Answered when a packed actor has ended before its process.
+    /// End an actor once its calls have run. Answered when it has been dropped.
+    Stop(ObjectId),
+    /// Answered, with the error, when an actor has ended before its process.
     Outlive(ObjectId),
+    /// Give the default group.
+    Group,
+    /// Count a guardian among an object's holders.
+    Pin {
+        object: ObjectId,
+        guardian: Arc<Peer>,
+    },
+    /// Fetch the message's one ref, and give a ref to the copy.
+    Replicate,
+    /// Give this process's copy of a dead keeper's object, or a ref to it.
+    Copy(ObjectId),
+    /// Make an errand's result again, if it still stands for the object that is `lost`.
+    Rebuild {
+        object: ObjectId,
+        lost: ObjectId,
+    },
+    Trap(Point, Effect),
+    Impair {
+        from: ProcessId,
+        impairment: Impairment,
+        duration: Duration,
+    },
     Inspect(Wanted),
 }
 
@@ -242,6 +294,8 @@ pub(crate) enum Response {
         offers: Vec<Option<Offer>>,
         /// Whether other members of a group with the consumer hold the object too.
         for_many: bool,
+        /// See [`Envelope::published_on`](stayput_gpu_objects::Envelope::published_on).
+        published_on: Option<Arc<[String]>>,
     },
     /// The value is that of the message's one ref.
     Moved,
@@ -251,8 +305,10 @@ pub(crate) enum Response {
         mailbox_limit: usize,
         is_packed: bool,
     },
-    /// The actor has ended.
+    /// The actor has ended, or the object is not to be had.
     Ended,
+    /// A small value, with the message's refs.
+    Inline(Vec<u8>),
     Inspection(Box<Inspection>),
     /// A contact, a description, or nothing after a send; or else what went wrong.
     Transport(Result<Vec<u8>, String>),

@@ -10,20 +10,25 @@ use std::mem;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Fences, ObjectId, ProcessId, Subject, Testimony, Witness, add_witness};
-use stayput_scheduler::{Context, LocalCluster};
+use stayput_scheduler::{Context, Incarnation, LocalCluster};
 use stayput_transports::link::Peer;
 use stayput_transports::{Courier, Network};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, oneshot};
 
+use crate::chaos::Traps;
+use crate::errand::ERRANDS_LIMIT;
 use crate::host::Host;
 use crate::journal::Journal;
 use crate::protocol::{Request, RequestId};
-use crate::system::{Answer, Command, LinkPost};
-use crate::task::TASKS_LIMIT;
+use crate::slot::Slot;
+use crate::supervision::Follower;
+use crate::system::{Answer, Ask, Command, LinkPost};
 use crate::{Error, Result};
 
 thread_local! {
@@ -59,8 +64,14 @@ pub(crate) struct Shared {
     pub first_host: OnceLock<Arc<Host>>,
     /// In a worker, whether it was started for tasks.
     pub runs_tasks: OnceLock<bool>,
-    /// One for each task that this process may yet call.
-    pub task_turns: Arc<Semaphore>,
+    /// In the worker of a restartable actor, what it is made from.
+    pub incarnation: OnceLock<Incarnation>,
+    /// By guardian.
+    pub followers: Mutex<FxHashMap<ProcessId, Weak<Follower>>>,
+    /// One for each errand that this process may yet start.
+    pub errand_turns: Arc<Semaphore>,
+    pub traps: Traps,
+    detection: Mutex<Duration>,
     pub journal: Mutex<Journal>,
     queue: Mutex<Queue>,
     submitted: Notify,
@@ -121,11 +132,15 @@ impl Runtime {
             courier,
             forced_transport,
             system: Handle::current(),
+            detection: Mutex::new(context.detection),
             context,
             local,
             first_host: OnceLock::new(),
             runs_tasks: OnceLock::new(),
-            task_turns: Arc::new(Semaphore::new(TASKS_LIMIT)),
+            incarnation: OnceLock::new(),
+            followers: Mutex::default(),
+            errand_turns: Arc::new(Semaphore::new(ERRANDS_LIMIT)),
+            traps: Traps::default(),
             journal: Mutex::default(),
             queue: Mutex::default(),
             submitted: Notify::new(),
@@ -166,6 +181,19 @@ impl Runtime {
         })
     }
 
+    pub fn downgrade(&self) -> WeakRuntime {
+        WeakRuntime(self.this.clone())
+    }
+
+    /// How long a peer may be silent.
+    pub fn detection(&self) -> Duration {
+        *self.detection.lock()
+    }
+
+    pub fn set_detection(&self, detection: Duration) {
+        *self.detection.lock() = detection;
+    }
+
     pub fn set_for_thread(runtime: Option<Self>) {
         CURRENT.replace(runtime);
     }
@@ -201,6 +229,13 @@ impl Runtime {
     /// An id for an object that this process keeps itself, for which order does not matter.
     pub fn own_object_id(&self) -> ObjectId {
         self.take_ids(&mut self.queue.lock(), 1)
+    }
+
+    /// A hold on an object that something else keeps alive until the keeper has recorded this.
+    pub fn hold_covered(&self, object: ObjectId, keeper: Arc<Peer>) -> Arc<Slot> {
+        let slot = Arc::new(Slot::new(self, object, keeper));
+        self.submit(Command::Hold(slot.clone()));
+        slot
     }
 
     fn take_ids(&self, queue: &mut Queue, count: usize) -> ObjectId {
@@ -239,12 +274,26 @@ impl Runtime {
 
     /// Sends a request at once.
     pub fn ask(&self, to: &Arc<Peer>, request: Request) -> Asked {
-        self.open(to, Some(request))
+        self.ask_with(to, request, Vec::new())
+    }
+
+    pub fn ask_with(&self, to: &Arc<Peer>, request: Request, refs: Vec<Arc<Slot>>) -> Asked {
+        self.open(to, Some(request), refs, false)
+    }
+
+    /// Like [`ask`](Self::ask), but it waits however long the peer is silent.
+    pub fn mourn(&self, to: &Arc<Peer>, request: Option<Request>) -> Asked {
+        self.open(to, request, Vec::new(), true)
     }
 
     /// Ends with the error that says how `peer` died. Cancel safe.
     pub async fn death_of(&self, peer: &Arc<Peer>) -> Error {
-        self.open(peer, None).answer().await.err().expect("nothing was asked")
+        self.mourn(peer, None).answer().await.err().expect("nothing was asked")
+    }
+
+    /// Ends when `peer` is dead or cannot be reached. Cancel safe.
+    pub async fn loss_of(&self, peer: &Arc<Peer>) -> Error {
+        self.open(peer, None, Vec::new(), false).answer().await.err().expect("nothing was asked")
     }
 
     /// A number for a request, or a query, that this process has not used.
@@ -252,11 +301,17 @@ impl Runtime {
         self.requests_made.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn open(&self, to: &Arc<Peer>, request: Option<Request>) -> Asked {
+    fn open(
+        &self,
+        to: &Arc<Peer>,
+        request: Option<Request>,
+        refs: Vec<Arc<Slot>>,
+        is_patient: bool,
+    ) -> Asked {
         let id = RequestId(self.next_request());
         let (reply, answer) = oneshot::channel();
         let leases_from = matches!(request, Some(Request::Fetch { .. })).then(|| to.clone());
-        self.submit(Command::Ask { to: to.clone(), id, request, reply });
+        self.submit(Command::Ask(Ask { to: to.clone(), id, request, refs, is_patient, reply }));
         Asked { runtime: self.clone(), id, answer, answered: false, leases_from, landed: false }
     }
 }

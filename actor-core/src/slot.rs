@@ -2,6 +2,9 @@
 //!
 //! Every ref, handle and view of an object in a process shares one slot, which is why the bytes
 //! move once. A slot counts as one hold in the process's ledger.
+//!
+//! A slot's *spares* are other objects with the same value: replicas, salvaged copies, and the call
+//! that an errand has made. They travel with the ref, and a fetch turns to them if the keeper fails.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -9,13 +12,19 @@ use std::sync::{Arc, OnceLock, Weak};
 use futures::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
 use stayput_gpu_objects::{Envelope, Held, Hold, ObjectId, ProcessId};
+use stayput_scheduler::is_guardian;
 use stayput_transports::link::Peer;
 use tokio::sync::SetOnce;
 
+use crate::errand::Errand;
 use crate::room::{Room, Seat};
 use crate::runtime::Runtime;
+use crate::supervision::Follower;
 use crate::system::Command;
 use crate::{Error, Result};
+
+/// The oldest spare makes way for one more than this.
+pub(crate) const SPARES_LIMIT: usize = 16;
 
 /// How an object's call ended.
 #[derive(Clone)]
@@ -29,6 +38,8 @@ pub(crate) enum Outcome {
         home: ProcessId,
     },
     Failed(Box<Error>),
+    /// Its keeper died, or fell silent, before it said. A fetch may still find the value.
+    Unheard(Box<Error>),
 }
 
 impl Outcome {
@@ -39,6 +50,12 @@ impl Outcome {
 
 pub(crate) type Fetching = BoxFuture<'static, Result<Arc<Envelope>>>;
 
+#[derive(Default)]
+struct Contents {
+    value: Option<Result<Arc<Envelope>, Box<Error>>>,
+    spares: Vec<Arc<Slot>>,
+}
+
 pub(crate) struct Slot {
     pub object: ObjectId,
     /// The call that makes the object: itself, or the tuple that it is a part of.
@@ -47,12 +64,19 @@ pub(crate) struct Slot {
     pub runtime: Runtime,
     /// Whether the keeper will report the outcome at once.
     subscribed: AtomicBool,
-    outcome: SetOnce<Outcome>,
-    pub fetched: OnceLock<Arc<Envelope>>,
+    /// Whether it stands for an actor, so that its value is not worth saving.
+    pub is_token: AtomicBool,
+    /// The outcome as it was told, or `None` if that was a value or an error.
+    told: SetOnce<Option<Outcome>>,
+    contents: Mutex<Contents>,
     /// The fetch under way, which lasts while anyone waits for it.
     pub fetching: Mutex<Option<WeakShared<Fetching>>>,
     /// If the object stands for an actor, this process's room in its mailbox.
     pub room: OnceLock<Box<Room>>,
+    /// If it stands for a restartable actor, the way to that actor's incarnations.
+    pub follower: Option<Arc<Follower>>,
+    /// If it is the result of an errand of this process's, that errand.
+    pub errand: Option<Arc<Errand>>,
 }
 
 impl Slot {
@@ -61,23 +85,26 @@ impl Slot {
         Self {
             object,
             call: object,
+            follower: is_guardian(&keeper).then(|| runtime.follower(&keeper)),
             keeper,
             runtime: runtime.clone(),
             subscribed: AtomicBool::new(false),
-            outcome: SetOnce::new(),
-            fetched: OnceLock::new(),
+            is_token: AtomicBool::new(false),
+            told: SetOnce::new(),
+            contents: Mutex::default(),
             fetching: Mutex::new(None),
             room: OnceLock::new(),
+            errand: None,
         }
     }
 
     /// Makes an object that this process keeps.
     pub fn publish(runtime: &Runtime, value: Result<Envelope>) -> Arc<Self> {
-        let value = value.map(Arc::new);
-        let outcome = match &value {
-            Ok(envelope) => Outcome::Here(envelope.clone()),
-            Err(error) => Outcome::failed(error.clone()),
-        };
+        Self::publish_shared(runtime, value.map(Arc::new))
+    }
+
+    pub fn publish_shared(runtime: &Runtime, value: Result<Arc<Envelope>>) -> Arc<Self> {
+        let outcome = value.clone().map_or_else(Outcome::failed, Outcome::Here);
         let slot = runtime.submit_births(1, |object| {
             (
                 Command::Publish { object, value },
@@ -107,6 +134,14 @@ impl Slot {
         Err(Error::usage("a ref or handle from one test's cluster was passed to another's"))
     }
 
+    /// The process of the actor that this stands for. It waits while that restarts. Cancel safe.
+    pub async fn process(&self) -> Result<Arc<Peer>> {
+        match &self.follower {
+            Some(follower) => follower.serving().await,
+            None => Ok(self.keeper.clone()),
+        }
+    }
+
     /// The promise that the outcome will be set, which the system lane keeps.
     pub fn promise(self: &Arc<Self>, seat: Option<Seat>) -> Promise {
         let promise = Promise { slot: Arc::downgrade(self), keeper: self.keeper.clone(), seat };
@@ -118,22 +153,72 @@ impl Slot {
         self.subscribed.load(Ordering::Relaxed)
     }
 
-    fn finish(&self, outcome: Outcome) {
-        let _ = self.outcome.set(outcome);
+    /// The first value or error counts, even if it comes after other news.
+    pub fn finish(&self, outcome: Outcome) {
+        let value = match outcome {
+            Outcome::Here(envelope) => Ok(envelope),
+            Outcome::Failed(error) => Err(error),
+            other => return drop(self.told.set(Some(other))),
+        };
+        let spares = {
+            let mut contents = self.contents.lock();
+            contents.value.get_or_insert(value);
+            std::mem::take(&mut contents.spares)
+        };
+        drop(spares);
+        let _ = self.told.set(None);
+    }
+
+    /// Keeps a fetched value, and gives whatever is kept by then.
+    pub fn keep(&self, envelope: Arc<Envelope>) -> Result<Arc<Envelope>> {
+        self.contents.lock().value.get_or_insert(Ok(envelope)).clone().map_err(|error| *error)
+    }
+
+    /// Lets go of the value and the spares. Later reads get `error`.
+    pub fn revoke(&self, error: Error) {
+        let revoked = Contents { value: Some(Err(Box::new(error))), spares: Vec::new() };
+        let earlier = std::mem::replace(&mut *self.contents.lock(), revoked);
+        drop(earlier);
+        let _ = self.told.set(None);
+    }
+
+    pub fn add_spare(&self, spare: Arc<Slot>) {
+        let mut contents = self.contents.lock();
+        let Contents { value, spares } = &mut *contents;
+        let is_known = spares.iter().any(|known| known.object == spare.object);
+        if is_known || spare.object == self.object || matches!(value, Some(Err(_))) {
+            return;
+        }
+        spares.push(spare);
+        let oldest = (spares.len() > SPARES_LIMIT).then(|| spares.remove(0));
+        drop(contents);
+        drop(oldest);
+    }
+
+    /// The newest first.
+    pub fn spares(&self) -> Vec<Arc<Slot>> {
+        let attempt = self.errand.as_ref().and_then(|errand| errand.attempt());
+        attempt.into_iter().chain(self.contents.lock().spares.iter().rev().cloned()).collect()
     }
 
     /// The outcome, if this process knows it.
     pub fn outcome(&self) -> Option<Outcome> {
-        self.fetched.get().cloned().map(Outcome::Here).or_else(|| self.outcome.get().cloned())
+        // In this order, since a value is set before it is told.
+        let told = self.told.get();
+        match &self.contents.lock().value {
+            Some(value) => Some(value.clone().map_or_else(Outcome::Failed, Outcome::Here)),
+            None => told.cloned().flatten(),
+        }
     }
 
     /// The value or the error, if no fetch is needed for it.
     pub fn known(&self) -> Option<Result<Arc<Envelope>>> {
-        match self.outcome()? {
-            Outcome::Here(envelope) => Some(Ok(envelope)),
-            Outcome::Failed(error) => Some(Err(*error)),
-            Outcome::Stored { .. } => None,
-        }
+        Some(self.contents.lock().value.clone()?.map_err(|error| *error))
+    }
+
+    /// Why the keeper never told the outcome, if so.
+    pub fn unheard(&self) -> Option<&Error> {
+        if let Some(Outcome::Unheard(error)) = self.told.get()? { Some(error) } else { None }
     }
 
     /// Waits for the object's call to end, and moves no tensor. Cancel safe.
@@ -145,16 +230,17 @@ impl Slot {
             self.runtime
                 .submit(Command::Subscribe { object: self.object, promise: self.promise(None) });
         }
-        self.outcome.wait().await.clone()
+        self.told.wait().await;
+        self.outcome().expect("it has been told")
     }
 
     /// Waits likewise, and gives the size of the object's tensors and the process that has them.
     pub async fn home(self: &Arc<Self>) -> (u64, ProcessId) {
         let outcome = self.finished().await;
-        match self.outcome.get().unwrap_or(&outcome) {
+        match self.told.get().and_then(Option::as_ref).unwrap_or(&outcome) {
             &Outcome::Stored { len_bytes, home } => (len_bytes, home),
             Outcome::Here(envelope) => (envelope.len_bytes(), self.keeper.id),
-            Outcome::Failed(_) => (0, self.keeper.id),
+            Outcome::Failed(_) | Outcome::Unheard(_) => (0, self.keeper.id),
         }
     }
 
@@ -182,11 +268,7 @@ impl Held for Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         // The value is dropped by the system lane, so a long chain of refs does not recurse here.
-        let here = match std::mem::take(&mut self.outcome).into_inner() {
-            Some(Outcome::Here(envelope)) => Some(envelope),
-            _ => None,
-        };
-        let value = self.fetched.take().or(here);
+        let value = self.contents.get_mut().value.take().and_then(Result::ok);
         let chained = value.filter(|envelope| !envelope.holds().is_empty());
         self.runtime.submit(Command::Dropped { object: self.object, chained });
     }

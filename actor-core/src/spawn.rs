@@ -3,6 +3,7 @@
 use std::future::IntoFuture;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use stayput_gpu_objects::ProcessId;
@@ -17,6 +18,7 @@ use crate::needs::needs_options;
 use crate::protocol::{ActorOptions, Request};
 use crate::runtime::Runtime;
 use crate::slot::{Outcome, Slot};
+use crate::supervision::{Policy, supervise};
 use crate::system::Command;
 use crate::{ActorHandle, Error, Needs, Result, names};
 
@@ -39,6 +41,7 @@ pub struct Spawn<H> {
     namespace: Option<String>,
     may_get: bool,
     is_detached: bool,
+    pub(crate) policy: Policy,
     /// The actor whose process it is to share.
     pub(crate) neighbour: Option<Arc<Slot>>,
     handle: PhantomData<fn() -> H>,
@@ -56,6 +59,7 @@ pub fn spawn<H: ActorHandle>(arguments: Arguments) -> Spawn<H> {
         namespace: None,
         may_get: false,
         is_detached: false,
+        policy: Policy::default(),
         neighbour: None,
         handle: PhantomData,
     }
@@ -126,6 +130,23 @@ impl<H: ActorHandle> Spawn<H> {
         self
     }
 
+    /// Starts the actor again after its process has died, up to this many times; `u32::MAX` for no
+    /// limit. Its handles and its name keep working, and its constructor gets the same arguments.
+    ///
+    /// Calls that were under way fail, unless their method has `#[stayput(retries = N)]`. Calls made
+    /// during a restart wait for it. See also [`checkpoint`](crate::checkpoint).
+    pub fn max_restarts(mut self, restarts: u32) -> Self {
+        self.policy.max_restarts = restarts;
+        self
+    }
+
+    /// The wait before the second restart in a row, which then doubles up to 30 s. The default is
+    /// 100 ms. The first restart, and one after 10 s of service, comes at once.
+    pub fn restart_backoff(mut self, backoff: Duration) -> Self {
+        self.policy.backoff = backoff.min(Duration::from_secs(u32::MAX.into()));
+        self
+    }
+
     /// Packs the actor into another's process, which makes it far lighter.
     ///
     /// All actors of a process run their default lanes on one thread, and share its devices and its
@@ -171,6 +192,9 @@ impl<H: ActorHandle> Spawn<H> {
                     .into(),
             );
         }
+        if self.neighbour.is_some() && self.policy.max_restarts > 0 {
+            return Err("max_restarts() needs a process of its own, so leave beside() out".into());
+        }
         if self.name.is_none() && (self.is_detached || self.namespace.is_some()) {
             return Err("detached() and namespace() need a name()".into());
         }
@@ -198,41 +222,54 @@ impl<H: ActorHandle> Spawn<H> {
         }
 
         let mut unclaimed = Unclaimed { runtime: &runtime, process: None };
-        let peer = match &self.neighbour {
-            Some(neighbour) => {
-                neighbour.check_runtime(&runtime).map(|()| neighbour.keeper.clone())?
+        let (mailbox_limit, is_packed) = (self.options.mailbox_limit, self.neighbour.is_some());
+        let is_restartable = self.policy.max_restarts > 0;
+        // A restartable actor's name is its guardian's.
+        self.options.name = name.clone().filter(|_| !is_restartable);
+        let slot = if let Some(neighbour) = &self.neighbour {
+            neighbour.check_runtime(&runtime)?;
+            let process = neighbour.process().await?;
+            constructed(construct(&runtime, &process, self.options, arguments)).await?
+        } else {
+            // What it reserves could keep the task that makes its argument from running.
+            for input in
+                arguments.iter().filter_map(Source::slot).filter(|_| !self.needs.is_empty())
+            {
+                input.finished().await;
             }
-            None => {
-                // What it reserves could keep the task that makes its argument from running.
-                for input in
-                    arguments.iter().filter_map(Source::slot).filter(|_| !self.needs.is_empty())
-                {
-                    input.finished().await;
+            let claim = self.needs.claim(label).await.map_err(failed)?;
+            let spec = SpawnSpec { claim, env: self.env, is_detached: self.is_detached };
+            if is_restartable {
+                unclaimed.process = Some(self.policy.guardian);
+                supervise(&runtime, self.policy, spec, self.options, arguments).await?
+            } else {
+                let process = unclaimed.launch(spec).await?.map_err(failed)?;
+                match constructed(construct(&runtime, &process, self.options, arguments)).await {
+                    Ok(slot) => slot,
+                    Err(error) => {
+                        drop(unclaimed);
+                        runtime.loss_of(&process).await;
+                        return Err(error);
+                    }
                 }
-                let claim = self.needs.claim(label).await.map_err(failed)?;
-                let spec = SpawnSpec { claim, env: self.env, is_detached: self.is_detached };
-                unclaimed.launch(spec).await?.map_err(failed)?
             }
         };
-        self.options.name.clone_from(&name);
-        let mailbox_limit = self.options.mailbox_limit;
-        let slot = construct(&runtime, &peer, self.options, arguments);
-        if let Outcome::Failed(error) = slot.finished().await {
-            if unclaimed.process.is_some() {
-                drop(unclaimed);
-                runtime.death_of(&peer).await;
-            }
-            return Err(*error);
-        }
         if let Some(name) = name {
-            let named = Named { peer: peer.clone(), actor: slot.object };
+            let named = Named { peer: slot.keeper.clone(), actor: slot.object };
             runtime.submit(Command::Head(ToHead::Register(name, named)));
         }
-        if self.is_detached {
-            runtime.ask(&peer, Request::Detach(slot.object)).answer().await?;
+        if self.is_detached && !is_restartable {
+            runtime.ask(&slot.keeper, Request::Detach(slot.object)).answer().await?;
         }
         unclaimed.process = None;
-        Ok(H::__from_raw(RawHandle::new(slot, mailbox_limit, self.neighbour.is_some())))
+        Ok(H::__from_raw(RawHandle::new(slot, mailbox_limit, is_packed)))
+    }
+}
+
+async fn constructed(token: Arc<Slot>) -> Result<Arc<Slot>> {
+    match token.finished().await {
+        Outcome::Failed(error) | Outcome::Unheard(error) => Err(*error),
+        Outcome::Here(_) | Outcome::Stored { .. } => Ok(token),
     }
 }
 

@@ -24,6 +24,10 @@ pub struct StoreStats {
     pub node: Option<String>,
     /// Its process id on its host.
     pub pid: u32,
+    /// How many incarnations of its actor there were before.
+    pub incarnation: u32,
+    /// The [injected faults](crate::chaos::Process::fail_at) whose points it has yet to reach.
+    pub faults_pending: usize,
     /// The objects that it keeps, finished or not.
     pub objects: usize,
     /// The views of its memory that other processes have.
@@ -59,7 +63,7 @@ pub struct StoreStats {
 /// The state of an actor's store. The system lane answers, so the actor may be busy.
 pub async fn store_stats(actor: &impl ActorHandle) -> Result<StoreStats> {
     let slot = &actor.__raw().slot;
-    ask(&slot.runtime, &slot.keeper).await
+    ask(&slot.runtime, &slot.process().await?).await
 }
 
 /// The state of this process's store.

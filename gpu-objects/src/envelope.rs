@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{self, Mark};
-use crate::{CodecError, Fences, Hold, ProcessId, Tensor, TensorError};
+use crate::{CodecError, Device, Fences, Hold, Manifest, ProcessId, Tensor, TensorError};
 
 /// The largest serde form that travels over the link. A larger one moves as a tensor does.
 pub const INLINE_LIMIT_BYTES: usize = 32 << 10;
@@ -39,6 +39,9 @@ pub struct Envelope {
     fences: Fences,
     /// The only transport that may move its tensors, if the call that made it named one.
     pub transport: Option<Arc<str>>,
+    /// The kind of device that each tensor was published on, if this process lacks one of those and
+    /// has the tensor on the host instead.
+    pub published_on: Option<Arc<[String]>>,
     /// If it only stands for the object of its one hold: that one's size, and who has its bytes.
     moved: Option<(u64, ProcessId)>,
 }
@@ -52,6 +55,7 @@ impl Envelope {
             marks: Vec::new(),
             fences: Fences::default(),
             transport: None,
+            published_on: None,
             moved: None,
         }
     }
@@ -96,6 +100,31 @@ impl Envelope {
     /// What [`moved`](Self::moved) was given, if that made it.
     pub fn as_moved(&self) -> Option<(&Hold, u64, ProcessId)> {
         self.moved.map(|(len_bytes, home)| (&self.holds()[0], len_bytes, home))
+    }
+
+    /// The kind of device of each of a manifest's tensors, if one of them cannot arrive on its like.
+    pub fn kinds_if_displaced(manifest: &Manifest) -> Option<Arc<[String]>> {
+        let is_displaced = manifest.kinds.iter().any(|kind| Device::arrival(kind).kind() != kind);
+        let tensors = is_displaced.then(|| manifest.value_tensors())?.iter();
+        Some(
+            tensors
+                .map(|entry| manifest.kinds[manifest.regions[entry.region].kind].clone())
+                .collect(),
+        )
+    }
+
+    /// Moves each tensor to the kind of device that it was published on, where this process has
+    /// one. It blocks meanwhile.
+    pub fn return_to(&mut self, kinds: Arc<[String]>) -> Result<(), TensorError> {
+        let Some(tables) = self.tables.as_mut().and_then(Arc::get_mut) else { return Ok(()) };
+        for (tensor, kind) in tables.tensors.iter_mut().zip(kinds.iter()) {
+            if tensor.device().kind() != Device::arrival(kind).kind() {
+                *tensor = tensor.to_device(Device::arrival(kind))?;
+            }
+        }
+        Fences::record(tables.tensors.iter().map(Tensor::device))?.wait()?;
+        self.published_on = Some(kinds);
+        Ok(())
     }
 
     /// A copy of the value. Its tensors share the envelope's memory.

@@ -19,7 +19,7 @@ use crate::snapshot::{JobId, Log, Snapshot};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DeathCause {
-    /// Its last handle was dropped and it ended in good order.
+    /// It ended in good order: it was stopped, or its last handle was dropped.
     Stopped,
     /// `kill` was called on it, or the program ended.
     Killed,
@@ -42,7 +42,7 @@ pub enum DeathCause {
 impl fmt::Display for DeathCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stopped => f.write_str("it stopped when its last handle was dropped"),
+            Self::Stopped => f.write_str("it was stopped, or its last handle was dropped"),
             Self::Killed => f.write_str("it was killed on request"),
             Self::Signal(signal) => write!(f, "signal {signal} ended its process"),
             Self::Exited(code) => write!(f, "its process exited with code {code}"),

@@ -64,14 +64,19 @@ pub fn spec(actor: &Actor) -> TokenStream {
         let threads = threads.unwrap_or(if blocks { *limit } else { 1 });
         quote!(__rt::LaneSpec { name: #name, limit: #limit, threads: #threads, ordered: #ordered })
     });
-    let methods = actor.methods.iter().map(|Method { name, lane, exclusive, transport, .. }| {
-        let transport = match transport {
- Some(name) => quote!(::core::option::Option::Some(#name)),
- None => quote!(::core::option::Option::None),
- };
-        let name = name.unraw().to_string();
-        quote!(__rt::MethodSpec { name: #name, lane: #lane, exclusive: #exclusive, transport: #transport })
-    });
+    let methods = actor.methods.iter().map(
+        |Method { name, lane, exclusive, transport, retries, rebuilds, .. }| {
+            let transport = match transport {
+                Some(name) => quote!(::core::option::Option::Some(#name)),
+                None => quote!(::core::option::Option::None),
+            };
+            let name = name.unraw().to_string();
+            quote!(__rt::MethodSpec {
+                name: #name, lane: #lane, exclusive: #exclusive, transport: #transport,
+                retries: #retries, rebuilds: #rebuilds,
+            })
+        },
+    );
     let host = Ident::new(if actor.lanes.len() > 1 { "shared" } else { "local" }, ty.span());
     let (name, (interface, interface_id)) =
         (name.unraw().to_string(), crate::interface::describe(actor));
@@ -185,11 +190,29 @@ pub fn dispatch(actor: &Actor) -> TokenStream {
             quote_spanned!(method.output.span()=> let __value = #invoke; __rt::publish(__value));
         quote!(#(#cfgs)* #number => { #run })
     });
+    let made = Ident::new("made", Span::mixed_site());
+    let hook = |hook: &Option<Method>, receiver| {
+        hook.as_ref().map(|hook @ Method { cfgs, output, .. }| {
+            let invoke = invoke(hook, receiver);
+            quote_spanned!(output.span()=> #(#cfgs)* let (): () = #invoke;)
+        })
+    };
+    let on_start = hook(&actor.on_start, quote!(&mut #made,));
+    let on_stop = hook(&actor.on_stop, quote!(&mut #state.write(),));
+    let construct = match on_start {
+        Some(on_start) => quote!({ let mut #made: Self = #construct; #on_start #made }),
+        None => construct,
+    };
     quote! {
         #[allow(unused_mut, unused_variables, clippy::all)]
         impl __rt::Dispatch for #ty {
             async fn construct(mut #inputs: __rt::Inputs) -> ::core::result::Result<Self, __rt::Failure> {
                 ::core::result::Result::Ok(#construct)
+            }
+
+            async fn stop(#state: &__rt::State<Self>) -> ::core::result::Result<(), __rt::Failure> {
+                #on_stop
+                ::core::result::Result::Ok(())
             }
 
             async fn dispatch(

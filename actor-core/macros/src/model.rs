@@ -19,7 +19,12 @@ pub struct Actor {
     /// With none, the type's `Default` is used.
     pub constructor: Option<Method>,
     pub methods: Vec<Method>,
+    pub on_start: Option<Method>,
+    pub on_stop: Option<Method>,
 }
+
+/// How often a call that is safe to run again is, unless it says.
+const DEFAULT_RETRIES: u32 = 3;
 
 pub struct Lane {
     pub name: String,
@@ -37,6 +42,10 @@ pub struct Method {
     pub exclusive: bool,
     pub lane: usize,
     pub transport: Option<String>,
+    pub retries: u32,
+    pub rebuilds: bool,
+    /// `on_start` or `on_stop`.
+    hook: Option<Ident>,
     pub parameters: Vec<Parameter>,
     pub output: Type,
     /// Whether the output is written as a `Result`.
@@ -83,8 +92,16 @@ impl Actor {
         };
 
         let ty = Type::clone(&block.self_ty);
-        let mut actor =
-            Self { ty, name, lanes: parse_lanes(options)?, constructor: None, methods: Vec::new() };
+        let (constructor, methods, on_start, on_stop) = Default::default();
+        let mut actor = Self {
+            ty,
+            name,
+            lanes: parse_lanes(options)?,
+            constructor,
+            methods,
+            on_start,
+            on_stop,
+        };
         for (function, attrs) in functions {
             let name = &function.sig.ident;
             if name == "spawn" {
@@ -93,7 +110,7 @@ impl Actor {
                     "`spawn` is the function that starts the actor; give this one another name",
                 );
             } else if function.sig.receiver().is_some() {
-                actor.methods.push(actor.method(function, &attrs)?);
+                actor.add(actor.method(function, &attrs)?)?;
             } else if let Some(attr) = attrs.first() {
                 return fault(attr, "only a method that takes `self` can have options");
             } else if name == "new" {
@@ -101,6 +118,23 @@ impl Actor {
             }
         }
         Ok(actor)
+    }
+
+    fn add(&mut self, method: Method) -> Result<()> {
+        let Some(hook) = method.hook.clone() else {
+            self.methods.push(method);
+            return Ok(());
+        };
+        if let Some(parameter) = method.parameters.first() {
+            return fault(&parameter.name, "a hook takes no arguments");
+        }
+        let place = if hook == "on_start" { &mut self.on_start } else { &mut self.on_stop };
+        match place.replace(method) {
+            Some(earlier) => {
+                fault(&hook, format!("`{}` is the `{hook}` hook already", earlier.name))
+            }
+            None => Ok(()),
+        }
     }
 
     fn method(&self, function: &ImplItemFn, attrs: &[Attribute]) -> Result<Method> {
@@ -123,16 +157,30 @@ impl Actor {
         }
         let exclusive = receiver.is_some_and(|receiver| receiver.mutability.is_some());
 
-        let (mut lane, mut transport) = (0, None);
+        let (mut lane, mut transport, mut retries, mut rebuilds, mut hook) = Default::default();
         for attr in attrs {
             attr.parse_nested_meta(|meta| {
                 if meta.path.is_ident("transport") {
                     transport = Some(meta.value()?.parse::<syn::LitStr>()?.value());
                     return Ok(());
                 }
+                if meta.path.is_ident("retries") {
+                    retries = Some(meta.value()?.parse::<LitInt>()?.base10_parse()?);
+                    return Ok(());
+                }
+                if meta.path.is_ident("rebuild") {
+                    rebuilds = true;
+                    return Ok(());
+                }
+                if meta.path.is_ident("on_start") || meta.path.is_ident("on_stop") {
+                    hook = meta.path.get_ident().cloned();
+                    return Ok(());
+                }
                 if !meta.path.is_ident("lane") {
-                    return Err(meta
-                        .error("a method's options are `lane = NAME` and `transport = \"NAME\"`"));
+                    return Err(meta.error(
+                        "a method's options are `lane = NAME`, `transport = \"NAME\"`, `retries = N`, \
+                         `rebuild`, `on_start` and `on_stop`",
+                    ));
                 }
                 let name: Ident = meta.value()?.parse()?;
                 let Some(position) = self.lanes.iter().position(|lane| name == lane.name) else {
@@ -180,6 +228,9 @@ impl Actor {
             exclusive,
             lane,
             transport,
+            retries: Option::unwrap_or(retries, if rebuilds { DEFAULT_RETRIES } else { 0 }),
+            rebuilds,
+            hook,
             parameters: typed.enumerate().map(parameter).collect::<Result<_>>()?,
             fallible: ends_in(&output, "Result"),
             output,

@@ -10,11 +10,17 @@ use crate::expand::{check_not_aliased_result, dispatch, sending, spec, value};
 use crate::model::Actor;
 
 pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<TokenStream> {
-    let mut needs = Vec::new();
+    let (mut needs, mut retries) = (Vec::new(), quote!(rebuild));
     let parser = syn::meta::parser(|meta| {
+        if meta.path.is_ident("retries") {
+            let count: syn::LitInt = meta.value()?.parse()?;
+            retries = quote!(rebuild, retries = #count);
+            return Ok(());
+        }
         let option = meta.path.get_ident().filter(|option| *option == "cpus" || *option == "gpus");
-        let option =
-            option.ok_or_else(|| meta.error("a task's options are `cpus = N` and `gpus = N`"))?;
+        let option = option.ok_or_else(|| {
+            meta.error("a task's options are `cpus = N`, `gpus = N` and `retries = N`")
+        })?;
         let amount: Expr = meta.value()?.parse()?;
         needs.push(
             quote_spanned!(amount.span()=> .#option(::core::convert::Into::<f64>::into(#amount))),
@@ -47,6 +53,7 @@ pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<
         (0..names.len()).map(|position| format_ident!("__argument_{position}")).collect();
     let mut block: ItemImpl = parse_quote! {
         impl #name {
+            #[stayput(#retries)]
             #asyncness fn run(&self, #(#hidden: #types),*) #output { #name(#(#hidden),*) #wait }
         }
     };

@@ -13,11 +13,13 @@ use std::time::Instant;
 use futures::FutureExt;
 use futures::future::join_all;
 use stayput_gpu_objects::{Device, Envelope, Hold, Landing, ObjectId, Region};
+use stayput_scheduler::DeathCause;
 use stayput_transports::link::Peer;
 use stayput_transports::{Path, TransferId};
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
+use crate::chaos::Point;
 use crate::protocol::{Offer, Request, Response, Route};
 use crate::runtime::{Asked, Runtime};
 use crate::slot::Slot;
@@ -30,6 +32,8 @@ const QUICK_ALLOCATION_BYTES: usize = 1 << 20;
 pub(super) enum Opened {
     /// This process is the producer.
     Here(Arc<Envelope>),
+    /// The object only stands for this one.
+    Moved(Arc<Slot>),
     Remote(Box<Incoming>, Box<Landing>),
 }
 
@@ -37,8 +41,8 @@ pub(super) struct Incoming {
     ends: Ends,
     lease: Asked,
     holds: Vec<Hold>,
-    /// The object that the one asked for stands for, if it does.
-    _moved_to: Option<Arc<Slot>>,
+    /// The kind of device that each tensor is to end on, if the producer has it on another.
+    published_on: Option<Arc<[String]>>,
     /// The kinds of device that have not landed, each with a transfer if one is described.
     legs: Vec<(String, Option<Attempt>)>,
 }
@@ -178,19 +182,17 @@ impl Incoming {
             .unzip();
         let mut lease =
             ends.runtime.ask(&ends.producer, Request::Fetch { object: slot.object, routes });
-        let (manifest, refs, offers, mut slots) = match lease.answer().await? {
+        let (manifest, refs, offers, published_on, mut slots) = match lease.answer().await? {
             Answer::Here(envelope) => return Ok(Opened::Here(envelope)),
-            Answer::Response(Response::Fetched { manifest, refs, offers, for_many }, slots) => {
+            Answer::Response(
+                Response::Fetched { manifest, refs, offers, for_many, published_on },
+                slots,
+            ) => {
                 ends.for_many = for_many;
-                (manifest, refs, offers, slots.into_iter())
+                (manifest, refs, offers, published_on, slots.into_iter())
             }
             Answer::Response(Response::Moved, mut slots) => {
-                let moved_to = slots.remove(0);
-                let mut opened = Box::pin(Self::open(&moved_to, transport, may_map)).await?;
-                if let Opened::Remote(incoming, _) = &mut opened {
-                    incoming._moved_to.get_or_insert(moved_to);
-                }
-                return Ok(opened);
+                return Ok(Opened::Moved(slots.remove(0)));
             }
             Answer::Response(..) => unreachable!("a response matches its request"),
         };
@@ -214,7 +216,7 @@ impl Incoming {
             }
         }
         Ok(Opened::Remote(
-            Box::new(Self { ends, lease, holds, _moved_to: None, legs }),
+            Box::new(Self { ends, lease, holds, published_on, legs }),
             Box::new(Landing::new(manifest)?),
         ))
     }
@@ -224,12 +226,13 @@ impl Incoming {
     }
 
     pub fn has_landed(&self) -> bool {
-        self.legs.is_empty()
+        self.legs.is_empty() && self.published_on.is_none()
     }
 
     /// Lands what can be mapped with no waiting, which spares a change of threads.
     pub fn map_at_once(&mut self, landing: &mut Landing) -> Result<()> {
-        if self.legs.iter().all(|(_, attempt)| attempt.is_none()) {
+        let has_traps = self.ends.runtime.traps.is_armed();
+        if has_traps || self.legs.iter().all(|(_, attempt)| attempt.is_none()) {
             return Ok(());
         }
         let threads = self.threads()?;
@@ -280,7 +283,13 @@ impl Incoming {
 
     pub fn finish(mut self, landing: &mut Landing) -> Result<Envelope> {
         self.lease.landed = true;
-        Ok(landing.finish(std::mem::take(&mut self.holds))?)
+        let displaced = Envelope::kinds_if_displaced(landing.manifest());
+        let mut envelope = landing.finish(std::mem::take(&mut self.holds))?;
+        envelope.published_on = displaced;
+        if let Some(kinds) = self.published_on.take() {
+            block_in_place(|| envelope.return_to(kinds))?;
+        }
+        Ok(envelope)
     }
 
     async fn describe(&self, kind: &str, failed: &[(&str, String)]) -> Result<Attempt> {
@@ -297,7 +306,11 @@ impl Incoming {
     async fn try_to_land(&self, kind: &str, attempt: &Attempt, landing: &mut Landing) -> Tried<()> {
         let lens_bytes = landing.lens_bytes(kind);
         let (start, len_bytes) = (Instant::now(), lens_bytes.iter().sum::<usize>());
+        let traps = &self.ends.runtime.traps;
         let transfer = async {
+            if let Err(reason) = traps.check(Point::Receive) {
+                return Ok(Err(reason));
+            }
             if attempt.views.is_empty() {
                 if len_bytes > QUICK_ALLOCATION_BYTES || !Device::arrival(kind).is_cpu() {
                     block_in_place(|| landing.targets(kind).map(drop))?;
@@ -310,12 +323,13 @@ impl Incoming {
         let landed = tokio::select! {
             biased;
             landed = transfer => landed?,
-            death = self.ends.runtime.death_of(&self.ends.producer) => return Err(death),
+            loss = self.ends.runtime.loss_of(&self.ends.producer) => return Err(loss),
         };
+        let mut landed = landed.and_then(|()| traps.check(Point::Land));
+        if landed.is_ok() && (attempt.offer.forwarded || attempt.path.needs_live_producer()) {
+            landed = self.confirm(&attempt.views).await?;
+        }
         if landed.is_ok() {
-            if attempt.offer.forwarded || attempt.path.needs_live_producer() {
-                self.confirm_forwarded(&attempt.views).await?;
-            }
             self.ends.count(&attempt.path, len_bytes as u64, start);
         }
         Ok(landed)
@@ -348,13 +362,21 @@ impl Incoming {
         }
     }
 
-    /// Invariant 2. Once each owner has answered or died, it has either recorded this process's
-    /// holds or will never write again. The producer's own holds covered the time before.
-    async fn confirm_forwarded(&self, views: &[Arc<Slot>]) -> Result<()> {
+    /// Invariant 2. Once each owner has answered or been reaped, it has either recorded this
+    /// process's holds or will never write again. The producer's own holds covered the time before.
+    /// A producer that has given this process up, and its lease with it, never answers.
+    async fn confirm(&self, views: &[Arc<Slot>]) -> Tried<()> {
         let mut owners: Vec<_> = views.iter().map(|view| &view.keeper).collect();
         owners.sort_by_key(|owner| owner.id);
         owners.dedup_by_key(|owner| owner.id);
-        join_all(owners.into_iter().map(|owner| ping(&self.ends.runtime, owner))).await;
-        self.ends.ping().await
+        let answers =
+            join_all(owners.into_iter().map(|owner| ping(&self.ends.runtime, owner))).await;
+        self.ends.ping().await?;
+        let may_run_on = |error: &Error| match error {
+            Error::Died { cause, .. } => matches!(cause, DeathCause::NodeLost(_)),
+            _ => true,
+        };
+        let doubt = answers.into_iter().filter_map(Result::err).find(may_run_on);
+        Ok(doubt.map_or(Ok(()), |error| Err(format!("the memory's owner may reuse it: {error}"))))
     }
 }

@@ -11,7 +11,8 @@ use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::incoming::{Incoming, Opened};
-use super::{Fetch, without_fetch};
+use super::sources::is_loss;
+use super::{Fetch, value, without_fetch};
 use crate::host::note_wait;
 use crate::slot::Slot;
 use crate::{Error, Result};
@@ -116,21 +117,46 @@ async fn fill(
     slot.runtime.after(fences, |ended| drop(reply.send(ended)));
     ended.await.map_err(|_| Error::Shutdown)??;
 
-    let opened = match without_fetch(slot).await {
-        Some(known) => Opened::Here(known?),
-        None => Incoming::open(slot, transport, false).await?,
-    };
-    match opened {
-        Opened::Here(envelope) => {
-            let landing = landing.insert(Landing::from_envelope(&envelope));
-            landing.redirect(buffers)?;
-            Ok(block_in_place(|| landing.finish(envelope.holds().to_vec()))?)
-        }
-        Opened::Remote(mut incoming, fresh) => {
-            let landing = landing.insert(*fresh);
-            landing.redirect(buffers)?;
-            incoming.land(landing).await?;
-            block_in_place(|| incoming.finish(landing))
+    if without_fetch(slot).await.is_none() {
+        match fill_directly(slot, transport.clone(), buffers, landing).await {
+            Err(error) if is_loss(&error) => {
+                *buffers = buffers.take().or_else(|| landing.take()?.abandon());
+                buffers.as_ref().ok_or(error)?;
+            }
+            other => return other,
         }
     }
+    // Any other source lands in memory of its own first.
+    fill_from(&*value(slot, transport.as_deref()).await?, buffers, landing)
+}
+
+async fn fill_directly(
+    slot: &Arc<Slot>,
+    transport: Option<String>,
+    buffers: &mut Option<Buffers>,
+    landing: &mut Option<Landing>,
+) -> Result<Envelope> {
+    let mut slot = slot.clone();
+    loop {
+        match Incoming::open(&slot, transport.clone(), false).await? {
+            Opened::Moved(target) => slot = target,
+            Opened::Here(envelope) => return fill_from(&envelope, buffers, landing),
+            Opened::Remote(mut incoming, fresh) => {
+                let landing = landing.insert(*fresh);
+                landing.redirect(buffers)?;
+                incoming.land(landing).await?;
+                return block_in_place(|| incoming.finish(landing));
+            }
+        }
+    }
+}
+
+fn fill_from(
+    envelope: &Envelope,
+    buffers: &mut Option<Buffers>,
+    landing: &mut Option<Landing>,
+) -> Result<Envelope> {
+    let landing = landing.insert(Landing::from_envelope(envelope));
+    landing.redirect(buffers)?;
+    Ok(block_in_place(|| landing.finish(envelope.holds().to_vec()))?)
 }

@@ -5,6 +5,7 @@
 
 mod incoming;
 mod into_buffers;
+mod sources;
 
 use std::future::IntoFuture;
 use std::marker::PhantomData;
@@ -13,11 +14,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use incoming::{Incoming, Opened};
 pub use into_buffers::FetchIntoError;
 use serde::de::DeserializeOwned;
 use stayput_gpu_objects::Envelope;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::host::note_wait;
 use crate::slot::Slot;
@@ -112,21 +111,5 @@ pub(crate) async fn value(slot: &Arc<Slot>, transport: Option<&str>) -> Result<A
 }
 
 async fn fetch(slot: Arc<Slot>, transport: Option<String>) -> Result<Arc<Envelope>> {
-    let envelope = match Incoming::open(&slot, transport, true).await? {
-        Opened::Here(envelope) => envelope,
-        Opened::Remote(mut incoming, mut landing) => {
-            incoming.map_at_once(&mut landing)?;
-            Arc::new(if incoming.has_landed() {
-                incoming.finish(&mut landing)?
-            } else {
-                let threads = incoming.threads()?;
-                let rest = async move {
-                    incoming.land(&mut landing).await?;
-                    incoming.finish(&mut landing)
-                };
-                AbortOnDropHandle::new(threads.spawn(rest)).await.map_err(|_| Error::Shutdown)??
-            })
-        }
-    };
-    Ok(slot.fetched.get_or_init(|| envelope).clone())
+    sources::obtain(&slot, transport.as_deref()).await
 }

@@ -5,14 +5,18 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::panic::{self, AssertUnwindSafe};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
+use std::task::Poll;
 use std::time::Instant;
 
 use actix::{Actor, ActorContext, Addr, Arbiter, ArbiterHandle, Context, Handler, Message, System};
 use futures::FutureExt;
-use stayput_gpu_objects::{Envelope, check_devices};
+use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
+use stayput_scheduler::DeathCause;
 use tracing::Instrument;
 
 use super::waits::{RUNNING, Running};
@@ -22,7 +26,6 @@ use crate::argument::Inputs;
 use crate::error::bounded;
 use crate::journal::Ran;
 use crate::protocol::CONSTRUCTOR;
-use crate::runtime::Runtime;
 use crate::system::Command;
 use crate::{Error, Result};
 
@@ -132,8 +135,8 @@ impl Lanes {
         Ok(Wakeup(thread.lane.clone()))
     }
 
-    pub fn stop(&mut self, runtime: Runtime) {
-        self.threads[0][0].lane.do_send(Stop(self.shared.take(), runtime));
+    pub fn stop(&mut self, host: Arc<Host>, in_good_order: bool) {
+        self.threads[0][0].lane.do_send(Stop { shared: self.shared.take(), host, in_good_order });
         self.arbiters.drain(..).for_each(|arbiter| _ = arbiter.stop());
     }
 }
@@ -145,7 +148,11 @@ impl Message for RunNext {
 }
 
 /// Carries the lanes' share of the actor, so that it is dropped on the thread that made it.
-struct Stop(Option<SharedInstance>, Runtime);
+struct Stop {
+    shared: Option<SharedInstance>,
+    host: Arc<Host>,
+    in_good_order: bool,
+}
 
 impl Message for Stop {
     type Result = ();
@@ -174,24 +181,68 @@ impl Handler<RunNext> for LaneActor {
         let job =
             state.lanes.threads[lane][thread].assigned.pop_front().expect("one for each wakeup");
         let shared = state.lanes.shared.clone().filter(|_| lane > 0);
+        let is_cancelled = !state.cancelled.is_empty() && state.cancelled.contains(&job.object);
         drop(state);
-        // The first poll is here, so that calls begin in order, and a plain method needs no task.
-        let mut call = Box::pin(self.clone().run(host, job, shared));
-        if call.as_mut().now_or_never().is_none() {
-            actix::spawn(call);
-        }
+        run_from_here(self.clone().run(host, job, shared, is_cancelled));
     }
 }
 
 impl Handler<Stop> for LaneActor {
     type Result = ();
 
-    fn handle(&mut self, Stop(shared, runtime): Stop, context: &mut Context<Self>) {
-        // A panic in the actor's drop has been printed, and there is nobody left to tell.
-        let _ = panic::catch_unwind(AssertUnwindSafe(|| drop((shared, self.instance.take()))));
+    fn handle(&mut self, Stop { shared, host, in_good_order }: Stop, context: &mut Context<Self>) {
+        let actor = self.instance.take();
         context.stop();
-        runtime.submit(Command::Stopped);
+        let stop = async move {
+            let (runtime, id) = (host.runtime.clone(), host.id);
+            let end = async move {
+                if let Some(actor) = actor.as_ref().filter(|_| in_good_order)
+                    && let Err(Failure::Returned(cause)) = actor.instance().stop().await
+                {
+                    eprintln!("stayput: the on_stop hook of {} failed: {cause}", host.name);
+                }
+                drop((shared, actor));
+            };
+            // A panic in the hook or the drop has been printed, and there is nobody left to tell.
+            let _ = AssertUnwindSafe(end).catch_unwind().await;
+            runtime.submit(Command::Stopped(id));
+        };
+        run_from_here(stop);
     }
+}
+
+/// The first poll is here, so that calls begin in order, and a plain method needs no task.
+fn run_from_here(work: impl Future<Output = ()> + 'static) {
+    let mut work = Box::pin(work);
+    if work.as_mut().now_or_never().is_none() {
+        actix::spawn(work);
+    }
+}
+
+/// Runs a method, unless it is cancelled by the time that it waits, and then waits for its
+/// checkpoints.
+async fn unless_cancelled(
+    host: &Host,
+    call: ObjectId,
+    method: impl Future<Output = Result<Envelope, Failure>>,
+) -> Result<Envelope, Failure> {
+    let mut method = pin!(method);
+    let value = poll_fn(|context| {
+        let polled = method.as_mut().poll(context);
+        if polled.is_pending() {
+            let mut state = host.state.lock();
+            if state.cancelled.contains(&call) {
+                return Poll::Ready(Err(Error::Cancelled { object: call }.into()));
+            }
+            state.suspended.insert(call, context.waker().clone());
+        }
+        polled
+    })
+    .await;
+    for mut saving in RUNNING.with(|running| running.saving.take()) {
+        saving.reply().await?;
+    }
+    value
 }
 
 impl LaneActor {
@@ -199,7 +250,13 @@ impl LaneActor {
         Self { host, place, instance: Rc::default() }
     }
 
-    async fn run(self, host: Arc<Host>, job: Job, shared: Option<SharedInstance>) {
+    async fn run(
+        self,
+        host: Arc<Host>,
+        job: Job,
+        shared: Option<SharedInstance>,
+        is_cancelled: bool,
+    ) {
         let (spec, start) = (host.method(&job), Instant::now());
         let Job { object, caller, method, lineage, arguments } = job;
         let trace = lineage.map_or(object, |lineage| lineage.trace);
@@ -207,8 +264,15 @@ impl LaneActor {
             target: "stayput", "call", actor = &*host.name, method = spec.name, call = %object,
             parent = lineage.map(|lineage| display(lineage.parent)), %trace
         );
-        let running = Running { host: host.clone(), call: object, trace };
-        let invoke = self.invoke(&host, method, Inputs(arguments.into_iter()), shared);
+        let running =
+            Running { host: host.clone(), call: object, trace, saving: RefCell::default() };
+        let invoke = async {
+            if is_cancelled {
+                return Err(Error::Cancelled { object }.into());
+            }
+            let invoke = self.invoke(&host, method, Inputs(arguments.into_iter()), shared);
+            unless_cancelled(&host, object, invoke).await
+        };
         let ended =
             RUNNING.scope(running, AssertUnwindSafe(invoke).catch_unwind()).instrument(span).await;
 
@@ -225,14 +289,20 @@ impl LaneActor {
             failed: value.is_err(),
         });
         let fatal = value.as_ref().err().filter(|_| panicked || method == CONSTRUCTOR);
+        let cause = if panicked { DeathCause::Panicked } else { DeathCause::Crashed };
         // A failed device is the first cause of whatever else went wrong.
-        let (value, crash) = match (host.device_failure(), fatal.map(Error::to_string)) {
-            (Some((error, reason)), _) => (Err(error), Some(reason)),
+        let (value, crash) = match (host.device_failure(), fatal.map(Error::to_string).map(cause)) {
+            (Some((error, cause)), _) => (Err(error), Some(cause)),
             (None, crash) => (value, crash),
         };
         host.update(|state| {
             if crash.is_some() {
                 state.mailbox.handle_crash();
+                host.close();
+            }
+            if !state.suspended.is_empty() || !state.cancelled.is_empty() {
+                state.suspended.remove(&object);
+                state.cancelled.remove(&object);
             }
             state.lanes.threads[self.place.0][self.place.1].running -= 1;
             state.mailbox.handle_end(object);
@@ -241,8 +311,8 @@ impl LaneActor {
             Ok(envelope) => return host.finish_after_work(object, caller, envelope),
             Err(error) => host.finish(object, caller, Err(error)),
         }
-        if let Some(reason) = crash {
-            host.crash(reason);
+        if let Some(cause) = crash {
+            host.crash(cause);
         }
     }
 
@@ -264,10 +334,7 @@ impl LaneActor {
             return crate::actor::publish(());
         }
         let instance = shared.map(Constructed::Shared).or_else(|| self.instance.borrow().clone());
-        match instance.expect("the constructor runs first") {
-            Constructed::Local(instance) => instance.run(method, inputs).await,
-            Constructed::Shared(instance) => instance.run(method, inputs).await,
-        }
+        instance.expect("the constructor runs first").instance().run(method, inputs).await
     }
 }
 

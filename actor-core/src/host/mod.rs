@@ -7,25 +7,27 @@ mod lane;
 mod mailbox;
 mod waits;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::task::Waker;
 
 use futures::future::try_join_all;
 pub(crate) use lane::MainThread;
 use lane::{Lanes, Wakeup};
 use mailbox::{Action, Mailbox, Standing};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
 use stayput_transports::link::Peer;
-pub(crate) use waits::{current, lineage, note_blocked, note_wait};
+pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_blocked, note_wait};
 
 use crate::actor::{ActorSpec, MethodSpec};
 use crate::argument::Source;
 use crate::handle::RawHandle;
 use crate::inspection::Waiting;
-use crate::protocol::{ActorOptions, Lineage};
+use crate::protocol::{ActorOptions, Ending, Lineage};
 use crate::runtime::Runtime;
 use crate::slot::{Outcome, Slot};
 use crate::system::Command;
@@ -65,6 +67,8 @@ pub(crate) struct Host {
     /// Its token's identity.
     id: ObjectId,
     token: Mutex<Weak<Slot>>,
+    /// Whether it has crashed, or takes no more calls.
+    is_closing: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -72,7 +76,11 @@ struct State {
     mailbox: Mailbox<Job>,
     lanes: Lanes,
     /// How often each running call awaits each object.
-    awaited: FxHashMap<(ObjectId, ObjectId), usize>,
+    awaited: FxHashMap<(ObjectId, ObjectId), (usize, Weak<Slot>)>,
+    /// The running calls that are at an `.await`.
+    suspended: FxHashMap<ObjectId, Waker>,
+    /// The running calls that have been cancelled.
+    cancelled: FxHashSet<ObjectId>,
 }
 
 impl Host {
@@ -93,10 +101,13 @@ impl Host {
             runtime,
             id,
             token: Mutex::default(),
+            is_closing: AtomicBool::new(false),
             state: Mutex::new(State {
                 mailbox: Mailbox::new(spec.lanes, options.fetch_budget_bytes),
                 lanes: Lanes::start(host.clone(), spec, main),
                 awaited: FxHashMap::default(),
+                suspended: FxHashMap::default(),
+                cancelled: FxHashSet::default(),
             }),
         })
     }
@@ -107,7 +118,11 @@ impl Host {
 
     /// A handle to this actor, which is always to be had while a call is unfinished.
     pub fn handle(&self) -> Option<RawHandle> {
-        Some(RawHandle::new(self.token.lock().upgrade()?, self.mailbox_limit, self.is_packed))
+        let slot = match self.runtime.incarnation.get().filter(|_| !self.is_packed) {
+            Some(incarnation) => self.runtime.follow(&incarnation.guardian),
+            None => self.token.lock().upgrade()?,
+        };
+        Some(RawHandle::new(slot, self.mailbox_limit, self.is_packed))
     }
 
     pub fn admit(self: &Arc<Self>, job: Job) {
@@ -121,19 +136,42 @@ impl Host {
     }
 
     /// Drops the actor, which has no calls left and gets none.
-    pub fn stop(&self) {
-        self.state.lock().lanes.stop(self.runtime.clone());
+    pub fn stop(self: &Arc<Self>, in_good_order: bool) {
+        self.state.lock().lanes.stop(self.clone(), in_good_order);
+    }
+
+    pub fn close(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_closing.load(Ordering::Relaxed)
+    }
+
+    /// A call that waits never starts, and one that runs ends at its next `.await`.
+    pub fn cancel(self: &Arc<Self>, call: ObjectId, upstream: bool) {
+        let (mut job, mut inputs) = (None, Vec::new());
+        self.update(|state| {
+            job = state.mailbox.handle_failure(call);
+            if let Standing::Running = state.mailbox.standing(call) {
+                let awaited = state.awaited.iter().filter(|(key, _)| key.0 == call);
+                inputs.extend(awaited.filter_map(|(_, (_, slot))| slot.upgrade()));
+                state.cancelled.insert(call);
+                state.suspended.remove(&call).into_iter().for_each(Waker::wake);
+            }
+        });
+        inputs.extend(job.iter().flat_map(Job::objects).cloned());
+        inputs.iter().filter(|_| upstream).for_each(|input| input.end(Ending::Unneeded));
+        if let Some(job) = job {
+            self.finish(call, job.caller, Err(Error::Cancelled { object: call }));
+        }
     }
 
     /// Nothing more starts, and the calls that have not fail.
     pub fn fail_waiting(&self, cause: &DeathCause) {
         let waiting = self.state.lock().mailbox.handle_death();
         for job in waiting {
-            let error = Error::Died {
-                actor: self.name.to_string(),
-                cause: cause.clone(),
-                may_have_run: false,
-            };
+            let error = Error::ended(&self.name, cause.clone(), false);
             self.finish(job.object, job.caller, Err(error));
         }
     }
@@ -192,14 +230,11 @@ impl Host {
                             "it cannot start a thread for lane {}: {cause}",
                             self.spec.lanes[lane].name
                         );
-                        let (actor, cause) =
-                            (self.name.to_string(), DeathCause::Crashed(reason.clone()));
-                        self.finish(
-                            job.object,
-                            job.caller,
-                            Err(Error::Died { actor, cause, may_have_run: false }),
-                        );
-                        self.crash_with(&mut state, reason);
+                        let cause = DeathCause::Crashed(reason);
+                        self.close();
+                        let error = Error::ended(&self.name, cause.clone(), false);
+                        self.finish(job.object, job.caller, Err(error));
+                        self.crash_with(&mut state, cause);
                     }
                 },
                 Action::Size(call) => drop(
@@ -226,7 +261,7 @@ impl Host {
     async fn size(self: Arc<Self>, call: ObjectId, objects: Vec<Arc<Slot>>) {
         async fn size(slot: Arc<Slot>) -> Result<u64> {
             match slot.finished().await {
-                Outcome::Here(_) => Ok(0),
+                Outcome::Here(_) | Outcome::Unheard(_) => Ok(0),
                 Outcome::Stored { len_bytes, .. } => Ok(len_bytes),
                 Outcome::Failed(error) => Err(*error),
             }
@@ -265,13 +300,12 @@ impl Host {
     }
 
     /// Nothing more starts, and the process ends unless the fault is a packed actor's alone.
-    fn crash(&self, reason: String) {
-        self.crash_with(&mut self.state.lock(), reason);
+    fn crash(&self, cause: DeathCause) {
+        self.crash_with(&mut self.state.lock(), cause);
     }
 
-    fn crash_with(&self, state: &mut State, reason: String) {
+    fn crash_with(&self, state: &mut State, cause: DeathCause) {
         state.mailbox.handle_crash();
-        let cause = DeathCause::Crashed(reason);
         self.runtime.submit(match self.is_packed && check_devices().is_ok() {
             true => Command::EndPacked(self.id, cause),
             false => Command::Retire(cause),
@@ -279,10 +313,10 @@ impl Host {
     }
 
     /// The error of a call after which a device can never be used again.
-    fn device_failure(&self) -> Option<(Error, String)> {
-        let reason = check_devices().err()?.to_string();
-        let (actor, cause) = (self.name.to_string(), DeathCause::Crashed(reason.clone()));
-        Some((Error::Died { actor, cause, may_have_run: true }, reason))
+    fn device_failure(&self) -> Option<(Error, DeathCause)> {
+        let cause = DeathCause::Crashed(check_devices().err()?.to_string());
+        self.close();
+        Some((Error::ended(&self.name, cause.clone(), true), cause))
     }
 
     /// A result is finished when the device work queued before it has ended. The lane does not wait
@@ -291,9 +325,9 @@ impl Host {
         self.runtime.clone().after(envelope.fences().clone(), move |ended| {
             match ended.is_err().then(|| self.device_failure()).flatten() {
                 None => self.finish(object, caller, ended.map(|()| envelope)),
-                Some((error, reason)) => {
+                Some((error, cause)) => {
                     self.finish(object, caller, Err(error));
-                    self.crash(reason);
+                    self.crash(cause);
                 }
             }
         });

@@ -1,11 +1,13 @@
 //! What a running method knows of itself, and tells of what it awaits.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use stayput_gpu_objects::ObjectId;
 
 use super::Host;
 use crate::protocol::Lineage;
+use crate::query::Queried;
 use crate::runtime::Runtime;
 use crate::slot::Slot;
 use crate::system::Command;
@@ -19,6 +21,21 @@ pub(super) struct Running {
     pub host: Arc<Host>,
     pub call: ObjectId,
     pub trace: ObjectId,
+    /// The checkpoints that it has saved.
+    pub saving: RefCell<Vec<Queried>>,
+}
+
+/// Holds the running call's result back until a query is answered. With no such call it comes back.
+pub(crate) fn finish_after(query: Queried) -> Option<Queried> {
+    let mut query = Some(query);
+    let _ = RUNNING.try_with(|running| running.saving.borrow_mut().extend(query.take()));
+    query
+}
+
+pub(crate) fn is_cancelled() -> bool {
+    let is_cancelled =
+        |running: &Running| running.host.state.lock().cancelled.contains(&running.call);
+    RUNNING.try_with(is_cancelled).unwrap_or(false)
 }
 
 /// The lineage of a call that is made now.
@@ -61,7 +78,7 @@ pub(crate) struct Wait {
 }
 
 /// To be kept while `slot` is awaited, so that a deadlock is found and the wait can be explained.
-pub(crate) fn note_wait(slot: &Slot) -> Option<(Option<Wait>, Option<Blocked>)> {
+pub(crate) fn note_wait(slot: &Arc<Slot>) -> Option<(Option<Wait>, Option<Blocked>)> {
     if slot.outcome().is_some() {
         return None;
     }
@@ -75,7 +92,7 @@ pub(crate) fn note_wait(slot: &Slot) -> Option<(Option<Wait>, Option<Blocked>)> 
     });
     if let Ok(Wait { host, call, .. }) = &wait {
         host.update(|state| {
-            *state.awaited.entry((*call, object)).or_default() += 1;
+            state.awaited.entry((*call, object)).or_insert((0, Arc::downgrade(slot))).0 += 1;
             if is_own {
                 state.mailbox.handle_wait(*call, object);
             }
@@ -87,8 +104,8 @@ pub(crate) fn note_wait(slot: &Slot) -> Option<(Option<Wait>, Option<Blocked>)> 
 impl Drop for Wait {
     fn drop(&mut self) {
         let (mut state, key) = (self.host.state.lock(), (self.call, self.object));
-        if let Some(count @ 2..) = state.awaited.remove(&key) {
-            state.awaited.insert(key, count - 1);
+        if let Some((count @ 2.., slot)) = state.awaited.remove(&key) {
+            state.awaited.insert(key, (count - 1, slot));
         }
         if self.is_own {
             state.mailbox.handle_wait_end(self.call, self.object);

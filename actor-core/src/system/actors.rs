@@ -8,15 +8,18 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Envelope, ObjectId, ProcessId};
 use stayput_scheduler::{DeathCause, Name, ToHead};
-use stayput_transports::link::Peer;
+use stayput_transports::link::{Peer, Urgency};
 
 use super::System;
 use super::holds::Outgoing;
 use super::report::Origin;
 use crate::actor::ActorSpec;
 use crate::argument::Source;
+use crate::chaos::Point;
 use crate::host::{Caller, Host, Job, MainThread};
-use crate::protocol::{ActorOptions, CONSTRUCTOR, CallHeader, RequestId, Response};
+use crate::protocol::{
+    ActorOptions, CONSTRUCTOR, CallHeader, Message, RequestId, Response, WireOutcome,
+};
 use crate::slot::Slot;
 use crate::{Error, Result};
 
@@ -30,9 +33,10 @@ pub(super) struct Actors {
     spawner: Option<ProcessId>,
     /// Whether the head has said that no more tasks come, which may be before the worker is ready.
     is_let_go: bool,
-    /// How many have not been dropped yet.
-    running: usize,
     packed_made: u64,
+    /// By token, the actors that have not been dropped yet: each one's name, and who is to hear of its
+    /// end.
+    mourners: FxHashMap<ObjectId, (Arc<str>, Vec<(Arc<Peer>, RequestId)>)>,
 }
 
 pub(super) struct Actor {
@@ -43,17 +47,15 @@ pub(super) struct Actor {
     /// Its token, held for good if it is detached.
     own: Option<Arc<Slot>>,
     name: Option<Name>,
-    /// Why a packed actor has ended before its handles.
+    /// Why it takes no more calls, though it may have handles.
     pub death: Option<DeathCause>,
-    /// Who wants to hear of that.
-    mourners: Vec<(Arc<Peer>, RequestId)>,
     is_stopping: bool,
 }
 
 impl Actor {
     fn stop(&mut self) {
         if !std::mem::replace(&mut self.is_stopping, true) {
-            self.host.stop();
+            self.host.stop(self.death.as_ref().is_none_or(|cause| *cause == DeathCause::Stopped));
         }
     }
 }
@@ -77,15 +79,16 @@ impl System {
         }
     }
 
-    pub(super) fn note_stopped(&mut self) {
-        self.actors.running -= 1;
+    pub(super) fn note_stopped(&mut self, token: ObjectId) {
+        self.tell_mourners(token);
+        self.actors.mourners.remove(&token);
         self.close_if_idle();
     }
 
     fn close_if_idle(&mut self) {
-        let Actors { main, spawner, is_let_go, running, .. } = &mut self.actors;
+        let Actors { main, spawner, is_let_go, mourners, .. } = &mut self.actors;
         let awaits_tasks = self.runtime.runs_tasks.get() == Some(&true) && !*is_let_go;
-        if *running == 0 && spawner.is_none() && !awaits_tasks {
+        if mourners.is_empty() && spawner.is_none() && !awaits_tasks {
             main.take().into_iter().for_each(MainThread::end);
         }
     }
@@ -93,12 +96,25 @@ impl System {
     fn gone(&self, actor: Option<&Actor>) -> Error {
         let name = actor.map_or(&*self.runtime.me.name, |actor| &actor.host.name);
         let cause = actor.and_then(|actor| actor.death.clone()).unwrap_or(DeathCause::Stopped);
-        Error::Died { actor: name.to_owned(), cause, may_have_run: false }
+        Error::ended(name, cause, false)
     }
 
     fn refuse_call(&mut self, caller: &Arc<Peer>, object: ObjectId, error: Error) {
-        self.send_outcome(caller, object, &Err(error.clone()), false);
+        let outcome = match error {
+            Error::Died { .. } => WireOutcome::Declined(Box::new(error.clone())),
+            _ => WireOutcome::Failed(Box::new(error.clone())),
+        };
+        self.warn_of_closing(caller);
+        self.send(caller, Message::Finished { object, outcome, refs: None }, Urgency::Now);
         self.complete(object, Err(error));
+    }
+
+    /// Keeps a caller that is about to hear of a restartable actor's end from calling it again.
+    fn warn_of_closing(&mut self, caller: &Arc<Peer>) {
+        let first = self.runtime.first_host.get().filter(|_| self.incarnate.is_some());
+        if first.is_some_and(|host| host.is_closing()) {
+            self.send(caller, Message::Closing, Urgency::Now);
+        }
     }
 
     pub(super) fn take_construct(
@@ -128,13 +144,13 @@ impl System {
             (true, _) => format!("{}#{}@{process}", spec.name, self.actors.packed_made),
         };
         self.actors.packed_made += u64::from(is_packed);
-        self.actors.running += 1;
         let host =
             Host::start(self.runtime.clone(), main, spec, token, name.into(), is_packed, &options);
         if !is_packed {
             self.runtime.first_host.get_or_init(|| host.clone());
         }
-        let (busy, own, death, mourners) = Default::default();
+        self.actors.mourners.insert(token, (host.name.clone(), Vec::new()));
+        let (busy, own, death) = Default::default();
         let actor = Actor {
             host,
             unfinished_calls: 0,
@@ -142,7 +158,6 @@ impl System {
             own,
             name: options.name,
             death,
-            mourners,
             is_stopping: false,
         };
         self.actors.all.insert(token, actor);
@@ -159,7 +174,8 @@ impl System {
         will_ask: bool,
         arguments: Vec<Source>,
     ) {
-        let CallHeader { actor: token, interface_id, method, transport, lineage } = header;
+        let CallHeader { actor, interface_id, method, transport, lineage } = header;
+        let token = self.token_of(actor);
         // Its token can be gone if the caller's handle was in flight when its sender died.
         let (host, is_idle) = match self.actors.all.get(&token) {
             Some(actor) if actor.host.spec.interface_id != interface_id => {
@@ -199,8 +215,15 @@ impl System {
             envelope.transport.clone_from(&caller.transport);
             Arc::new(envelope)
         });
+        self.runtime.traps.pass(Point::Publish);
+        self.note_constructed(object, &value);
+        if value.is_err() {
+            self.warn_of_closing(&caller.peer);
+        }
         // The caller's room in the mailbox must be free by the time that its fetch is answered.
-        self.send_outcome(&caller.peer, object, &value, caller.will_ask);
+        if self.endings.abandoned.is_empty() || !self.endings.abandoned.contains(&object) {
+            self.send_outcome(&caller.peer, object, &value, caller.will_ask);
+        }
         self.complete(object, value);
         let actor = self.actors.all.get_mut(&token).expect("a busy actor holds its token");
         actor.unfinished_calls -= 1;
@@ -226,24 +249,46 @@ impl System {
         else {
             return;
         };
+        actor.death.take_if(|earlier| *earlier == DeathCause::Stopped);
         actor.host.fail_waiting(actor.death.get_or_insert(cause));
+        self.stop_actor(token);
+        self.tell_mourners(token);
+    }
+
+    /// Refuses later calls, and drops the actor once it has none.
+    pub(super) fn stop_actor(&mut self, token: ObjectId) {
+        let Some(actor) = self.actors.all.get_mut(&token) else { return };
+        actor.death.get_or_insert(DeathCause::Stopped);
+        actor.host.close();
         if actor.unfinished_calls == 0 {
             actor.stop();
         }
-        actor
-            .name
-            .take()
-            .into_iter()
-            .for_each(|name| self.head.send(ToHead::Unregister(name, token)));
-        for (peer, id) in std::mem::take(&mut actor.mourners) {
-            self.respond(&peer, id, Ok(Response::Ended), Vec::new());
+        if let Some(name) = actor.name.take() {
+            self.head.send(ToHead::Unregister(name, token));
+        }
+    }
+
+    pub(super) fn stop_on_request(&mut self, to: &Arc<Peer>, id: RequestId, token: ObjectId) {
+        self.report_end(to, id, token);
+        self.stop_actor(token);
+    }
+
+    fn tell_mourners(&mut self, token: ObjectId) {
+        let Some((name, mourners)) = self.actors.mourners.get_mut(&token) else { return };
+        let cause = self.actors.all.get(&token).and_then(|actor| actor.death.clone());
+        let error = Error::ended(name, cause.unwrap_or(DeathCause::Stopped), false);
+        for (peer, id) in std::mem::take(mourners) {
+            self.respond(&peer, id, Err(error.clone()), Vec::new());
         }
     }
 
     pub(super) fn report_end(&mut self, to: &Arc<Peer>, id: RequestId, token: ObjectId) {
-        match self.actors.all.get_mut(&token).filter(|actor| actor.death.is_none()) {
-            Some(actor) => actor.mourners.push((to.clone(), id)),
-            None => self.respond(to, id, Ok(Response::Ended), Vec::new()),
+        let actor = self.actors.all.get(&token);
+        let has_crashed =
+            actor.and_then(|a| a.death.as_ref()).is_some_and(|c| *c != DeathCause::Stopped);
+        match self.actors.mourners.get_mut(&token).filter(|_| !has_crashed) {
+            Some((_, mourners)) => mourners.push((to.clone(), id)),
+            None => self.respond(to, id, Err(self.gone(actor)), Vec::new()),
         }
     }
 
@@ -259,9 +304,10 @@ impl System {
         &mut self,
         to: &Arc<Peer>,
         id: RequestId,
-        token: ObjectId,
+        handle: ObjectId,
         interface: &str,
     ) {
+        let token = self.token_of(handle);
         let attached = match self.actors.all.get(&token) {
             Some(Actor { host, death: None, .. }) if self.ledger.keeps(token) => {
                 let response = Response::Attached {
@@ -275,9 +321,13 @@ impl System {
                     ))
                 })
             }
-            _ => return self.respond(to, id, Ok(Response::Ended), Vec::new()),
+            _ => {
+                self.warn_of_closing(to);
+                return self.respond(to, id, Ok(Response::Ended), Vec::new());
+            }
         };
-        let token = attached.is_ok().then(|| Outgoing::Lent(self.hold_own(token)));
+        let token =
+            (attached.is_ok() && token == handle).then(|| Outgoing::Lent(self.hold_own(token)));
         self.respond(to, id, attached, token.into_iter().collect());
     }
 }

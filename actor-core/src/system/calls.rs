@@ -1,12 +1,11 @@
 //! Calls and their outcomes, as the caller and as the keeper sees them.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId, Stored};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::holds::Outgoing;
-use super::peers::died;
 use super::report::Origin;
 use super::{Command, System};
 use crate::argument::Source;
@@ -35,8 +34,11 @@ impl System {
     ) {
         let actor = promise.keeper.clone();
         self.ledger.handle_first_hold(object, actor.id);
-        if let Err(cause) = self.meet(&actor) {
-            return promise.keep(Outcome::failed(died(&actor, cause, false)));
+        if let Err(error) = self.reach(&actor, false) {
+            return promise.keep(match error {
+                Error::Died { .. } => Outcome::Unheard(Box::new(error)),
+                _ => Outcome::failed(error),
+            });
         }
         let mut outgoing = Vec::new();
         let wire = |source| match source {
@@ -72,8 +74,8 @@ impl System {
 
     pub(super) fn subscribe(&mut self, object: ObjectId, mut promise: Promise) {
         let keeper = promise.keeper.clone();
-        if let Err(cause) = self.meet(&keeper) {
-            return promise.keep(Outcome::failed(died(&keeper, cause, true)));
+        if let Err(error) = self.reach(&keeper, true) {
+            return promise.keep(Outcome::Unheard(Box::new(error)));
         }
         promise.seat = self.promises.remove(&object).and_then(Promise::supersede);
         self.send(&keeper, Message::Subscribe(object), Urgency::Now);
@@ -88,12 +90,17 @@ impl System {
         refs: WireRefs,
     ) {
         let slots = self.adopt(from, refs);
+        let outcome = match outcome {
+            WireOutcome::Inline(body) => Outcome::Here(inline(body, slots.into_iter())),
+            WireOutcome::Stored { len_bytes, home } => Outcome::Stored { len_bytes, home },
+            WireOutcome::Failed(error) => Outcome::Failed(error),
+            WireOutcome::Declined(error) => Outcome::Unheard(error),
+        };
         if let Some(promise) = self.promises.remove(&object) {
-            promise.keep(match outcome {
-                WireOutcome::Inline(body) => Outcome::Here(inline(body, slots.into_iter())),
-                WireOutcome::Stored { len_bytes, home } => Outcome::Stored { len_bytes, home },
-                WireOutcome::Failed(error) => Outcome::Failed(error),
-            });
+            promise.keep(outcome);
+            self.drop_timers(object);
+        } else if let Some(slot) = self.slots.get(&object).and_then(Weak::upgrade) {
+            slot.finish(outcome);
         }
     }
 
@@ -159,7 +166,7 @@ impl System {
     }
 
     /// How an object of this process's ended; `None` while it is unfinished.
-    fn value_of(&self, object: ObjectId) -> Option<Result<Arc<Envelope>>> {
+    pub(super) fn value_of(&self, object: ObjectId) -> Option<Result<Arc<Envelope>>> {
         match self.store.get(object) {
             Some(Stored::Value(envelope)) => Some(Ok(envelope.clone())),
             Some(Stored::Failed(error)) => Some(Err(error.clone())),
@@ -183,18 +190,25 @@ impl System {
 
     /// Keeps a finished object if anyone still holds it, and tells all who wait for it.
     pub(super) fn complete(&mut self, object: ObjectId, value: Result<Arc<Envelope>>) {
+        if !self.endings.abandoned.is_empty() && self.endings.abandoned.remove(&object) {
+            return;
+        }
+        self.wake_all(object, &value);
+        if self.ledger.keeps(object) {
+            self.store.insert(object, value.map_or_else(Stored::Failed, Stored::Value));
+        }
+    }
+
+    pub(super) fn wake_all(&mut self, object: ObjectId, value: &Result<Arc<Envelope>>) {
         let first = (object, ProcessId::from_bits(0), None);
         while let Some(&waiter) =
             self.waiters.range(first..).next().filter(|waiter| waiter.0 == object)
         {
             self.waiters.remove(&waiter);
-            self.wake(object, waiter.1, waiter.2, &value);
+            self.wake(object, waiter.1, waiter.2, value);
         }
         for Split { first, parts, .. } in self.splits.remove(&object).unwrap_or_default() {
-            self.complete_parts(first, parts, &value);
-        }
-        if self.ledger.keeps(object) {
-            self.store.insert(object, value.map_or_else(Stored::Failed, Stored::Value));
+            self.complete_parts(first, parts, value);
         }
     }
 

@@ -1,6 +1,7 @@
 //! What other threads ask of the system lane.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use stayput_gpu_objects::{Envelope, ObjectId, ProcessId, Subject, Testimony};
 use stayput_scheduler::{DeathCause, Query, QueryId, Reply, SpawnSpec, ToHead};
@@ -10,11 +11,11 @@ use tokio::sync::oneshot;
 
 use crate::Result;
 use crate::argument::Source;
+use crate::errand::Errand;
 use crate::host::{Caller, MainThread};
-use crate::protocol::{ActorOptions, CallHeader, Request, RequestId, Response};
+use crate::protocol::{ActorOptions, CallHeader, Ending, Request, RequestId, Response};
 use crate::query::Queried;
 use crate::slot::{Promise, Slot};
-use crate::task::Progress;
 
 pub(crate) enum Command {
     Construct {
@@ -29,16 +30,18 @@ pub(crate) enum Command {
         arguments: Vec<Source>,
         promise: Promise,
     },
-    /// A task's result is born, to be `Published` later.
-    Task {
+    /// An errand's result is born, to be `Published` later.
+    Errand {
         object: ObjectId,
-        progress: Arc<Progress>,
+        errand: Arc<Errand>,
     },
+    /// The errand with this result has made another attempt.
+    Attempted(ObjectId),
     Publish {
         object: ObjectId,
         value: Result<Arc<Envelope>>,
     },
-    /// A task, or the device work before a publication, has ended.
+    /// An errand, or the device work before a publication, has ended.
     Published {
         object: ObjectId,
         value: Result<Arc<Envelope>>,
@@ -58,13 +61,30 @@ pub(crate) enum Command {
         object: ObjectId,
         chained: Option<Arc<Envelope>>,
     },
-    /// With no request, the only answer is the peer's death.
-    Ask {
-        to: Arc<Peer>,
-        id: RequestId,
-        request: Option<Request>,
-        reply: oneshot::Sender<Result<Answer>>,
+    /// Count a slot that was made outside the lane.
+    Hold(Arc<Slot>),
+    End(Arc<Slot>, Ending),
+    /// An ending's time has come, at the object's keeper.
+    EndNow {
+        object: ObjectId,
+        ending: Ending,
+        tries: u32,
     },
+    /// A deadline has passed, at the process that set it.
+    Overdue(ObjectId, Duration),
+    /// Look for a copy of a dead keeper's object, then drop the sender.
+    Salvage(Arc<Slot>, oneshot::Sender<()>),
+    Searched(ObjectId),
+    Tick,
+    /// A failure point that lies after a message has been written.
+    Pass(crate::chaos::Point),
+    /// The head has refused this query about a guardian.
+    FollowAgain(ProcessId, QueryId),
+    StopIfQuiet {
+        calls: u64,
+        spans: u32,
+    },
+    Ask(Ask),
     Withdraw {
         id: RequestId,
         leases_from: Option<Arc<Peer>>,
@@ -76,7 +96,7 @@ pub(crate) enum Command {
         id: RequestId,
         result: Result<Vec<u8>, String>,
     },
-    /// A service has ended.
+    /// A service has ended, or a replica has been made.
     Derived {
         to: Arc<Peer>,
         id: RequestId,
@@ -132,12 +152,23 @@ pub(crate) enum Command {
     },
     /// A packed actor has crashed.
     EndPacked(ObjectId, DeathCause),
-    /// An actor has been dropped.
-    Stopped,
+    /// The actor with this token has been dropped.
+    Stopped(ObjectId),
     /// The actors are over. The process ends when that harms no other.
     Retire(DeathCause),
     /// The driver is over.
     Shutdown,
+}
+
+/// With no request, the only answer is the peer's loss.
+pub(crate) struct Ask {
+    pub to: Arc<Peer>,
+    pub id: RequestId,
+    pub request: Option<Request>,
+    pub refs: Vec<Arc<Slot>>,
+    /// Whether it outlasts the peer's silence.
+    pub is_patient: bool,
+    pub reply: oneshot::Sender<Result<Answer>>,
 }
 
 impl Command {

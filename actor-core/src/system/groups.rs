@@ -8,14 +8,14 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use stayput_gpu_objects::{Device, Envelope, Hold, Landing, Manifest, Stored, Tensor};
+use stayput_gpu_objects::{Device, Envelope, Hold, Landing, Manifest, ObjectId, Stored, Tensor};
 use stayput_transports::group::{Backend, Note, Parcel, Post, Roster};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::holds::Outgoing;
 use super::report::Origin;
 use super::{Command, System, Token};
-use crate::protocol::{Formation, Message, Pushed, RequestId, Response, WireRefs};
+use crate::protocol::{Formation, Message, Pushed, Request, RequestId, Response, WireRefs};
 use crate::runtime::WeakRuntime;
 use crate::slot::Slot;
 use crate::{Error, ObjectRef, Result};
@@ -36,6 +36,16 @@ impl Post for LinkPost {
         if let Some(runtime) = self.0.upgrade() {
             runtime.submit(Command::Watch(peers.to_vec()));
         }
+    }
+
+    fn probe(&self, peer: &Arc<Peer>, group: ObjectId) {
+        let Some(runtime) = self.0.upgrade() else { return };
+        let (mut ping, process) = (runtime.ask(peer, Request::Ping), peer.id);
+        runtime.system.clone().spawn(async move {
+            if let Err(error @ Error::Unreachable { .. }) = ping.answer().await {
+                runtime.courier.groups().handle_silence(group, process, error.to_string());
+            }
+        });
     }
 }
 
@@ -138,8 +148,9 @@ impl System {
 
     pub(super) fn watch_members(&mut self, members: &[Arc<Peer>]) {
         for member in members {
-            if let Err(cause) = self.meet(member) {
-                self.runtime.courier.groups().handle_death(member.id, &cause.to_string(), false);
+            if let Err(death) = self.meet(member) {
+                let cause = death.cause.to_string();
+                self.runtime.courier.groups().handle_death(member.id, &cause, false);
             }
         }
     }

@@ -1,15 +1,17 @@
 //! Refs crossing the link, and the ledger's actions.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::ledger::Action;
 use stayput_gpu_objects::{Envelope, ObjectId};
-use stayput_scheduler::ToHead;
+use stayput_scheduler::{ToHead, is_guardian};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::{System, Token};
 use crate::Error;
+use crate::chaos::Point;
 use crate::protocol::{Message, RefTable, WireRefs};
 use crate::slot::Slot;
 
@@ -30,10 +32,12 @@ impl System {
     }
 
     /// Covers refs until `to` has holds of its own.
-    pub(super) fn lend(&mut self, to: &Peer, outgoing: Vec<Outgoing>) -> WireRefs {
+    pub(super) fn lend(&mut self, to: &Peer, mut outgoing: Vec<Outgoing>) -> WireRefs {
         if outgoing.is_empty() {
             return None;
         }
+        self.runtime.traps.pass(Point::Lend);
+        let spare_of = self.add_spares(&mut outgoing);
         let (mut keepers, mut positions, mut lent) = (Vec::new(), FxHashMap::default(), Vec::new());
         let mut refs = Vec::with_capacity(outgoing.len());
         for each in &outgoing {
@@ -51,13 +55,36 @@ impl System {
             });
         }
         let loan = (!lent.is_empty()).then(|| self.ledger.handle_send(to.id, lent));
-        Some(Box::new(RefTable { loan, keepers, refs }))
+        Some(Box::new(RefTable { loan, keepers, refs, spare_of }))
+    }
+
+    /// Appends the spares of each ref, and returns whose each is.
+    fn add_spares(&mut self, outgoing: &mut Vec<Outgoing>) -> Vec<usize> {
+        let (mut spare_of, mut all) = (Vec::new(), Vec::new());
+        for (position, each) in outgoing.iter().enumerate() {
+            let Outgoing::Lent(slot) = each else { continue };
+            // This process's copy may be the last.
+            if self.peers.death(slot.keeper.id).is_some()
+                && !slot.is_token.load(Ordering::Relaxed)
+                && let Some(Ok(envelope)) = slot.known()
+            {
+                self.keep_copy(slot, envelope);
+            }
+            let mut spares = slot.spares();
+            spares.extend(spares.iter().flat_map(|spare| spare.spares()).collect::<Vec<_>>());
+            spares.retain(|spare| self.peers.death(spare.keeper.id).is_none());
+            spare_of.extend(spares.iter().map(|_| position));
+            all.extend(spares.into_iter().rev().map(Outgoing::Lent));
+        }
+        outgoing.append(&mut all);
+        spare_of
     }
 
     /// Takes holds on the refs of a message.
     pub(super) fn adopt(&mut self, from: &Arc<Peer>, refs: WireRefs) -> Vec<Arc<Slot>> {
         let Some(table) = refs else { return Vec::new() };
-        let RefTable { loan, keepers, refs } = *table;
+        self.runtime.traps.pass(Point::Adopt);
+        let RefTable { loan, keepers, refs, spare_of } = *table;
         for keeper in &keepers {
             // A ref to a dead keeper's object is still a ref; fetching it reports the death.
             let _ = self.meet(keeper);
@@ -74,7 +101,24 @@ impl System {
                 Arc::new(Slot::new(&self.runtime, object, from.clone()))
             }
         };
-        refs.into_iter().map(slot).collect()
+        let mut slots: Vec<_> = refs.into_iter().map(slot).collect();
+        let spares = slots.split_off(slots.len() - spare_of.len());
+        spare_of.into_iter().zip(spares).for_each(|(of, spare)| slots[of].add_spare(spare));
+        // A handle's slot has its follower by now, which is to hear if the actor is gone for good.
+        keepers
+            .iter()
+            .filter(|keeper| is_guardian(keeper))
+            .for_each(|keeper| _ = self.meet(keeper));
+        slots
+    }
+
+    /// Counts a slot that [`hold_covered`](crate::runtime::Runtime::hold_covered) has made.
+    pub(super) fn count_covered(&mut self, slot: &Arc<Slot>) {
+        let _ = self.meet(&slot.keeper);
+        self.ledger.handle_covered_hold(slot.object, slot.keeper.id);
+        if self.slots.get(&slot.object).is_none_or(|known| known.strong_count() == 0) {
+            self.slots.insert(slot.object, Arc::downgrade(slot));
+        }
     }
 
     /// A hold on an object that this process keeps.
@@ -103,16 +147,20 @@ impl System {
             self.promises.remove(&object);
         }
         self.ledger.handle_drop(object);
+        self.drop_timers(object);
     }
 
     pub(super) fn handle_ledger_action(&mut self, action: Action) {
         match action {
-            Action::Send(to, note) => {
-                if let Some(peer) = self.peers.live.get(&to) {
-                    self.mesh.send(peer, &Message::Ledger(note), Urgency::Lazy);
-                }
-            }
+            Action::Send(to, note) => match self.peers.live.get(&to) {
+                Some(peer) if is_guardian(peer) => self.tell_guardian(&peer.clone(), note),
+                Some(peer) => self.mesh.send(peer, &Message::Ledger(note), Urgency::Lazy),
+                None => {}
+            },
             Action::Free(object) => {
+                self.runtime.traps.pass(Point::Free);
+                self.cancel_if_unneeded(object);
+                self.drop_timers(object);
                 self.store.remove(object);
                 self.origins.remove(&object);
                 if let Some(Token::Group) = self.tokens.remove(&object) {

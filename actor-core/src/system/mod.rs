@@ -7,11 +7,19 @@
 mod actors;
 mod calls;
 mod command;
+mod dispatch;
+mod endings;
+mod errands;
+mod following;
 mod groups;
+mod hearing;
 mod holds;
+mod incarnation;
 mod peers;
 mod report;
+mod salvage;
 mod serve;
+mod silence;
 mod start;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -19,7 +27,7 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-pub(crate) use command::{Answer, Command};
+pub(crate) use command::{Answer, Ask, Command};
 pub(crate) use groups::LinkPost;
 use rustc_hash::FxHashMap;
 pub(crate) use start::{Startup, start};
@@ -31,12 +39,12 @@ use stayput_transports::link::{Mesh, MeshEvent, Peer, Urgency};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
+use crate::errand::ERRANDS_LIMIT;
 use crate::protocol::{Message, RequestId};
 use crate::query::Queried;
 use crate::runtime::Runtime;
 use crate::slot::{Promise, Slot};
 use crate::spin::Spinner;
-use crate::task::TASKS_LIMIT;
 use crate::{Error, Result};
 
 /// How long a crashed actor's process stays to deliver its last replies.
@@ -60,7 +68,14 @@ struct System {
     slots: FxHashMap<ObjectId, Weak<Slot>>,
     /// Outcomes that other processes owe to this one.
     promises: FxHashMap<ObjectId, Promise>,
-    asked: FxHashMap<RequestId, (Arc<Peer>, oneshot::Sender<Result<Answer>>)>,
+    asked: Requests,
+    /// Those that outlast a peer's silence.
+    mourning: Requests,
+    silences: silence::Silences,
+    searches: salvage::Searches,
+    endings: endings::Endings,
+    following: following::Following,
+    incarnate: Option<incarnation::Incarnate>,
     /// Who wants to hear that an object is finished: a subscriber, or a fetch.
     waiters: BTreeSet<(ObjectId, ProcessId, Option<RequestId>)>,
     fetches: FxHashMap<(ProcessId, RequestId), serve::Served>,
@@ -79,6 +94,8 @@ struct System {
     retiring: Option<(DeathCause, Instant)>,
     shut_down: bool,
 }
+
+type Requests = FxHashMap<RequestId, (Arc<Peer>, oneshot::Sender<Result<Answer>>)>;
 
 enum Token {
     Group,
@@ -140,6 +157,7 @@ impl System {
                 // Nor may a flood of commands starve the link, whose tasks share this thread.
                 tokio::task::consume_budget().await;
             }
+            self.keep_ticking();
             if busy {
                 spinner.note_work();
             }
@@ -147,6 +165,7 @@ impl System {
         if runtime.local.is_none() {
             // Other jobs' actors may have views of this memory, and this process may run on.
             std::mem::forget((std::mem::take(&mut self.store), std::mem::take(&mut self.fetches)));
+            std::mem::forget(std::mem::take(&mut self.peers.quarantine));
         }
         runtime.close();
         runtime.courier.shut_down();
@@ -178,132 +197,17 @@ impl System {
                     self.settle();
                 }
             }
-            MeshEvent::Refused(peer, reason) => {
-                self.handle_death(peer.id, DeathCause::Crashed(reason))
-            }
         }
     }
 
-    fn handle_message(&mut self, from: &Arc<Peer>, message: Message) {
-        match message {
-            Message::Construct { sequence, options, arguments, refs } => {
-                let (token, arguments) = self.take_arguments(from, sequence, arguments, refs);
-                self.take_construct(from, token, *options, arguments);
-            }
-            Message::Call { sequence, header, will_ask, arguments, refs } => {
-                let (object, arguments) = self.take_arguments(from, sequence, arguments, refs);
-                self.take_call(from, object, header, will_ask, arguments);
-            }
-            Message::Split { tuple, sequence, parts } => {
-                self.take_split(tuple, ObjectId::new(from.id, sequence), parts)
-            }
-            Message::Subscribe(object) => self.await_object(object, from.id, None),
-            Message::Finished { object, outcome, refs } => {
-                self.take_outcome(from, object, outcome, refs)
-            }
-            Message::Ledger(note) => self.ledger.handle_note(from.id, note),
-            Message::Request(id, request) => self.serve(from, id, request),
-            Message::Response(id, response, refs) => {
-                let slots = self.adopt(from, refs);
-                self.answer(id, response.map(|response| Answer::Response(response, slots)));
-            }
-            Message::Close { fetch, landed } => self.close_fetch(from.id, fetch, landed),
-            Message::Note { note, pushed, refs } => self.take_note(from, *note, pushed, refs),
-        }
-    }
-
-    fn handle_command(&mut self, command: Command) {
-        match command {
-            Command::Construct { object, options, arguments, promise } => {
-                let sequence = object.sequence();
-                let message =
-                    |arguments, refs| Message::Construct { sequence, options, arguments, refs };
-                self.send_call(object, arguments, promise, message);
-            }
-            Command::Call { object, header, arguments, promise } => {
-                let (sequence, will_ask) = (object.sequence(), promise.will_ask());
-                let message =
-                    |arguments, refs| Message::Call { sequence, header, will_ask, arguments, refs };
-                self.send_call(object, arguments, promise, message);
-            }
-            Command::Task { object, progress } => {
-                self.ledger.handle_first_hold(object, self.runtime.me.id);
-                self.ledger.handle_birth(object, self.runtime.me.id);
-                self.origins.insert(object, report::Origin::Task(progress));
-            }
-            Command::Publish { object, value } => self.publish(object, value),
-            Command::Published { object, value } => self.complete(object, value),
-            Command::Split { keeper, tuple, first, parts } => {
-                (0..parts)
-                    .for_each(|part| self.ledger.handle_first_hold(first.after(part), keeper.id));
-                self.send(
-                    &keeper,
-                    Message::Split { tuple, sequence: first.sequence(), parts },
-                    Urgency::Now,
-                );
-            }
-            Command::Subscribe { object, promise } => self.subscribe(object, promise),
-            Command::Dropped { object, .. } => self.drop_slot(object),
-            Command::Ask { to, id, request, reply } => match self.meet(&to) {
-                Err(cause) => drop(reply.send(Err(peers::died(&to, cause, true)))),
-                Ok(()) => {
-                    if let Some(request) = request {
-                        self.send(&to, Message::Request(id, request), Urgency::Now);
-                    }
-                    self.asked.insert(id, (to, reply));
-                }
-            },
-            Command::Withdraw { id, leases_from, landed } => {
-                self.asked.remove(&id);
-                if let Some(producer) = leases_from {
-                    self.send(&producer, Message::Close { fetch: id, landed }, Urgency::Lazy);
-                }
-            }
-            Command::Respond { to, id, result } => {
-                self.respond(&to, id, Ok(crate::protocol::Response::Transport(result)), Vec::new());
-            }
-            Command::Derived { to, id, result } => self.respond_with_ref(&to, id, result),
-            Command::Note { to, note, parcel } => self.send_note(&to, note, parcel),
-            Command::Watch(members) => self.watch_members(&members),
-            Command::Formed { to, id, formed, token } => self.report_formed(&to, id, formed, token),
-            Command::Holders { subject, answer } => answer(self.holders(subject)),
-            Command::Spawn { id, spec, reply } => {
-                self.peers.starting.insert(id, reply);
-                self.head.send(ToHead::Spawn(id, spec));
-            }
-            Command::Head(message) => self.head.send(message),
-            Command::Query { id, query, reply } => {
-                self.queries.insert(id, reply);
-                self.head.send(ToHead::Ask(id, query));
-            }
-            Command::EndQuery(id) => {
-                self.queries.remove(&id);
-                self.head.send(ToHead::End(id));
-            }
-            Command::Tie { token, query } => {
-                drop(self.tokens.insert(token, Token::Query { _open: query }))
-            }
-            Command::Blocked(is_blocked) => {
-                self.waits = if is_blocked { self.waits + 1 } else { self.waits - 1 };
-                if self.waits == usize::from(is_blocked) {
-                    self.head.send(ToHead::Blocked(is_blocked));
-                }
-            }
-            Command::Ready { spawner, main } => self.open_for_actors(spawner, main),
-            Command::Finish { actor, object, caller, value } => {
-                self.finish_call(actor, object, &caller, value)
-            }
-            Command::EndPacked(actor, cause) => self.end_packed(actor, cause),
-            Command::Stopped => self.note_stopped(),
-            Command::Retire(cause) => self.retire(cause),
-            Command::Shutdown => self.shut_down = true,
-        }
-    }
-
-    /// Whether nothing is lost if the process ends. A group can do without its token's keeper.
+    /// Whether nothing is lost if the process ends. A group can do without its token's keeper, and
+    /// the actors are over.
     fn is_unneeded(&self) -> bool {
-        let is_dispensable = |object| matches!(self.tokens.get(&object), Some(Token::Group));
-        self.runtime.task_turns.available_permits() == TASKS_LIMIT
+        let is_dispensable = |object| {
+            matches!(self.tokens.get(&object), Some(Token::Group))
+                || self.actors.all.contains_key(&object)
+        };
+        self.runtime.errand_turns.available_permits() == ERRANDS_LIMIT
             && self.ledger.is_unneeded(is_dispensable)
     }
 
@@ -325,8 +229,27 @@ impl System {
         }
     }
 
+    /// Fails if `peer` is dead or has been given up.
+    fn reach(&mut self, peer: &Arc<Peer>, may_have_run: bool) -> Result<()> {
+        self.meet(peer).map_err(|death| peers::died(peer, death, may_have_run))?;
+        self.check_heard(peer)
+    }
+
+    fn ask(&mut self, Ask { to, id, request, refs, is_patient, reply }: Ask) {
+        match self.reach(&to, true) {
+            Err(Error::Unreachable { .. }) if is_patient => {}
+            Err(error) => return drop(reply.send(Err(error))),
+            Ok(()) => {}
+        }
+        if let Some(request) = request {
+            let refs = self.lend(&to, refs.into_iter().map(holds::Outgoing::Lent).collect());
+            self.send(&to, Message::Request(id, request, refs), Urgency::Now);
+        }
+        (if is_patient { &mut self.mourning } else { &mut self.asked }).insert(id, (to, reply));
+    }
+
     fn answer(&mut self, id: RequestId, answer: Result<Answer>) {
-        if let Some((_, reply)) = self.asked.remove(&id) {
+        if let Some((_, reply)) = self.asked.remove(&id).or_else(|| self.mourning.remove(&id)) {
             let _ = reply.send(answer);
         }
     }

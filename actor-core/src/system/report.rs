@@ -13,8 +13,8 @@ use stayput_transports::link::Peer;
 
 use super::System;
 use crate::StoreStats;
+use crate::errand::Errand;
 use crate::inspection::{ActorInfo, Inspection, ObjectInfo, ObjectState, Records, Waiting, Wanted};
-use crate::task::Progress;
 
 /// How many holders an out-of-memory error names.
 const HOLDERS_NAMED: usize = 8;
@@ -29,7 +29,9 @@ pub(super) enum Origin {
         method: &'static str,
         caller: Arc<Peer>,
     },
-    Task(Arc<Progress>),
+    Errand(Arc<Errand>),
+    /// A copy of this object, whose keeper is dead.
+    Copy(ObjectId),
     /// A part of this tuple, which that made.
     Part(ObjectId, Box<str>),
     Parcel,
@@ -46,7 +48,8 @@ impl System {
             Some(Origin::Call { actor, method, caller, .. }) => {
                 format!("{actor}.{method}, called by {}", caller.name)
             }
-            Some(Origin::Task(task)) => format!("task {}, called by {me}", task.name),
+            Some(Origin::Errand(errand)) => format!("{}, called by {me}", errand.name),
+            Some(Origin::Copy(object)) => format!("{me}'s copy of {object}"),
             Some(Origin::Part(_, tuple)) => format!("a part of {tuple}"),
             Some(Origin::Parcel) => format!("a group's operation in {me}"),
             None if self.is_view(object) => format!("a fetch from {me}"),
@@ -67,7 +70,7 @@ impl System {
         let because =
             |reason: &str, objects| Waiting { reason: reason.to_owned(), objects, query: None };
         let actor = match self.origins.get(&object) {
-            Some(Origin::Task(task)) => return task.waiting.lock().clone(),
+            Some(Origin::Errand(errand)) => return errand.waiting.lock().clone(),
             Some(Origin::Part(tuple, _)) => return because("it waits for its tuple", vec![*tuple]),
             Some(Origin::Call { token, .. }) => self.actors.all.get(token),
             _ => self.actors.all.get(&object),
@@ -171,8 +174,10 @@ impl System {
             name: self.runtime.me.name.clone(),
             node: self.runtime.context.node.clone(),
             pid: std::process::id(),
+            incarnation: self.runtime.incarnation.get().map_or(0, |incarnation| incarnation.number),
             objects,
-            views,
+            views: views + self.peers.quarantine.values().map(Vec::len).sum::<usize>(),
+            faults_pending: self.runtime.traps.count(),
             pinned_bytes: self.store.pinned_bytes(),
             holders: holders
                 .into_iter()

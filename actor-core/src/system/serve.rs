@@ -7,6 +7,7 @@
 //! 3. Every described transfer is released once, after its send has stopped.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use stayput_gpu_objects::{Device, Envelope, Manifest, ObjectId, ProcessId, Region, Stored};
 use stayput_scheduler::DeathCause;
@@ -17,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::holds::Outgoing;
 use super::{Answer, Command, System};
 use crate::Result;
+use crate::chaos::Point;
 use crate::error::bounded;
 use crate::protocol::{Message, Offer, Request, RequestId, Response, Route};
 use crate::slot::Slot;
@@ -43,8 +45,21 @@ impl Drop for Described {
     }
 }
 
+impl Served {
+    /// Whether the consumer reads the memory through a mapping of its own.
+    pub fn is_mapped(&self) -> bool {
+        self.transfers.iter().any(|(_, described, _)| described.path.can_map())
+    }
+}
+
 impl System {
-    pub(super) fn serve(&mut self, from: &Arc<Peer>, id: RequestId, request: Request) {
+    pub(super) fn serve(
+        &mut self,
+        from: &Arc<Peer>,
+        id: RequestId,
+        request: Request,
+        mut refs: Vec<Arc<Slot>>,
+    ) {
         match request {
             Request::Fetch { object, routes } => {
                 let served = Served { object, routes, regions: Vec::new(), transfers: Vec::new() };
@@ -108,7 +123,37 @@ impl System {
                 self.end_packed(actor, DeathCause::Killed);
                 self.respond(from, id, Ok(Response::Pong), Vec::new());
             }
+            Request::Stop(actor) => self.stop_on_request(from, id, actor),
             Request::Outlive(actor) => self.report_end(from, id, actor),
+            Request::Group => {
+                let group = self.runtime.courier.groups().default_group();
+                let response =
+                    group.map_or(Response::Ended, |group| Response::Formed(group.0, group.1));
+                self.respond(from, id, Ok(response), Vec::new());
+            }
+            Request::Pin { object, guardian } => {
+                let _ = self.meet(&guardian);
+                self.ledger.handle_pin(object, guardian.id);
+                self.respond(from, id, Ok(Response::Pong), Vec::new());
+            }
+            Request::Replicate => {
+                let (object, runtime, to) = (refs.remove(0), self.runtime.clone(), from.clone());
+                tokio::spawn(async move {
+                    let value = crate::fetch::value(&object, None).await;
+                    let result = value.map(|value| Slot::publish_shared(&runtime, Ok(value)));
+                    runtime.submit(Command::Derived { to, id, result });
+                });
+            }
+            Request::Copy(object) => self.give_copy(from, id, object),
+            Request::Rebuild { object, lost } => self.rebuild(from, id, object, lost),
+            Request::Trap(point, effect) => {
+                self.runtime.traps.set(point, effect);
+                self.respond(from, id, Ok(Response::Pong), Vec::new());
+            }
+            Request::Impair { from: sender, impairment, duration } => {
+                self.mesh.impair(sender, impairment, duration);
+                self.respond(from, id, Ok(Response::Pong), Vec::new());
+            }
             Request::Inspect(wanted) => {
                 let inspection = Box::new(self.inspect(&wanted));
                 self.respond(from, id, Ok(Response::Inspection(inspection)), Vec::new());
@@ -177,6 +222,7 @@ impl System {
             Ok(envelope) => envelope,
             Err(error) => return self.respond(to, fetch, Err(error), Vec::new()),
         };
+        self.runtime.traps.pass(Point::Lease);
         let (manifest, regions) = Manifest::of(&envelope);
         let served = self.fetches.get_mut(&(to.id, fetch)).expect("a closed fetch does not wait");
         served.regions = regions;
@@ -195,12 +241,9 @@ impl System {
             wanted.then(|| self.offer(to.id, fetch, route, &mut outgoing))
         };
         let offers = routes.into_iter().map(offer).collect();
-        self.respond(
-            to,
-            fetch,
-            Ok(Response::Fetched { manifest, refs, offers, for_many }),
-            outgoing,
-        );
+        let published_on = envelope.published_on.clone();
+        let response = Response::Fetched { manifest, refs, offers, for_many, published_on };
+        self.respond(to, fetch, Ok(response), outgoing);
     }
 
     /// Describes one kind of a leased object's tensors, and adds a hold for each if they are mapped.
@@ -225,6 +268,9 @@ impl System {
             });
         let forwarded = matches!(described, Ok((_, true)));
         let description = described.map(|(description, _)| description).map_err(bounded);
+        if self.runtime.traps.is_armed() {
+            self.later(Duration::ZERO, Command::Pass(Point::Serve));
+        }
         Offer { description, refs: outgoing.len() - before, forwarded }
     }
 
@@ -240,6 +286,7 @@ impl System {
         let sources = Manifest::sources(&served.regions, &route.kind);
         // Made first, so that a description that fails halfway, or is too long, is released too.
         let described = Arc::new(Described { path, id: route.transfer, sources });
+        self.runtime.traps.check(Point::Describe)?;
         let description = described.path.describe(route.transfer, &described.sources)?;
         served.transfers.push((route.kind, described.clone(), None));
         Ok((described, description))
@@ -287,6 +334,7 @@ impl System {
 
     pub(super) fn close_fetch(&mut self, consumer: ProcessId, fetch: RequestId, landed: bool) {
         let Some(served) = self.fetches.remove(&(consumer, fetch)) else { return };
+        self.runtime.traps.pass(Point::Close);
         self.waiters.remove(&(served.object, consumer, Some(fetch)));
         for (kind, described, _) in served.transfers.iter().filter(|_| landed) {
             if kind == Device::CPU.kind() && described.path.can_map() {

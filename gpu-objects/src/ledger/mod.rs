@@ -112,6 +112,11 @@ impl Ledger {
         self.kept.contains_key(&object)
     }
 
+    /// Whether `object` is held here ahead of the call that makes it.
+    pub fn awaits_birth(&self, object: ObjectId) -> bool {
+        self.kept.get(&object).is_some_and(|kept| !kept.born)
+    }
+
     /// The holders of an object that this process keeps.
     pub fn holders(&self, object: ObjectId) -> &[ProcessId] {
         self.kept.get(&object).map_or(&[], |kept| &kept.holders)
@@ -197,10 +202,23 @@ impl Ledger {
         }
     }
 
+    /// This process takes a hold on an object that it keeps, or that something other than a loan
+    /// covers until the keeper has recorded it.
+    pub fn handle_covered_hold(&mut self, object: ObjectId, keeper: ProcessId) {
+        // No loan has this number, so repaying it changes nothing.
+        self.handle_receive(self.me, Loan(0), [(object, keeper)]);
+    }
+
     /// This process takes one more hold on an object that it keeps.
     pub fn handle_own_hold(&mut self, object: ObjectId) {
-        // No loan has this number, so repaying it changes nothing.
-        self.handle_receive(self.me, Loan(0), [(object, self.me)]);
+        self.handle_covered_hold(object, self.me);
+    }
+
+    /// `holder` holds an object of this process's until it is dead. Another's hold covers this.
+    pub fn handle_pin(&mut self, object: ObjectId, holder: ProcessId) {
+        if !self.dead.contains(&holder) {
+            self.acquire(holder, object);
+        }
     }
 
     /// One local hold has ended.

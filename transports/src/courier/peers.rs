@@ -187,6 +187,14 @@ impl Courier {
         earlier.is_none_or(|(at, _)| at.elapsed() >= SUSPICION)
     }
 
+    /// Forgets what failed with a peer that could not be reached meanwhile.
+    pub fn forgive(&self, process: ProcessId) {
+        if let Some(known) = self.peers.lock().get_mut(&process) {
+            known.failures.clear();
+            known.probes.retain(|_, probe| !probe.get().is_some_and(|(_, result)| result.is_err()));
+        }
+    }
+
     /// The latest choices for one producer, which is called `name`.
     pub fn choices(&self, producer: ProcessId, name: &str) -> Vec<PathChoice> {
         let choice = |(kind, (index, reason)): (&String, &(usize, String))| PathChoice {

@@ -27,8 +27,10 @@ use super::library::Library;
 use super::note::{Body, Key, Note, Parcel, Word};
 use super::{Engine, GroupError, Roster};
 
-/// How long an operation waits before it looks for a circle, or for a member that has stopped.
+/// How long an operation waits before it looks for a circle, or for a member that has stopped or is
+/// silent.
 const PATIENCE: Duration = Duration::from_secs(1);
+const PROBED: usize = 8;
 
 pub(crate) struct Membership {
     pub(super) engine: Arc<Engine>,
@@ -154,6 +156,7 @@ impl Membership {
             if is_late {
                 return Err(self.timed_out(wait, missing));
             }
+            self.probe(&missing);
             if let Some((said, flag)) = in_order.take_if(|(_, flag)| flag.load(Ordering::Relaxed)) {
                 let blocked = Blocked {
                     label: wait.label.to_string(),
@@ -187,6 +190,15 @@ impl Membership {
             if is_late {
                 return Err(self.timed_out(wait, Vec::new()));
             }
+            self.probe(ranks);
+        }
+    }
+
+    /// Asks whether the next few of `ranks` can be reached. The others do as much for the rest.
+    fn probe(&self, ranks: &[usize]) {
+        let (before, after) = ranks.split_at(ranks.partition_point(|&rank| rank <= self.rank));
+        for &rank in after.iter().chain(before).filter(|&&rank| rank != self.rank).take(PROBED) {
+            self.engine.post.probe(&self.roster.members[rank], self.roster.id);
         }
     }
 
@@ -223,7 +235,7 @@ impl Membership {
                 self.chase(chases);
             }
             Body::Left => {
-                let error = self.died(note.from, "it stopped when its last handle was dropped");
+                let error = self.died(note.from, "it has stopped");
                 self.stopped.lock().entry(note.from).or_insert(Stopped { error, is_gone: false });
             }
             Body::Ended(cause) => drop(self.end(cause)),

@@ -182,6 +182,15 @@ impl Groups {
         }
     }
 
+    /// A member that an operation waits for cannot be reached.
+    pub fn handle_silence(&self, group: ObjectId, process: ProcessId, cause: String) {
+        if let Ok(group) = self.engine().find(group)
+            && let Some(rank) = group.roster.rank_of(process)
+        {
+            group.fail(GroupError::Failed { rank, cause });
+        }
+    }
+
     /// This process's actors have stopped. Operations that still need it fail.
     pub fn leave_all(&self) {
         self.engine().live().iter().for_each(Membership::leave);

@@ -100,6 +100,10 @@ pub trait Post: Send + Sync {
 
     /// Has these processes' deaths reported.
     fn watch(&self, peers: &[Arc<Peer>]);
+
+    /// Has [`Groups::handle_silence`](super::Groups::handle_silence) called if `peer` cannot be
+    /// reached.
+    fn probe(&self, peer: &Arc<Peer>, group: ObjectId);
 }
 
 /// A tensor that a member has sent. Its bytes are still with the sender.

@@ -5,7 +5,7 @@
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -23,8 +23,6 @@ use crate::door::Door;
 use crate::password::LocalContact;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a process on another host may take to answer for the first time.
-const MEETING_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a handshake keeps others waiting. Its peer may be frozen.
 const TURN: Duration = Duration::from_millis(100);
 const REDIAL_DELAY: Duration = Duration::from_millis(20);
@@ -139,18 +137,13 @@ pub(super) async fn dial<M: Serialize + DeserializeOwned + 'static>(
         io::Result::Ok(pipe)
     };
     let keep_dialling = async {
-        let (start, address) = (Instant::now(), channel.peer.address);
         while !channel.has_pipe() && !channel.session.borrow().is_flushed() {
-            if let Ok(Ok(pipe)) = timeout(HANDSHAKE_TIMEOUT, connect()).await {
+            let connected = tokio::select! {
+                connected = timeout(HANDSHAKE_TIMEOUT, connect()) => connected,
+                () = channel.reset.notified() => continue,
+            };
+            if let Ok(Ok(pipe)) = connected {
                 carry(&mesh, &channel, pipe, Role { dialled: true, is_shortcut: false }).await;
-            }
-            let is_here = address.ip().is_loopback() && mesh.me.address.ip().is_loopback();
-            if !is_here && !channel.has_met.get() && start.elapsed() >= MEETING_TIMEOUT {
-                let reason = format!(
-                    "it does not answer at UDP {address}; open its node's `ports` to UDP, or correct \
-                     that node's `advertise`"
-                );
-                return drop(mesh.events.send(MeshEvent::Refused(channel.peer.clone(), reason)));
             }
             sleep(REDIAL_DELAY).await;
         }
@@ -185,6 +178,7 @@ async fn carry<M: Serialize + DeserializeOwned + 'static>(
         biased;
         result = write_frames(channel, &writer, pipe.writer) => result,
         result = read => result,
+        () = channel.reset.notified(), if !is_shortcut => Ok(()),
     };
     channel.remove_writer(&writer);
     mesh.transmit(channel);
@@ -225,11 +219,16 @@ async fn read_payload(
 async fn read_frames<M: Serialize + DeserializeOwned + 'static>(
     mesh: &Shared<M>,
     channel: &Rc<Channel>,
-    mut pipe: impl AsyncRead + Unpin,
+    mut pipe: BufReader<impl AsyncRead + Unpin>,
 ) -> io::Result<()> {
     loop {
-        let mut header = [0; HEADER_BYTES];
+        let (mut header, starts_burst) = ([0; HEADER_BYTES], pipe.buffer().is_empty());
         pipe.read_exact(&mut header).await?;
+        let impaired = mesh.impairments.borrow().get(&channel.peer.id).copied();
+        if let Some((impairment, until)) = impaired {
+            impairment.pass(until, starts_burst).await?;
+        }
+        channel.heard.set(channel.heard.get() + 1);
         let header = Header::parse(header)?;
         let payload = read_payload(&mut pipe, header.len_bytes).await?;
 

@@ -17,7 +17,7 @@ use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 
 use super::session::Session;
-use super::{Link, Peer, Traffic, connection};
+use super::{Impairment, Link, Peer, Traffic, connection};
 use crate::password::LocalContact;
 
 /// How long a lazy message, or an acknowledgement, waits for a ride.
@@ -40,8 +40,6 @@ pub enum Urgency {
 pub enum MeshEvent<M> {
     /// The next messages from a peer.
     Messages(Arc<Peer>, Vec<M>),
-    /// A peer can never be talked to, for the given reason.
-    Refused(Arc<Peer>, String),
 }
 
 /// One process's sessions with its peers, carrying messages of type `M`.
@@ -58,6 +56,8 @@ pub(super) struct Shared<M> {
     pub acked: Notify,
     /// One for each handshake that this end may begin.
     pub handshakes: Semaphore,
+    /// By sender, each with its end.
+    pub impairments: RefCell<FxHashMap<ProcessId, (Impairment, tokio::time::Instant)>>,
     channels: RefCell<FxHashMap<ProcessId, Rc<Channel>>>,
     lazy: RefCell<Vec<Rc<Channel>>>,
     lazy_added: Notify,
@@ -69,8 +69,10 @@ pub(super) struct Channel {
     pub session: RefCell<Session>,
     pub forgotten: CancellationToken,
     pub dialling: Cell<bool>,
-    /// Whether a pipe has ever been open.
-    pub has_met: Cell<bool>,
+    /// How many frames have come from the peer, acknowledgements too.
+    pub heard: Cell<u64>,
+    /// Ends every pipe and handshake.
+    pub reset: Notify,
     /// The writers of the open pipes. Only the last one writes.
     writers: RefCell<Vec<Rc<Writer>>>,
     /// Since when something has waited for a ride.
@@ -96,7 +98,6 @@ impl Channel {
     }
 
     pub fn add_writer(&self, writer: Rc<Writer>) {
-        self.has_met.set(true);
         let mut writers = self.writers.borrow_mut();
         let at = writers.partition_point(|other| other.rank <= writer.rank);
         writers.insert(at, writer);
@@ -120,7 +121,8 @@ impl<M: Serialize + DeserializeOwned + 'static> Shared<M> {
             session: RefCell::default(),
             forgotten: CancellationToken::new(),
             dialling: Cell::new(false),
-            has_met: Cell::new(false),
+            heard: Cell::new(0),
+            reset: Notify::new(),
             writers: RefCell::default(),
             lazy_since: Cell::new(None),
             is_listed: Cell::new(false),
@@ -180,6 +182,7 @@ impl<M: Serialize + DeserializeOwned + 'static> Mesh<M> {
             shortcut_traffic: Rc::default(),
             acked: Notify::new(),
             handshakes: Semaphore::new(HANDSHAKES_AT_ONCE),
+            impairments: RefCell::default(),
             channels: RefCell::default(),
             lazy: RefCell::default(),
             lazy_added: Notify::new(),
@@ -209,8 +212,28 @@ impl<M: Serialize + DeserializeOwned + 'static> Mesh<M> {
         }
     }
 
+    /// A count that rises whenever anything comes from a peer.
+    pub fn heard(&self, process: ProcessId) -> u64 {
+        self.0.channels.borrow().get(&process).map_or(0, |channel| channel.heard.get())
+    }
+
+    /// Replaces the pipes to a silent peer. QUIC doubles its wait after each lost packet, so on its
+    /// own it may take as long again as an outage has lasted to notice the end of it.
+    pub fn redial(&self, process: ProcessId) {
+        if let Some(channel) = self.0.channels.borrow().get(&process) {
+            channel.reset.notify_waiters();
+        }
+    }
+
+    /// Impairs what comes from a peer, in place of any earlier impairment.
+    pub fn impair(&self, from: ProcessId, impairment: Impairment, duration: Duration) {
+        let until = tokio::time::Instant::now() + duration;
+        self.0.impairments.borrow_mut().insert(from, (impairment, until));
+    }
+
     /// Closes the pipes to a dead peer and drops what was queued for it.
     pub fn forget(&self, process: ProcessId) {
+        self.0.impairments.borrow_mut().remove(&process);
         if let Some(channel) = self.0.channels.borrow_mut().remove(&process) {
             channel.forgotten.cancel();
             self.0.acked.notify_waiters();

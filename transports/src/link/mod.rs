@@ -4,6 +4,7 @@
 //! can break and be replaced with nothing lost or repeated. A [`Mesh`] drives one session per peer.
 
 mod connection;
+mod impairment;
 mod mesh;
 mod quic;
 mod secret;
@@ -17,6 +18,7 @@ use std::net::SocketAddr;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
+pub use impairment::Impairment;
 pub use mesh::{Mesh, MeshEvent, Urgency};
 pub use quic::QuicLink;
 pub use secret::{SERVER_NAME, Secret};

@@ -86,10 +86,8 @@ impl End {
     async fn receive(&mut self, count: usize) -> Vec<String> {
         let mut received = Vec::new();
         while received.len() < count {
-            match self.events.recv().await.unwrap() {
-                MeshEvent::Messages(_, messages) => received.extend(messages),
-                refused => panic!("{refused:?}"),
-            }
+            let MeshEvent::Messages(_, messages) = self.events.recv().await.unwrap();
+            received.extend(messages);
         }
         received
     }

@@ -15,7 +15,7 @@ const LANES: [LaneSpec; 3] = [
 const BUDGET_BYTES: u64 = 10;
 
 fn method(kind: usize) -> MethodSpec {
-    MethodSpec { name: "", lane: kind % 3, exclusive: kind == 3, transport: None }
+    MethodSpec { name: "", lane: kind % 3, exclusive: kind == 3, ..MethodSpec::CONSTRUCTOR }
 }
 
 fn call(caller: u64, sequence: u64) -> ObjectId {

@@ -1,0 +1,52 @@
+//! Killing an actor, stopping it, and waiting for its end.
+
+use std::sync::Arc;
+
+use stayput_scheduler::ToHead;
+
+use crate::protocol::Request;
+use crate::slot::Slot;
+use crate::system::Command;
+use crate::{ActorHandle, Error};
+
+/// Ends an actor's process at once, with no restart, and returns when it is gone.
+///
+/// Its unfinished calls and its objects fail with [`Error::Died`]. Tensors that were already
+/// fetched from it stay valid.
+///
+/// An actor that was packed [beside](crate::Spawn::beside) another leaves the process running. Its
+/// waiting and later calls fail; those that run go on to their end, and its objects stay.
+pub async fn kill(actor: &impl ActorHandle) {
+    let Slot { runtime, keeper, object, .. } = &*actor.__raw().slot;
+    if actor.__raw().is_packed {
+        return drop(runtime.ask(keeper, Request::Kill(*object)).answer().await);
+    }
+    runtime.submit(Command::Head(ToHead::Kill(keeper.id)));
+    runtime.death_of(keeper).await;
+}
+
+/// Ends an actor in good order, whoever has a handle, and returns when it has been dropped.
+///
+/// The calls that it has got by then run, this process's earlier ones among them, and then its
+/// `on_stop` hook. Later calls fail. Its objects stay readable until they are released.
+pub async fn stop(actor: &impl ActorHandle) {
+    let slot @ Slot { runtime, keeper, object, follower, .. } = &*actor.__raw().slot;
+    if follower.is_none() {
+        return drop(runtime.ask(keeper, Request::Stop(*object)).answer().await);
+    }
+    if let Ok(process) = slot.process().await {
+        let _ = runtime.ask(&process, Request::Ping).answer().await;
+    }
+    runtime.submit(Command::Head(ToHead::Stop(keeper.id)));
+    runtime.death_of(keeper).await;
+}
+
+/// Ends with the [`Error::Died`] that says how an actor ended, once it will not be restarted.
+///
+/// The future does not keep the actor alive. Cancel safe.
+pub fn watch<H: ActorHandle>(actor: &H) -> impl Future<Output = Error> + Send + use<H> {
+    let slot: &Arc<Slot> = &actor.__raw().slot;
+    let request = slot.follower.is_none().then_some(Request::Outlive(slot.object));
+    let mut asked = slot.runtime.mourn(&slot.keeper, request);
+    async move { asked.answer().await.err().expect("the only answer is an end") }
+}

@@ -1,0 +1,46 @@
+//! A value with its tensors' bytes inside it, as the head keeps one.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::{Envelope, Hold, Landing, Manifest};
+
+use crate::{Error, Result};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Flat {
+    manifest: Manifest,
+    /// The regions of each kind of device, in the manifest's order.
+    regions: Vec<Vec<Bytes>>,
+}
+
+impl Flat {
+    /// It blocks until the work queued on device tensors has ended.
+    pub fn of(envelope: &Envelope) -> Result<Self> {
+        envelope.fences().wait()?;
+        let (manifest, regions) = Manifest::of(envelope);
+        let read = |kind| {
+            let copies = Manifest::sources(&regions, kind).into_iter().map(|region| {
+                let mut bytes = vec![0; region.len_bytes()];
+                region.read(0, &mut bytes).map(|()| bytes.into())
+            });
+            copies.collect()
+        };
+        let regions = manifest.kinds().map(read).collect::<Result<_, _>>()?;
+        Ok(Self { manifest, regions })
+    }
+
+    pub fn into_envelope(self, holds: Vec<Hold>) -> Result<Envelope> {
+        let kinds: Vec<_> = self.manifest.kinds().map(str::to_owned).collect();
+        let mut landing = Landing::new(self.manifest)?;
+        for (index, kind) in kinds.iter().enumerate() {
+            let regions = self.regions.get(index).map_or(&[][..], Vec::as_slice);
+            if !regions.iter().map(Bytes::len).eq(landing.lens_bytes(kind)) {
+                return Err(Error::usage("a kept value disagrees with its description"));
+            }
+            for (target, bytes) in landing.targets(kind)?.iter_mut().zip(regions) {
+                target.write(0, bytes)?;
+            }
+        }
+        Ok(landing.finish(holds)?)
+    }
+}
