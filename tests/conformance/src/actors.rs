@@ -57,6 +57,15 @@ impl End {
         judge(object.await, &samples)
     }
 
+    pub(crate) async fn pass_on(
+        &self,
+        object: Object,
+        to: EndHandle,
+        samples: Vec<Sample>,
+    ) -> Verdict {
+        to.read(object, samples).await.unwrap_or_else(Verdict::Failed)
+    }
+
     #[stayput(lane = reads)]
     pub(crate) async fn read_into(&self, object: Object, samples: Vec<Sample>) -> Result<Verdict> {
         let buffers = on_device(&samples.iter().map(Sample::other).collect::<Vec<_>>())?;

@@ -81,6 +81,8 @@ macro_rules! transport_suite {
             a_producer_that_dies_before_a_read_gives_an_error
             a_producer_that_dies_during_a_read_gives_the_bytes_or_an_error
             a_consumer_that_dies_during_a_read_leaves_nothing_pinned
+            a_crash_at_any_step_gives_the_bytes_or_an_error_and_leaks_nothing
+            a_failure_at_any_step_of_a_transfer_is_an_error_and_the_next_one_works
         }
     };
 }

@@ -5,10 +5,12 @@
 mod bytes;
 mod deaths;
 mod overlap;
+mod points;
 
 pub use bytes::*;
 pub use deaths::*;
 pub use overlap::*;
+pub use points::*;
 
 /// More than a socket buffers, so that a sender must wait for its receiver.
 const LARGE_BYTES: usize = 24 << 20;

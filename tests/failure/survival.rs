@@ -1,0 +1,158 @@
+//! Objects that outlive their producer: copies, replicas and rebuilds.
+
+use std::path::PathBuf;
+
+use rustix::process::Signal;
+use stayput::cluster::LocalNode;
+use stayput::prelude::*;
+use stayput::{DeathCause, Error};
+
+use crate::cast::{Record, Worker, cause, crash, finished, sample};
+use crate::support::{Gate, eventually, is_running, promptly, signal, until_empty};
+
+#[stayput::test]
+async fn a_consumers_copy_becomes_a_source_for_others() {
+    for transport in ["shm", "stream"] {
+        let record = Record::new();
+        let spawn = async || Worker::spawn(record.path()).transport(transport).await.unwrap();
+        let (producer, first, second, third) =
+            (spawn().await, spawn().await, spawn().await, spawn().await);
+        let object = producer.make(1);
+        first.hold(&object).await.unwrap();
+        second.hold(&object).await.unwrap();
+        assert_eq!(first.read(1).await, Ok(true));
+        stayput::kill(&producer).await;
+
+        assert_eq!(promptly(second.read(1)).await, Ok(true));
+        first.let_go().await.unwrap();
+        assert_eq!(promptly(third.is_sample(&object, 1)).await, Ok(true));
+        drop((object, second.let_go()));
+        for worker in [first, second, third] {
+            until_empty(&worker).await;
+        }
+    }
+}
+
+#[stayput::test]
+async fn a_fetch_into_buffers_turns_to_a_replica() {
+    let record = Record::new();
+    let (producer, keeper) = (record.worker().await, record.worker().await);
+    let object = producer.make(1);
+    promptly(object.replicate_to(&keeper)).await.unwrap();
+    stayput::kill(&producer).await;
+    assert_eq!(promptly(object.fetch().into_buffers(sample(2))).await.unwrap(), sample(1));
+    drop(object);
+    until_empty(&keeper).await;
+}
+
+#[stayput::test]
+async fn replicas_on_other_nodes_outlive_the_producers_node_and_one_of_their_own() {
+    let record = Record::new();
+    let nodes = ["a", "b"].map(|name| LocalNode::new(name).start().unwrap());
+    let producer = Worker::spawn(record.path()).on_node("a").await.unwrap();
+    let object = producer.make(1);
+    promptly(object.replicate(2)).await.unwrap();
+    for node in &nodes {
+        stayput::chaos::crash_node(node).await.unwrap();
+    }
+    promptly(stayput::watch(&producer)).await;
+    assert_eq!(promptly(record.worker().await.is_sample(&object, 1)).await, Ok(true));
+
+    let error = object.replicate(9).await.unwrap_err();
+    assert!(error.to_string().contains("at most 8"), "{error}");
+}
+
+#[stayput::test]
+async fn with_no_copy_the_error_names_the_object_its_producer_and_the_cause() {
+    let record = Record::new();
+    let (producer, consumer) = (record.worker().await, record.worker().await);
+    let object = producer.make(1);
+    finished(&object).await;
+    crash(&producer).await;
+    let error = promptly(consumer.is_sample(&object, 1)).await.unwrap_err().to_string();
+    for part in [&object.id().to_string(), "Worker#0", "signal 9"] {
+        assert!(error.contains(part), "{error}");
+    }
+}
+
+/// Each run notes its process.
+#[stayput::task]
+fn next(record: PathBuf, before: Option<Tensor>, seed: u64) -> Option<Tensor> {
+    Record::write(&record, std::process::id());
+    assert_eq!(before, seed.checked_sub(1).map(sample));
+    Some(sample(seed))
+}
+
+#[stayput::task]
+fn slow(record: PathBuf, gate: PathBuf) -> u32 {
+    Record::write(&record, std::process::id());
+    Gate::pass(&gate);
+    7
+}
+
+#[stayput::task(retries = 0)]
+fn unsafe_to_repeat(record: PathBuf) -> Tensor {
+    Record::write(&record, std::process::id());
+    sample(1)
+}
+
+async fn kill_workers(record: &Record) {
+    for pid in record.lines().iter().map(|pid| pid.parse().unwrap()) {
+        if is_running(pid) {
+            signal(pid, Signal::KILL);
+        }
+        eventually("the worker is gone", async || !is_running(pid)).await;
+    }
+}
+
+#[stayput::test]
+async fn a_tasks_lost_result_is_rebuilt_from_inputs_that_were_freed_long_ago() {
+    let record = Record::new();
+    let first = next::call(record.path(), None, 0);
+    let last = (1..4).fold(first, |before, seed| next::call(record.path(), before, seed));
+    finished(&last).await;
+    kill_workers(&record).await;
+    assert_eq!(promptly(last).await, Ok(Some(sample(3))));
+    assert_eq!(record.lines().len(), 8);
+}
+
+#[stayput::test]
+async fn a_task_whose_worker_dies_runs_again_unless_it_has_no_retries() {
+    let (record, gate) = (Record::new(), Gate::new());
+    let result = slow::call(record.path(), gate.path());
+    gate.until_reached().await;
+    kill_workers(&record).await;
+    gate.open();
+    assert_eq!(promptly(result).await, Ok(7));
+
+    let record = Record::new();
+    let result = unsafe_to_repeat::call(record.path());
+    finished(&result).await;
+    kill_workers(&record).await;
+    assert_eq!(cause(promptly(result).await), DeathCause::Signal(9));
+    assert_eq!(record.lines().len(), 1);
+}
+
+#[stayput::test]
+async fn a_retried_calls_result_outlives_the_process_that_asked_for_it() {
+    let record = Record::new();
+    let (producer, caller) = (record.restartable().await, record.worker().await);
+    let object = caller.order(&producer, 1).await.unwrap();
+    finished(&object).await;
+    stayput::kill(&caller).await;
+    assert_eq!(promptly(object).await, Ok(sample(1)));
+    until_empty(&producer).await;
+}
+
+#[stayput::test]
+async fn a_failed_transfer_takes_another_path_and_kills_neither_end() {
+    use stayput::chaos::{Effect, Point, Process};
+    let record = Record::new();
+    let (producer, consumer) = (record.worker().await, record.worker().await);
+    Process::of(&consumer).fail_at(Point::Land, Effect::Error).await.unwrap();
+    assert_eq!(promptly(consumer.is_sample(producer.make(1), 1)).await, Ok(true));
+    assert!(crate::support::stats(&consumer).await.moved["stream"].received_bytes > 0);
+
+    let refused = Process::of(&consumer).fail_at(Point::Free, Effect::Error).await;
+    assert!(matches!(refused, Err(Error::Usage { .. })), "{refused:?}");
+}
