@@ -3,6 +3,7 @@
 #[path = "../../../support/mod.rs"]
 mod support;
 
+mod chaos;
 mod ending;
 mod examples;
 mod output;

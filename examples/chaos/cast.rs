@@ -1,0 +1,215 @@
+//! The actors, the payloads that they check, and the cluster that they run on.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use stayput::cluster::{LocalNode, this_node};
+use stayput::prelude::*;
+use stayput::{Error, Result, Spawn};
+use tempfile::TempDir;
+use tokio::task::JoinHandle;
+
+use crate::journal::{Call, Entry, Journal, Life};
+
+/// The nodes that faults hit. The driver's own is spared.
+pub const NODES: [&str; 3] = ["a", "b", "c"];
+/// Those of [`Worker::again`].
+pub const RETRIES: u32 = 2;
+const BEAT: Duration = Duration::from_millis(40);
+
+/// Describes a tensor whose every element depends on the seed and on its position.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Payload {
+    pub seed: u64,
+    pub len: usize,
+}
+
+impl Payload {
+    pub fn tensor(self) -> Tensor {
+        // A prime, so that a block that is out of place shows.
+        const BLOCK: usize = 1021;
+        let mut block = vec![0; BLOCK];
+        fastrand::Rng::with_seed(self.seed).fill(&mut block);
+        let bytes = block.repeat(self.len.div_ceil(BLOCK));
+        Tensor::from_slice(&[self.len], &bytes[..self.len]).expect("there is memory")
+    }
+
+    pub fn check(self, tensor: &Tensor, journal: &Journal) {
+        if *tensor != self.tensor() {
+            journal
+                .write(&Entry::WrongBytes(format!("{self:?} in process {}", std::process::id())));
+        }
+    }
+}
+
+/// A method's own `Err` would arrive as text, so errors that the driver judges travel as values.
+pub type Trouble = Option<Error>;
+
+pub struct Worker {
+    life: Life,
+    journal: Journal,
+    calls: u64,
+    kept: Option<(Tensor, Payload)>,
+    beat: Option<JoinHandle<()>>,
+}
+
+#[stayput::actor(lane(waits, limit = 64, unordered))]
+impl Worker {
+    fn new(worker: usize, journal: Journal, witness: WitnessHandle) -> Self {
+        let life = Life { worker, incarnation: stayput::incarnation() };
+        let node = this_node().unwrap_or_default();
+        journal.write(&Entry::Started { life, pid: std::process::id(), node });
+        let beat = tokio::spawn(async move {
+            loop {
+                drop(witness.hear(life, SystemTime::now()));
+                tokio::time::sleep(BEAT).await;
+            }
+        });
+        Self { life, journal, calls: 0, kept: None, beat: Some(beat) }
+    }
+
+    pub fn life(&self) -> Life {
+        self.life
+    }
+
+    pub fn once(&self, call: Call) {
+        self.journal.write(&Entry::Ran(self.life, call));
+    }
+
+    #[stayput(retries = 2)]
+    pub fn again(&self, call: Call) {
+        self.journal.write(&Entry::Ran(self.life, call));
+    }
+
+    /// Makes calls of both kinds, and waits for none.
+    pub fn pester(&mut self, other: WorkerHandle) {
+        for retries in [0, RETRIES, 0] {
+            self.calls += 1;
+            let call = Call { caller: Some(self.life), number: self.calls, retries };
+            drop(if retries == 0 { other.once(call) } else { other.again(call) });
+        }
+    }
+
+    pub fn make(&self, payload: Payload) -> Tensor {
+        payload.tensor()
+    }
+
+    #[stayput(rebuild)]
+    pub fn derive(&self, payload: Payload) -> Tensor {
+        payload.tensor()
+    }
+
+    pub fn echo(&self, tensor: Tensor) -> Tensor {
+        tensor
+    }
+
+    pub fn check(&self, tensor: Tensor, payload: Payload) {
+        payload.check(&tensor, &self.journal);
+    }
+
+    /// Keeps a view until the next, while its producer's memory is used over and over.
+    pub fn keep(&mut self, tensor: Tensor, payload: Payload) {
+        if let Some((tensor, payload)) = self.kept.replace((tensor, payload)) {
+            payload.check(&tensor, &self.journal);
+        }
+    }
+
+    /// Hands a ref on, and lets go of it while it is in flight.
+    pub fn pass_on(
+        &self,
+        object: ObjectRef<Tensor>,
+        to: WorkerHandle,
+        payload: Payload,
+    ) -> ObjectRef<Trouble> {
+        to.read(object, payload)
+    }
+
+    #[stayput(lane = waits)]
+    pub async fn read(&self, object: ObjectRef<Tensor>, payload: Payload) -> Trouble {
+        object.await.map(|tensor| payload.check(&tensor, &self.journal)).err()
+    }
+
+    #[stayput(lane = waits)]
+    pub async fn read_into(&self, object: ObjectRef<Tensor>, payload: Payload) -> Trouble {
+        let buffer = Payload { seed: !payload.seed, ..payload }.tensor();
+        let filled = object.fetch().into_buffers(buffer).await;
+        filled.map(|tensor| payload.check(&tensor, &self.journal)).err().map(Error::from)
+    }
+
+    pub fn let_go(&mut self) {
+        self.beat.take().into_iter().for_each(|beat| beat.abort());
+        self.kept.take().into_iter().for_each(|(tensor, payload)| self.check(tensor, payload));
+    }
+}
+
+#[stayput::task(cpus = 0.1)]
+pub fn compute(payload: Payload) -> Tensor {
+    payload.tensor()
+}
+
+/// Hears from every incarnation, and notices one that it should no longer hear.
+pub struct Witness {
+    journal: Journal,
+    /// When it first had an answer from each.
+    met: Mutex<BTreeMap<Life, SystemTime>>,
+}
+
+#[stayput::actor(lane(waits, limit = 64, unordered))]
+impl Witness {
+    fn new(journal: Journal) -> Self {
+        Self { journal, met: Mutex::default() }
+    }
+
+    #[stayput(lane = waits)]
+    pub async fn meet(&self, worker: WorkerHandle) -> Trouble {
+        let note = |life| _ = self.met.lock().unwrap().entry(life).or_insert(SystemTime::now());
+        worker.life().await.map(note).err()
+    }
+
+    fn hear(&self, from: Life, sent: SystemTime) {
+        let (met, last) = (self.met.lock().unwrap(), Life { incarnation: u32::MAX, ..from });
+        if met.range(from..=last).any(|(life, &at)| *life != from && at < sent) {
+            self.journal.write(&Entry::Unfenced(from));
+        }
+    }
+}
+
+/// What lasts through all rounds. No fault is aimed at its actors, so they must never die.
+pub struct Stage {
+    pub detection: Duration,
+    pub journal: Journal,
+    pub witness: WitnessHandle,
+    pub bystander: WorkerHandle,
+    transport: Option<String>,
+    _folder: TempDir,
+}
+
+fn spawn(
+    number: usize,
+    journal: &Journal,
+    witness: &WitnessHandle,
+    transport: &Option<String>,
+) -> Spawn<WorkerHandle> {
+    Worker::spawn(number, journal, witness).transport(transport.as_deref().unwrap_or("auto"))
+}
+
+impl Stage {
+    pub async fn set(detection: Duration, transport: Option<String>) -> anyhow::Result<Self> {
+        stayput::chaos::set_detection(detection)?;
+        let folder = TempDir::new()?;
+        let journal = Journal(folder.path().join("journal"));
+        let witness = Witness::spawn(&journal).await?;
+        let bystander = spawn(0, &journal, &witness, &transport).await?;
+        for name in NODES {
+            LocalNode::new(name).start()?;
+        }
+        Ok(Self { detection, journal, witness, bystander, transport, _folder: folder })
+    }
+
+    /// A worker that is always restarted, on whichever node has the fewest.
+    pub async fn worker(&self, number: usize) -> Result<WorkerHandle> {
+        let spawn = spawn(number, &self.journal, &self.witness, &self.transport);
+        spawn.spread().max_restarts(u32::MAX).restart_backoff(Duration::ZERO).await
+    }
+}

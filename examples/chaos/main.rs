@@ -1,0 +1,74 @@
+//! Runs a seeded workload under a seeded schedule of faults, and checks the five promises of
+//! `docs/failure.md`. It exits with 1 if one is broken.
+//!
+//! ```text
+//! $ cargo run --release --example chaos -- --seed 1 --seconds 30
+//! ...
+//! no promise was broken
+//! ```
+//!
+//! The seed fixes what is asked for, and in what order; the machine decides how that interleaves.
+
+mod cast;
+mod check;
+mod faults;
+mod journal;
+mod round;
+mod workload;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use cast::Stage;
+use clap::Parser;
+use round::Tally;
+
+/// Kills, freezes and cuts off actors and nodes while they work, and checks what they did.
+#[derive(Parser)]
+struct Options {
+    /// Picks the work and the faults
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Start no round after this long
+    #[arg(long, default_value_t = 30)]
+    seconds: u64,
+    /// Go on, however long it takes, until there have been this many faults
+    #[arg(long, default_value_t = 0)]
+    faults: u64,
+    /// How long a silent node or process is waited for
+    #[arg(long, default_value_t = 250)]
+    detection_ms: u64,
+    /// Have the workers fetch with this transport alone: stream or nixl [default: the best]
+    #[arg(long)]
+    transport: Option<String>,
+}
+
+#[stayput::main]
+async fn main() -> ExitCode {
+    let options = Options::parse();
+    match run(&options).await {
+        Ok(()) => {
+            println!("no promise was broken");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error with --seed {}: {error:#}", options.seed);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(options: &Options) -> Result<()> {
+    let detection = Duration::from_millis(options.detection_ms);
+    let stage = Stage::set(detection, options.transport.clone()).await?;
+    let (mut seeds, mut tally) = (fastrand::Rng::with_seed(options.seed), Tally::default());
+    let start = Instant::now();
+    loop {
+        round::run(&stage, seeds.fork(), &mut tally).await?;
+        if start.elapsed().as_secs() >= options.seconds && tally.faults() >= options.faults {
+            println!("{tally}");
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Short runs of the `chaos` example, which checks the promises itself.
+
+use std::process::Command;
+
+const CHAOS: &str = env!("CARGO_BIN_EXE_chaos-example");
+
+fn keeps_its_promises(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let (report, errors) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && report.contains("no promise was broken"), "{errors}");
+    assert!(!report.contains("restarts: 0\n") && report.contains(r#""done""#), "{report}");
+    report.into_owned()
+}
+
+fn chaos(arguments: &str) -> Command {
+    let mut command = Command::new(CHAOS);
+    command.args(arguments.split(' '));
+    command
+}
+
+#[test]
+fn the_promises_hold_over_shared_memory_and_streams() {
+    let mut command = chaos("--seed 1 --seconds 0 --faults 100");
+    keeps_its_promises(command.env("STAYPUT_NIXL_LIBRARY", "/nonexistent"));
+}
+
+#[test]
+fn the_promises_hold_over_nixl_and_quic() {
+    if let Err(reason) = stayput_transports::nixl_status() {
+        return eprintln!("skipped: {reason}");
+    }
+    let mut command = chaos("--seed 2 --seconds 0 --detection-ms 500 --transport nixl");
+    keeps_its_promises(command.env("STAYPUT_LINK", "quic"));
+}
+
+/// The loopback device of a namespace of the test's own gets a queue that overflows.
+#[test]
+fn the_promises_hold_while_the_kernel_drops_packets() {
+    const SETUP: &str = "ip link set lo up mtu 1500 && \
+        tc qdisc add dev lo root tbf rate 2gbit burst 32k limit 32k";
+    let inside = |script: String| {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--net", "sh", "-c", &script, CHAOS]);
+        command
+    };
+    if !inside(SETUP.into()).output().is_ok_and(|output| output.status.success()) {
+        return eprintln!("skipped: it takes a network namespace, and `tc` with tbf");
+    }
+    let run = "\"$0\" --seed 3 --seconds 0 --detection-ms 500 --transport stream";
+    let mut command = inside(format!("{SETUP} && {run} && tc -s qdisc show dev lo"));
+    let report = keeps_its_promises(command.env("STAYPUT_LINK", "quic"));
+    assert!(report.contains("dropped ") && !report.contains("dropped 0,"), "{report}");
+}
+
+#[test]
+fn a_run_that_cannot_keep_them_exits_with_an_error() {
+    let output = chaos("--seconds 0 --transport shm").output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && errors.contains("with no fault"), "{errors}");
+}
