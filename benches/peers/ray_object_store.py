@@ -1,5 +1,6 @@
 """The `ray` system: Ray actors, with NumPy arrays through the object store."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +12,11 @@ import workloads
 from measure import Figure, check, main
 from numpy_tensors import Array, checksum, filled, gpt2_weights, step, strided_sum
 from ray_cluster import Empty, actor_class, start_cluster, start_nodes
+
+
+class Restartable:
+    def pid(self) -> int:
+        return os.getpid()
 
 
 class Producer:
@@ -59,6 +65,14 @@ def stop(actors: list[Any]) -> None:
 def spawn() -> Figure:
     start_cluster()
     return workloads.spawn(start_empty, stop)
+
+
+def recover() -> Figure:
+    start_cluster()
+    actors = actor_class(Restartable, max_restarts=1, max_task_retries=-1)
+    return workloads.recover(
+        actors.remote, lambda actor: int(ray.get(actor.pid.remote())), ray.kill
+    )
 
 
 def call_sync() -> Figure:
@@ -126,6 +140,7 @@ if __name__ == "__main__":
         {
             "startup": partial(workloads.startup, "ray_startup.py"),
             "spawn": spawn,
+            "recover": recover,
             "call_sync": call_sync,
             "call_async": call_async,
             **{

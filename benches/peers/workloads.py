@@ -4,6 +4,8 @@ A peer supplies the callable that does one round of the work.
 """
 
 import math
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -75,6 +77,28 @@ def spawn(start: Callable[[], Actor], stop: Callable[[list[Actor]], None]) -> Fi
 
     sample(WARM_UP_SPAWNS)
     return Figure.millis(median(lambda: sample(SPAWNS_IN_A_ROW)))
+
+
+def recover(
+    start: Callable[[], Actor],
+    pid: Callable[[Actor], int],
+    stop: Callable[[Actor], None],
+) -> Figure:
+    """Time from the kill of a new restartable actor until `pid` returns again."""
+
+    def sample() -> float:
+        actor = start()
+        before = pid(actor)
+        begin = time.perf_counter()
+        os.kill(before, signal.SIGKILL)
+        after = pid(actor)
+        seconds = time.perf_counter() - begin
+        check(after != before, True)
+        stop(actor)
+        return seconds
+
+    sample()
+    return Figure.millis(median(sample))
 
 
 def call_sync(call: Callable[[], object]) -> Figure:

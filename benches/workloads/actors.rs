@@ -18,6 +18,11 @@ pub struct Worker {
 impl Worker {
     pub fn nothing(&self) {}
 
+    #[stayput(retries = 1)]
+    pub fn pid(&self) -> u32 {
+        std::process::id()
+    }
+
     pub fn produce(&self, len_bytes: usize, value: f32) -> Result<Tensor> {
         Ok(Tensor::full(&[len_bytes / 4], value)?)
     }

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use actors::{PAGE_BYTES, Worker, WorkerHandle};
 use anyhow::{Context, Result, bail, ensure};
 use measure::{median, seconds_per_round, warm_median};
+use rustix::process::{Pid, Signal, kill_process};
 use stayput::Device;
 use tokio::time::sleep;
 
@@ -72,6 +73,7 @@ async fn run(workload: &str) -> Result<(f64, &'static str)> {
     Ok(match workload {
         "startup" => ms(warm_median(async || startup()).await?),
         "spawn" => ms(warm_median(spawn).await?),
+        "recover" => ms(warm_median(recover).await?),
         "call_sync" => us(calls(1).await?),
         "call_async" => us(calls(1000).await?),
         "handoff_4k" => us(handoff(4 << 10).await?),
@@ -124,6 +126,19 @@ async fn spawn() -> Result<f64> {
     for worker in &workers {
         stayput::kill(worker).await;
     }
+    Ok(seconds)
+}
+
+async fn recover() -> Result<f64> {
+    let worker = Worker::spawn().max_restarts(1).await?;
+    let before = worker.pid().await?;
+    let pid = Pid::from_raw(before.try_into()?).context("it has no process id")?;
+    let start = Instant::now();
+    kill_process(pid, Signal::KILL)?;
+    let after = worker.pid().await?;
+    let seconds = start.elapsed().as_secs_f64();
+    ensure!(after != before, "the old process replied");
+    stayput::kill(&worker).await;
     Ok(seconds)
 }
 
