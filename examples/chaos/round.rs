@@ -20,8 +20,8 @@ use crate::faults::{Fault, Kind};
 use crate::workload::{Job, KINDS, Workload};
 
 const VICTIMS: usize = 5;
-const FAULTS: usize = 40;
-const JOBS_AT_ONCE: usize = 12;
+const FAULTS: usize = 100;
+const JOBS_AT_ONCE: usize = 40;
 
 #[derive(Default)]
 pub struct Tally {
@@ -134,7 +134,7 @@ impl Round<'_> {
         let lasting = Fault::pick_lasting(VICTIMS, rng);
         let (victim, mut at) = (lasting.victim, Duration::ZERO);
         let faults = (0..FAULTS).map(|_| {
-            at += detection.mul_f64(rng.f64() * 0.4);
+            at += detection.mul_f64(rng.f64() * 0.3);
             let (wait, fault) = (sleep(at), Fault::pick(VICTIMS, detection, rng));
             async move {
                 wait.await;

@@ -39,7 +39,7 @@ async fn a_panic_reaches_the_caller_with_its_message_and_place_and_ends_the_acto
     for call in [queued, log.push(2)] {
         match promptly(call).await {
             Err(Error::Died { cause, .. }) => {
-                assert_eq!(cause, DeathCause::Crashed(error.to_string()))
+                assert_eq!(cause, DeathCause::Panicked(error.to_string()))
             }
             other => panic!("the actor outlived its panic: {other:?}"),
         }
@@ -115,7 +115,7 @@ async fn a_panic_on_a_user_lane_ends_the_calls_that_run_beside_it() {
         "{error}"
     );
     let error = promptly(beside).await.unwrap_err();
-    assert!(matches!(error, Error::Died { cause: DeathCause::Crashed(_), .. }), "{error:?}");
+    assert!(matches!(error, Error::Died { cause: DeathCause::Panicked(_), .. }), "{error:?}");
 }
 
 #[stayput::test]

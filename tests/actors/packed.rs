@@ -73,7 +73,10 @@ async fn a_panic_or_a_failed_constructor_ends_one_packed_actor_alone() {
     for call in [queued, packed.push(2)] {
         let error = promptly(call).await.unwrap_err();
         assert!(
-            matches!(error, Error::Died { cause: DeathCause::Crashed(_), may_have_run: false, .. }),
+            matches!(
+                error,
+                Error::Died { cause: DeathCause::Panicked(_), may_have_run: false, .. }
+            ),
             "{error}"
         );
     }

@@ -104,7 +104,7 @@ async fn a_view_on_a_lost_node_is_released_only_once_its_process_is_reaped() {
     gate.until_reached().await;
     cut_node("far", DETECTION * 5).await.unwrap();
     promptly(call).await.unwrap_err();
-    until_empty(&producer).await;
+    until_stats(&producer, |s| (s.objects, s.fetches) == (0, 0)).await;
     producer.scribble().await.unwrap();
     let is_pinned = stats(&producer).await.host_used_bytes > 0;
     assert!(is_pinned || !is_running(pid));
@@ -126,7 +126,7 @@ async fn a_reader_that_is_given_up_in_mid_read_never_takes_reused_bytes(transpor
     until_stats(&ghost, |s| s.faults_pending == 0).await;
     cut_node("far", FOR_GOOD).await.unwrap();
     drop(promptly(call).await);
-    until_empty(&producer).await;
+    until_stats(&producer, |s| (s.objects, s.fetches) == (0, 0)).await;
     producer.scribble().await.unwrap();
     assert_ne!(record.until(2).await[1], "wrong");
 }

@@ -151,7 +151,8 @@ async fn a_failed_transfer_takes_another_path_and_kills_neither_end() {
     let (producer, consumer) = (record.worker().await, record.worker().await);
     Process::of(&consumer).fail_at(Point::Land, Effect::Error).await.unwrap();
     assert_eq!(promptly(consumer.is_sample(producer.make(1), 1)).await, Ok(true));
-    assert!(crate::support::stats(&consumer).await.moved["stream"].received_bytes > 0);
+    let moved = crate::support::stats(&consumer).await.moved;
+    assert!(moved.iter().any(|(path, moved)| path != "shm" && moved.received_bytes > 0));
 
     let refused = Process::of(&consumer).fail_at(Point::Free, Effect::Error).await;
     assert!(matches!(refused, Err(Error::Usage { .. })), "{refused:?}");

@@ -258,7 +258,7 @@ impl LaneActor {
         is_cancelled: bool,
     ) {
         let (spec, start) = (host.method(&job), Instant::now());
-        let Job { object, caller, method, lineage, arguments } = job;
+        let Job { object, caller, method, lineage, arguments, .. } = job;
         let trace = lineage.map_or(object, |lineage| lineage.trace);
         let span = tracing::info_span!(
             target: "stayput", "call", actor = &*host.name, method = spec.name, call = %object,

@@ -7,6 +7,7 @@ mod lane;
 mod mailbox;
 mod waits;
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
@@ -21,6 +22,7 @@ use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
 use stayput_transports::link::Peer;
+use tokio_util::task::AbortOnDropHandle;
 pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_blocked, note_wait};
 
 use crate::actor::{ActorSpec, MethodSpec};
@@ -49,6 +51,8 @@ pub(crate) struct Job {
     pub method: u32,
     pub lineage: Option<Lineage>,
     pub arguments: Vec<Source>,
+    /// What sizes or fetches its arguments, and so holds them. It ends with the job.
+    pub preparing: Cell<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Job {
@@ -219,8 +223,6 @@ impl Host {
         change(&mut state);
         let mut to_wake = SmallVec::<[_; 2]>::new();
         while let Some(action) = state.mailbox.poll_action() {
-            let objects =
-                |call| state.mailbox.payload(call).map(|job| job.objects().cloned().collect());
             match action {
                 Action::Start(lane, job) => match state.lanes.assign(lane, job) {
                     Ok(wakeup) => to_wake.push(wakeup),
@@ -237,14 +239,20 @@ impl Host {
                         self.crash_with(&mut state, cause);
                     }
                 },
-                Action::Size(call) => drop(
-                    objects(call).map(|o| self.runtime.system.spawn(self.clone().size(call, o))),
-                ),
+                Action::Size(call) => {
+                    if let Some(job) = state.mailbox.payload(call) {
+                        self.prepare(
+                            job,
+                            self.clone().size(call, job.objects().cloned().collect()),
+                        );
+                    }
+                }
                 Action::Fetch(call) => {
-                    let transport =
-                        state.mailbox.payload(call).and_then(|job| job.caller.transport.clone());
-                    let fetch = |objects| self.clone().fetch(call, objects, transport);
-                    drop(objects(call).map(|objects| self.runtime.system.spawn(fetch(objects))));
+                    if let Some(job) = state.mailbox.payload(call) {
+                        let (objects, transport) =
+                            (job.objects().cloned().collect(), job.caller.transport.clone());
+                        self.prepare(job, self.clone().fetch(call, objects, transport));
+                    }
                 }
                 Action::Refuse(job) => {
                     let (actor, method) =
@@ -256,6 +264,10 @@ impl Host {
         // A thread that is woken under the lock runs at once, only to wait for it.
         drop(state);
         to_wake.into_iter().for_each(Wakeup::send);
+    }
+
+    fn prepare(&self, job: &Job, work: impl Future<Output = ()> + Send + 'static) {
+        job.preparing.set(Some(AbortOnDropHandle::new(self.runtime.system.spawn(work))));
     }
 
     async fn size(self: Arc<Self>, call: ObjectId, objects: Vec<Arc<Slot>>) {

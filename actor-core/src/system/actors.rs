@@ -201,7 +201,8 @@ impl System {
             self.origins.insert(object, origin);
         }
         let caller = Caller { peer: from.clone(), will_ask, transport };
-        host.admit(Job { object, caller, method, lineage, arguments });
+        let preparing = Default::default();
+        host.admit(Job { object, caller, method, lineage, arguments, preparing });
     }
 
     pub(super) fn finish_call(

@@ -232,7 +232,7 @@ impl System {
     /// Fails if `peer` is dead or has been given up.
     fn reach(&mut self, peer: &Arc<Peer>, may_have_run: bool) -> Result<()> {
         self.meet(peer).map_err(|death| peers::died(peer, death, may_have_run))?;
-        self.check_heard(peer)
+        self.check_heard(peer, may_have_run)
     }
 
     fn ask(&mut self, Ask { to, id, request, refs, is_patient, reply }: Ask) {

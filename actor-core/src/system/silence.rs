@@ -81,11 +81,11 @@ impl System {
     }
 
     /// Fails if `peer` has been given up, and not heard since.
-    pub(super) fn check_heard(&mut self, peer: &Peer) -> Result<(), Error> {
+    pub(super) fn check_heard(&mut self, peer: &Peer, may_have_run: bool) -> Result<(), Error> {
         if self.silences.hearing.has_given_up(peer.id) {
             self.listen(peer.id);
             if self.silences.hearing.has_given_up(peer.id) {
-                return Err(self.unreachable(peer, false));
+                return Err(self.unreachable(peer, may_have_run));
             }
         }
         Ok(())

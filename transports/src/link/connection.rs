@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::mesh::{Channel, MeshEvent, Shared, Writer};
 use super::session::{HEADER_BYTES, Header};
@@ -26,6 +26,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a handshake keeps others waiting. Its peer may be frozen.
 const TURN: Duration = Duration::from_millis(100);
 const REDIAL_DELAY: Duration = Duration::from_millis(20);
+/// The delay grows to this while nothing is heard, as from a peer that has fenced this process.
+const REDIAL_DELAY_LIMIT: Duration = Duration::from_secs(1);
 /// The most memory that a frame gets on the word of its header.
 const FIRST_READ_BYTES: usize = 128 << 10;
 
@@ -137,7 +139,9 @@ pub(super) async fn dial<M: Serialize + DeserializeOwned + 'static>(
         io::Result::Ok(pipe)
     };
     let keep_dialling = async {
+        let mut delay = REDIAL_DELAY;
         while !channel.has_pipe() && !channel.session.borrow().is_flushed() {
+            let heard = channel.heard.get();
             let connected = tokio::select! {
                 connected = timeout(HANDSHAKE_TIMEOUT, connect()) => connected,
                 () = channel.reset.notified() => continue,
@@ -145,7 +149,11 @@ pub(super) async fn dial<M: Serialize + DeserializeOwned + 'static>(
             if let Ok(Ok(pipe)) = connected {
                 carry(&mesh, &channel, pipe, Role { dialled: true, is_shortcut: false }).await;
             }
-            sleep(REDIAL_DELAY).await;
+            if channel.heard.get() != heard {
+                delay = REDIAL_DELAY;
+            }
+            let _ = timeout(delay, channel.reset.notified()).await;
+            delay = (delay * 3 / 2).min(REDIAL_DELAY_LIMIT);
         }
         channel.dialling.set(false);
     };
