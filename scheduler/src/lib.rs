@@ -11,11 +11,14 @@ mod failure;
 mod head;
 mod hub;
 mod local;
+#[doc(hidden)]
+pub mod membership;
 mod net_devices;
 mod output;
 pub mod placement;
 mod programs;
 mod protocol;
+mod records;
 mod remote;
 mod session;
 mod snapshot;

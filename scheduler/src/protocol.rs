@@ -319,7 +319,8 @@ pub enum Channel {
 
 /// A worker that a node is to start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Launch {
+#[doc(hidden)]
+pub struct Launch {
     pub id: ProcessId,
     pub name: String,
     pub job: Arc<JobSpec>,
@@ -329,7 +330,8 @@ pub(crate) struct Launch {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum ToNode {
+#[doc(hidden)]
+pub enum ToNode {
     Launch(Box<Launch>),
     Kill(ProcessId),
     Tell(ProcessId, FromHead),
@@ -342,7 +344,8 @@ pub(crate) enum ToNode {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum FromNode {
+#[doc(hidden)]
+pub enum FromNode {
     Message(ProcessId, ToHead),
     Launched(ProcessId, u32),
     Output(ProcessId, Channel, String),

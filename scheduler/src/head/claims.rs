@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::{Action, Asker, Grant, Head, Timer};
 use crate::placement::{
-    ClaimId, Decision, Demand, Packing, Placer, ReservationId, Strategy, Subject,
+    Capacity, ClaimId, Decision, Demand, NodeId, Packing, Placer, ReservationId, Strategy, Subject,
 };
+use crate::records::{Changes, Hashed, Records, Table};
 use crate::{Claim, Place, Reply};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Claimant {
     Actor(ProcessId),
     Task(Asker),
@@ -19,6 +21,7 @@ pub(super) enum Claimant {
     Berth(ProcessId),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Reservation {
     pub asker: Asker,
     pub bundles: Vec<Demand>,
@@ -29,9 +32,9 @@ pub(super) struct Reservation {
 #[derive(Default)]
 pub(super) struct Claims {
     pub placer: Placer,
-    made: u64,
-    claimants: FxHashMap<ClaimId, Claimant>,
-    pub reservations: FxHashMap<ReservationId, Reservation>,
+    pub made: u64,
+    claimants: Hashed<ClaimId, Claimant>,
+    pub reservations: Hashed<ReservationId, Reservation>,
     /// Requests, oldest first, that wait while nodes look for accelerators.
     held: Vec<Held>,
     /// The claims that the placer has no room for. Its clock runs only while there are some.
@@ -45,6 +48,29 @@ enum Held {
 }
 
 impl Claims {
+    pub fn save(&mut self, changes: &mut Changes) {
+        debug_assert!(self.held.is_empty() || changes.0.is_empty(), "only embedded nodes are lazy");
+        self.claimants.save(changes);
+        self.reservations.save(changes);
+        self.placer.save(changes);
+    }
+
+    pub fn load(
+        records: &Records,
+        made: u64,
+        nodes: Vec<(NodeId, Capacity, bool)>,
+    ) -> Result<Self, String> {
+        let placer = Placer::load(records, nodes)?;
+        Ok(Self {
+            waiting: placer.waiting_claims().collect(),
+            placer,
+            made,
+            claimants: Hashed::load(records, Table::Claimants)?,
+            reservations: Hashed::load(records, Table::Groups)?,
+            ..Self::default()
+        })
+    }
+
     pub fn release(&mut self, id: ClaimId) {
         self.claimants.remove(&id);
         self.waiting.remove(&id);
@@ -188,7 +214,7 @@ impl Head {
         self.keep_ticking();
     }
 
-    fn keep_ticking(&mut self) {
+    pub(super) fn keep_ticking(&mut self) {
         if !self.claims.waiting.is_empty() && !std::mem::replace(&mut self.claims.is_ticking, true)
         {
             self.actions.push_back(Action::Timer(Duration::from_secs(1), Timer::Tick));

@@ -5,18 +5,21 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::Head;
 use super::processes::{Kind, Process};
 use crate::placement::NodeId;
+use crate::records::{Changes, Hashed, Records, Table};
 use crate::{Death, DeathCause, FromHead, ProcessInfo, QueryId};
 
 /// How many deaths stay on record, and how many of those are listed and keep their last lines.
 const KEPT: usize = 10_000;
 const LISTED: usize = 200;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Unreaped {
     pub node: Option<NodeId>,
     pub watchers: FxHashSet<ProcessId>,
@@ -24,41 +27,61 @@ pub(super) struct Unreaped {
 
 #[derive(Default)]
 pub(super) struct Deaths {
-    kept: FxHashMap<ProcessId, Death>,
+    /// Each with its place in the order of all.
+    kept: Hashed<ProcessId, (u64, Death)>,
+    count: u64,
     oldest_first: VecDeque<ProcessId>,
-    pub unreaped: FxHashMap<ProcessId, Unreaped>,
+    pub unreaped: Hashed<ProcessId, Unreaped>,
     pub listed: VecDeque<ProcessInfo>,
 }
 
 impl Deaths {
+    pub fn save(&mut self, changes: &mut Changes) {
+        self.kept.save(changes);
+        self.unreaped.save(changes);
+    }
+
+    pub fn load(records: &Records) -> Result<Self, String> {
+        let kept: Hashed<_, (u64, Death)> = Hashed::load(records, Table::Deaths)?;
+        let mut ids: Vec<ProcessId> = kept.keys().copied().collect();
+        ids.sort_by_key(|id| kept[id].0);
+        Ok(Self {
+            count: ids.last().map_or(0, |id| kept[id].0),
+            kept,
+            oldest_first: ids.into(),
+            unreaped: Hashed::load(records, Table::Unreaped)?,
+            listed: VecDeque::new(),
+        })
+    }
+
     pub fn find(&self, id: ProcessId) -> Option<&Death> {
-        self.kept.get(&id)
+        self.kept.get(&id).map(|(_, death)| death)
     }
 
     pub fn of(&self, id: ProcessId) -> Death {
         self.find(id).cloned().unwrap_or_else(|| DeathCause::Unknown.into())
     }
 
-    /// It returns the death that has made room for this one.
-    pub fn keep(&mut self, id: ProcessId, death: Death, node: Option<NodeId>) -> Option<ProcessId> {
+    fn keep(&mut self, id: ProcessId, death: Death, node: Option<NodeId>) {
         if !death.is_reaped {
             self.unreaped.insert(id, Unreaped { node, watchers: FxHashSet::default() });
         }
-        self.kept.insert(id, death);
+        self.count += 1;
+        self.kept.insert(id, (self.count, death));
         self.oldest_first.push_back(id);
         if let Some(unlisted) = self.oldest_first.iter().nth_back(LISTED) {
-            self.kept.get_mut(unlisted).into_iter().for_each(|it| it.stderr = Vec::new());
+            self.kept.get_mut(unlisted).into_iter().for_each(|it| it.1.stderr = Vec::new());
         }
-        if self.oldest_first.len() <= KEPT {
-            return None;
+        while self.oldest_first.len() > KEPT
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            if self.unreaped.contains_key(&oldest) && self.unreaped.len() < KEPT / 2 {
+                self.oldest_first.push_back(oldest);
+            } else {
+                self.unreaped.remove(&oldest);
+                self.kept.remove(&oldest);
+            }
         }
-        let oldest = self.oldest_first.pop_front()?;
-        if self.unreaped.contains_key(&oldest) && self.unreaped.len() < KEPT / 2 {
-            self.oldest_first.push_back(oldest);
-            return None;
-        }
-        self.unreaped.remove(&oldest);
-        self.kept.remove(&oldest).map(|_| oldest)
     }
 }
 
@@ -111,7 +134,7 @@ impl Head {
     /// A process that was given up for silent is now known to be gone.
     pub fn handle_reaped(&mut self, id: ProcessId) {
         let Some(Unreaped { watchers, .. }) = self.deaths.unreaped.remove(&id) else { return };
-        self.deaths.kept.get_mut(&id).into_iter().for_each(|death| death.is_reaped = true);
+        self.deaths.kept.get_mut(&id).into_iter().for_each(|it| it.1.is_reaped = true);
         for watcher in watchers {
             self.tell(watcher, FromHead::Died(id, self.deaths.of(id)));
         }

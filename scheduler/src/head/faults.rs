@@ -1,12 +1,14 @@
 //! Faults that tests ask for. A node's agent carries them out, and the head learns of their effects
 //! as it would of a real one's.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Action, Asker, Head};
 use crate::placement::NodeId;
 use crate::protocol::ToNode;
 use crate::{Fault, Reply};
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Faults {
     /// Those who wait to hear that theirs has begun.
     askers: Vec<Asker>,

@@ -9,6 +9,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::moves::Berth;
@@ -18,7 +19,7 @@ use crate::{
     Death, DeathCause, FromHead, KEPT_LIMIT_BYTES, Life, Reply, Supervision, guardian_peer,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Phase {
     /// It has no incarnation: it backs off, or waits for the rest of its gang.
     Down,
@@ -32,9 +33,10 @@ pub(super) enum Phase {
     Doomed,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Guardian {
+    /// Without the recipe.
     pub terms: Supervision,
-    pub checkpoint: Option<Arc<[u8]>>,
     pub phase: Phase,
     pub current: Option<ProcessId>,
     /// How many incarnations it has had, the current one included.
@@ -57,7 +59,6 @@ impl Guardian {
     pub fn new(terms: Supervision) -> Self {
         Self {
             terms,
-            checkpoint: None,
             phase: Phase::Down,
             current: None,
             incarnations: 0,
@@ -100,7 +101,7 @@ impl Head {
         (self.guardian(spawner)?.current == Some(worker)).then_some(spawner)
     }
 
-    pub(super) fn supervise(&mut self, asker: Asker, terms: Supervision) {
+    pub(super) fn supervise(&mut self, asker: Asker, mut terms: Supervision) {
         let id = terms.guardian;
         if !self.is_known(id) {
             let checked = self.check_parent(asker.0).and(check_size("recipe", &terms.recipe));
@@ -110,6 +111,7 @@ impl Head {
             let parent = &self.live[&asker.0];
             let (job, is_detached) = (parent.job, parent.is_detached || terms.spec.is_detached);
             let name = self.jobs.number(job.expect("it was checked"), &terms.spec.claim.label);
+            self.recipes.insert(id, std::mem::take(&mut terms.recipe));
             let kind = Kind::Guardian(Box::new(Guardian::new(terms)));
             let mut process = Process::new(kind, name.clone(), job);
             (process.is_detached, process.peer) = (is_detached, Some(guardian_peer(id, name)));
@@ -181,7 +183,7 @@ impl Head {
         check_size("checkpoint", &bytes)?;
         let id = self.guardian_of(from);
         let id = id.ok_or("only the latest incarnation of a restartable actor can checkpoint")?;
-        self.guardian_mut(id).expect("it was just found").checkpoint = Some(bytes);
+        self.checkpoints.insert(id, bytes);
         Ok(())
     }
 
@@ -214,6 +216,8 @@ impl Head {
     /// What follows from a guardian's death, which its watchers have been told of.
     pub(super) fn lose_guardian(&mut self, id: ProcessId, name: &str, guardian: Guardian) {
         let cause = self.deaths.of(id).cause;
+        self.recipes.remove(&id);
+        self.checkpoints.remove(&id);
         for follower in guardian.followers {
             self.grants.remove(&follower);
             self.reply(follower, Err(cause.to_string()));

@@ -1,23 +1,25 @@
 //! Jobs: a driver and the workers that it has led to. Those end with it, unless they are detached.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::processes::{Kind, Process};
 use super::tasks::Idle;
 use super::{Action, Head, Timer};
 use crate::placement::NodeId;
+use crate::records::{Records, Sorted, Table};
 use crate::{Channel, DeathCause, FromHead, JobId, JobInfo, JobSpec};
 
 /// How long workers get to finish by themselves when their program ends.
 const STOP_GRACE: Duration = Duration::from_secs(1);
 const ENDED_LISTED: usize = 100;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Stage {
     Running,
     /// Its program has ended, and its workers are stopping.
@@ -26,13 +28,16 @@ enum Stage {
     Over,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Job {
     spec: Arc<JobSpec>,
     stage: Stage,
     driver: Option<ProcessId>,
     /// Whether the driver waits to hear that the workers are gone.
     is_awaited: bool,
+    #[serde(skip)]
     workers: FxHashSet<ProcessId>,
+    #[serde(skip)]
     guardians: FxHashSet<ProcessId>,
     spawned_by_label: FxHashMap<String, u64>,
     pub idle: Idle,
@@ -40,8 +45,8 @@ pub(super) struct Job {
 
 #[derive(Default)]
 pub(super) struct Jobs {
-    pub live: BTreeMap<JobId, Job>,
-    made: u64,
+    pub live: Sorted<JobId, Job>,
+    pub made: u64,
     ended: VecDeque<JobInfo>,
 }
 
@@ -59,6 +64,10 @@ impl Job {
 }
 
 impl Jobs {
+    pub fn load(records: &Records, made: u64) -> Result<Self, String> {
+        Ok(Self { live: Sorted::load(records, Table::Jobs)?, made, ended: VecDeque::new() })
+    }
+
     pub fn spec(&self, job: JobId) -> Arc<JobSpec> {
         self.live[&job].spec.clone()
     }
@@ -150,6 +159,12 @@ impl Head {
             }
             self.actions.push_back(Action::Timer(STOP_GRACE, Timer::Grace(id)));
         }
+    }
+
+    /// Gives the jobs that were ending their time again.
+    pub(super) fn resume_jobs(&mut self) {
+        let ending = self.jobs.live.iter().filter(|(_, job)| job.stage == Stage::Ending);
+        self.actions.extend(ending.map(|(&id, _)| Action::Timer(STOP_GRACE, Timer::Grace(id))));
     }
 
     pub(super) fn kill_workers(&mut self, id: JobId, detached_too: bool) {

@@ -21,18 +21,21 @@ mod processes;
 mod report;
 mod restarts;
 mod salvage;
+mod saving;
 mod tasks;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use crate::placement::{NodeId, ReservationId};
 use crate::protocol::{FromNode, ToNode};
+use crate::records::{Hashed, Sorted};
 use crate::{DeathCause, FromHead, JobId, Name, Query, QueryId, Reply, ToHead};
 
 /// What the shell must do.
@@ -47,7 +50,8 @@ pub(crate) enum Action {
 }
 
 #[derive(Debug)]
-pub(crate) enum Timer {
+#[doc(hidden)]
+pub enum Timer {
     /// A job's workers have had their time to stop.
     Grace(JobId),
     /// A worker for tasks may have been idle since this lease of its.
@@ -66,6 +70,7 @@ pub(crate) enum Timer {
 type Asker = (ProcessId, QueryId);
 
 /// What an open query has, or waits for.
+#[derive(Serialize, Deserialize)]
 enum Grant {
     Name(Name),
     Reservation(ReservationId),
@@ -77,16 +82,23 @@ enum Grant {
 #[derive(Default)]
 pub(crate) struct Head {
     pub detection: Duration,
-    nodes: BTreeMap<NodeId, nodes::Node>,
+    /// Whether it makes records.
+    pub is_stored: bool,
+    /// How many nodes have joined.
+    joins: u64,
+    nodes: Sorted<NodeId, nodes::Node>,
     jobs: jobs::Jobs,
-    live: FxHashMap<ProcessId, processes::Process>,
+    live: Hashed<ProcessId, processes::Process>,
+    /// By guardian. They are large, and change less often than it does.
+    recipes: Hashed<ProcessId, Arc<[u8]>>,
+    checkpoints: Hashed<ProcessId, Arc<[u8]>>,
     deaths: deaths::Deaths,
     searches: salvage::Searches,
     /// Restarts that wait for a node to join, and why.
-    stranded: BTreeMap<ProcessId, String>,
+    stranded: Sorted<ProcessId, String>,
     claims: claims::Claims,
     names: names::Names,
-    grants: BTreeMap<Asker, Grant>,
+    grants: Sorted<Asker, Grant>,
     logs: logs::Logs,
     actions: VecDeque<Action>,
 }

@@ -3,6 +3,7 @@
 //! An actor on a drained node retires only once it has a *berth*, which is room elsewhere. So one
 //! that has nowhere to go serves on.
 
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::Head;
@@ -12,6 +13,7 @@ use super::processes::Kind;
 use crate::placement::{ClaimId, NodeId};
 use crate::{Claim, DeathCause, FromHead, Place};
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Berth {
     pub claim: ClaimId,
     /// Its node and accelerators, once it has them.
@@ -113,7 +115,8 @@ impl Head {
 
     /// A node has joined or been drained.
     pub(super) fn resettle(&mut self) {
-        for worker in std::mem::take(&mut self.stranded).into_keys() {
+        for worker in self.stranded.keys().copied().collect::<Vec<_>>() {
+            self.stranded.remove(&worker);
             self.claim_again(worker);
         }
         let drained = self.nodes.values().filter(|node| node.is_draining);

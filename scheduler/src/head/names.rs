@@ -3,23 +3,38 @@
 //! Invariant: a name has at most one actor, or else one claimant. While it is claimed, all who ask
 //! for it wait in line. So two callers that get-or-create it at once make one actor.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
 use super::{Asker, Grant, Head};
+use crate::records::{Changes, Hashed, Records, Sorted, Table};
 use crate::{Name, Named, Reply};
 
 #[derive(Default)]
 pub(super) struct Names {
-    pub actors: BTreeMap<Name, Named>,
+    pub actors: Sorted<Name, Named>,
     by_process: FxHashMap<ProcessId, FxHashSet<Name>>,
     /// The claimant, then those who wait, each with whether it would claim the name.
-    lines: FxHashMap<Name, VecDeque<(Asker, bool)>>,
+    lines: Hashed<Name, VecDeque<(Asker, bool)>>,
 }
 
 impl Names {
+    pub fn save(&mut self, changes: &mut Changes) {
+        self.actors.save(changes);
+        self.lines.save(changes);
+    }
+
+    pub fn load(records: &Records) -> Result<Self, String> {
+        let actors: Sorted<Name, Named> = Sorted::load(records, Table::Names)?;
+        let mut by_process = FxHashMap::<_, FxHashSet<_>>::default();
+        for (name, named) in actors.iter() {
+            by_process.entry(named.peer.id).or_default().insert(name.clone());
+        }
+        Ok(Self { actors, by_process, lines: Hashed::load(records, Table::NameLines)? })
+    }
+
     pub fn unregister(&mut self, name: &Name, actor: ObjectId) {
         if let Some(named) = self.actors.get(name).filter(|named| named.actor == actor) {
             self.by_process.get_mut(&named.peer.id).map(|names| names.remove(name));
@@ -37,9 +52,10 @@ impl Names {
 impl Head {
     pub(super) fn look_up(&mut self, asker: Asker, name: Name, claim: bool) {
         self.grants.insert(asker, Grant::Name(name.clone()));
-        let line = self.names.lines.entry(name.clone()).or_default();
-        line.push_back((asker, claim));
-        if line.len() == 1 {
+        if let Some(line) = self.names.lines.get_mut(&name) {
+            line.push_back((asker, claim));
+        } else {
+            self.names.lines.insert(name.clone(), [(asker, claim)].into());
             self.serve_line(&name);
         }
     }

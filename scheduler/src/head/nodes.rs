@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::faults::Faults;
@@ -12,10 +13,12 @@ use crate::placement::{Capacity, Demand, NodeId};
 use crate::protocol::ToNode;
 use crate::{Death, DeathCause};
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Node {
     pub name: String,
     pub address: IpAddr,
-    pub labels: BTreeMap<String, String>,
+    pub capacity: Capacity,
+    #[serde(skip)]
     pub workers: FxHashSet<ProcessId>,
     pub is_draining: bool,
     pub faults: Faults,
@@ -25,6 +28,16 @@ pub(super) struct Node {
 }
 
 impl Head {
+    /// An id that no node has had.
+    pub fn next_node(&mut self) -> NodeId {
+        self.joins += 1;
+        NodeId(self.joins - 1)
+    }
+
+    pub fn node_name(&self, id: NodeId) -> Option<String> {
+        self.nodes.get(&id).map(|node| node.name.clone())
+    }
+
     /// A node has joined. It returns its name, which is made unique. With `is_lazy` it has not
     /// looked for accelerators, so that a program that uses none loads no driver.
     pub fn handle_node(
@@ -41,7 +54,7 @@ impl Head {
         let node = Node {
             name: capacity.name.clone(),
             address,
-            labels: capacity.labels.clone(),
+            capacity: capacity.clone(),
             workers: FxHashSet::default(),
             is_draining: false,
             faults: Faults::default(),
@@ -49,7 +62,8 @@ impl Head {
                 .then(|| capacity.devices.keys().map(|kind| (kind.clone(), true)).collect()),
         };
         self.claims.placer.handle_node(id, capacity);
-        let name = self.nodes.entry(id).or_insert(node).name.clone();
+        let name = node.name.clone();
+        self.nodes.insert(id, node);
         self.resettle();
         name
     }
@@ -73,9 +87,10 @@ impl Head {
     pub(super) fn discover<'a>(&mut self, demands: impl IntoIterator<Item = &'a Demand>) -> bool {
         let mut must_wait = false;
         for (kind, _) in demands.into_iter().filter_map(|demand| demand.accelerator.as_ref()) {
-            for (&id, asked) in
-                self.nodes.iter_mut().filter_map(|(id, n)| Some((id, n.asked.as_mut()?)))
-            {
+            let lazy = self.nodes.iter().filter(|(_, node)| node.asked.is_some());
+            for id in lazy.map(|(&id, _)| id).collect::<Vec<_>>() {
+                let asked = self.nodes.get_mut(&id).and_then(|node| node.asked.as_mut());
+                let asked = asked.expect("it was just found");
                 must_wait |= !*asked.entry(kind.clone()).or_insert_with(|| {
                     self.actions.push_back(Action::Node(id, ToNode::Discover(kind.clone())));
                     false

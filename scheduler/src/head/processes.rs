@@ -1,8 +1,10 @@
 //! The life of a process: spawned, placed, ready, watched and killed.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
 
@@ -14,6 +16,7 @@ use crate::placement::{ClaimId, NodeId};
 use crate::protocol::{Launch, ToNode};
 use crate::{Claim, DeathCause, FromHead, JobId, Role, SpawnSpec};
 
+#[derive(Serialize, Deserialize)]
 pub(super) enum Kind {
     /// It only asks: a command, or the dashboard.
     Observer,
@@ -30,6 +33,7 @@ pub(super) enum Kind {
     Tasks(Runner),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Process {
     pub kind: Kind,
     pub name: String,
@@ -38,9 +42,11 @@ pub(super) struct Process {
     pub pid: Option<u32>,
     pub peer: Option<Arc<Peer>>,
     pub is_detached: bool,
+    #[serde(skip)]
     pub watchers: FxHashSet<ProcessId>,
-    pub watching: FxHashSet<ProcessId>,
+    pub watching: BTreeSet<ProcessId>,
     /// The dead processes whose searches wait for it.
+    #[serde(skip)]
     pub searches: FxHashSet<ProcessId>,
     /// The first reason given for its end. It outranks the exit status that follows from it.
     pub cause: Option<DeathCause>,
@@ -99,7 +105,7 @@ impl Head {
     }
 
     /// Whether it lives, or its death is on record.
-    pub(super) fn is_known(&self, id: ProcessId) -> bool {
+    pub fn is_known(&self, id: ProcessId) -> bool {
         self.live.contains_key(&id) || self.deaths.find(id).is_some()
     }
 

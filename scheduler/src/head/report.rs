@@ -48,11 +48,11 @@ impl Head {
         })
     }
 
-    pub(super) fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> Snapshot {
         let nodes = self.nodes.iter().map(|(&id, node)| NodeInfo {
             name: node.name.clone(),
             address: node.address,
-            labels: node.labels.clone(),
+            labels: node.capacity.labels.clone(),
             resources: self.claims.placer.usage(id),
             workers: node.workers.len(),
             is_draining: node.is_draining,

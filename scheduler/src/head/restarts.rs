@@ -90,8 +90,8 @@ impl Head {
         let incarnation = Incarnation {
             guardian: self.live[&id].peer.clone().expect("a guardian has a peer"),
             number: guardian.incarnations - 1,
-            recipe: guardian.terms.recipe.clone(),
-            checkpoint: guardian.checkpoint.clone(),
+            recipe: self.recipes[&id].clone(),
+            checkpoint: self.checkpoints.get(&id).cloned(),
         };
         if guardian.phase == Phase::Starting {
             self.tell(worker, FromHead::Incarnate(Box::new(incarnation)));
@@ -130,13 +130,15 @@ impl Head {
     fn serve(&mut self, gang: Vec<ProcessId>) {
         for &member in &gang {
             self.enter(member, Phase::Serving);
-            let guardian = self.guardian(member).expect("a gang's members live");
-            if guardian.row > 0 {
-                let timer = Timer::Steady(member, guardian.incarnations);
-                self.actions.push_back(Action::Timer(STEADY, timer));
-            }
+            self.await_steady(member);
         }
         gang.into_iter().for_each(|member| self.seek_berth(member));
+    }
+
+    pub(super) fn await_steady(&mut self, id: ProcessId) {
+        if let Some(guardian) = self.guardian(id).filter(|guardian| guardian.row > 0) {
+            self.actions.push_back(Action::Timer(STEADY, Timer::Steady(id, guardian.incarnations)));
+        }
     }
 
     pub(super) fn note_steady(&mut self, id: ProcessId, incarnations: u32) {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::claims::Claimant;
@@ -19,12 +20,14 @@ type Fit = (NodeId, Vec<String>, bool);
 /// A job's warm workers. The one that has been idle for the shortest time comes last.
 pub(super) type Idle = BTreeMap<Fit, Vec<ProcessId>>;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Lease {
     pub id: ClaimId,
     pub claim: Claim,
     pub worker: Option<ProcessId>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Runner {
     job: JobId,
     fit: Fit,
@@ -87,16 +90,22 @@ impl Head {
             return self.claims.release(lease.id);
         };
         (runner.lessee, runner.orphan) = (None, (!by_lessee).then_some(lease.id));
-        let (job, fit, leases) = (runner.job, runner.fit.clone(), runner.leases);
+        let (job, fit) = (runner.job, runner.fit.clone());
         let is_wanted = (fit.2 || self.jobs.is_running(job)) && !self.nodes[&fit.0].is_draining;
         if by_lessee {
             self.claims.release(lease.id);
         }
         if by_lessee && is_wanted && self.live[&worker].cause.is_none() {
             self.idle(job).entry(fit).or_default().push(worker);
-            self.actions.push_back(Action::Timer(WARM, Timer::Idle(worker, leases)));
+            self.keep_warm(worker);
         } else {
             self.tell(worker, FromHead::Retire);
+        }
+    }
+
+    pub(super) fn keep_warm(&mut self, worker: ProcessId) {
+        if let Some(leases) = self.runner(worker).map(|runner| runner.leases) {
+            self.actions.push_back(Action::Timer(WARM, Timer::Idle(worker, leases)));
         }
     }
 

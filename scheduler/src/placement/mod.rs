@@ -20,6 +20,7 @@ mod placer;
 mod plan;
 mod queue;
 mod room;
+mod saving;
 mod serve;
 mod types;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::choose::Rotation;
 use super::fairness::Fairness;
@@ -13,14 +13,16 @@ use super::room::{CPU, Need, Parts, Room};
 use super::types::{
     Capacity, ClaimId, Decision, Demand, NodeId, Packing, ReservationId, Strategy, Subject,
 };
+use crate::records::Hashed;
 
 /// What a claim takes its share from.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Pool {
     Node(NodeId),
     Bundle(ReservationId, usize),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Claim {
     pub ticket: Ticket,
     pub ask: Arc<Ask>,
@@ -29,6 +31,7 @@ pub(super) struct Claim {
     pub seat: Option<Seat>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Seat {
     pub since: Ticket,
     pub node: NodeId,
@@ -50,6 +53,7 @@ impl Claim {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Reservation {
     pub ticket: Ticket,
     pub layout: Arc<Layout>,
@@ -57,6 +61,7 @@ pub(super) struct Reservation {
     pub bundles: Vec<Option<Bundle>>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Bundle {
     pub node: NodeId,
     pub devices: Vec<String>,
@@ -70,15 +75,15 @@ pub(super) struct Bundle {
 #[derive(Default)]
 pub struct Placer {
     pub(super) nodes: Nodes,
-    pub(super) claims: FxHashMap<ClaimId, Claim>,
-    pub(super) reservations: FxHashMap<ReservationId, Reservation>,
+    pub(super) claims: Hashed<ClaimId, Claim>,
+    pub(super) reservations: Hashed<ReservationId, Reservation>,
     pub(super) queue: Queue,
     /// The pools that have gained room since the queue was last served.
     pub(super) freed: BTreeSet<Pool>,
     pub(super) rotation: Rotation,
     pub(super) fairness: Fairness,
     pub(super) decisions: VecDeque<Decision>,
-    last_ticket: Ticket,
+    pub(super) last_ticket: Ticket,
 }
 
 impl Placer {
@@ -90,8 +95,19 @@ impl Placer {
         if let Some(old) = old {
             (node.is_drained, node.tenants) = (old.is_drained, old.tenants);
         }
-        let (claims, bundles) = (node.tenants.claims.clone(), node.tenants.bundles.clone());
         self.nodes.insert(node);
+        self.charge_tenants(id);
+        if is_known {
+            self.refuse_the_hopeless(None);
+        }
+        self.freed.insert(Pool::Node(id));
+        self.serve();
+    }
+
+    /// Takes from an empty node what its claims and bundles have.
+    pub(super) fn charge_tenants(&mut self, id: NodeId) {
+        let tenants = self.nodes.tenants(id);
+        let (claims, bundles) = (tenants.claims.clone(), tenants.bundles.clone());
         self.nodes.change_free(id, |room| {
             for claim in claims.iter().map(|claim| &self.claims[claim]) {
                 if claim.seat.as_ref().is_some_and(|seat| seat.pool == Pool::Node(id)) {
@@ -106,11 +122,6 @@ impl Placer {
                 }
             }
         });
-        if is_known {
-            self.refuse_the_hopeless(None);
-        }
-        self.freed.insert(Pool::Node(id));
-        self.serve();
     }
 
     /// A node has discovered its devices of one kind. Until then it counts as having none.

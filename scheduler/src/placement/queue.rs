@@ -6,6 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::room::Need;
 use super::types::{NodeId, Packing, ReservationId, Strategy, Subject};
 
@@ -13,7 +15,7 @@ use super::types::{NodeId, Packing, ReservationId, Strategy, Subject};
 pub(super) type Ticket = u64;
 
 /// Whose room a request can use.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Scope {
     Anywhere,
     Named(String),
@@ -21,7 +23,7 @@ pub(super) enum Scope {
 }
 
 /// All that decides whether a claim fits.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Ask {
     pub need: Need,
     pub scope: Scope,
@@ -41,7 +43,7 @@ impl Ask {
 }
 
 /// All that decides whether a reservation fits.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Layout {
     pub bundles: Vec<Need>,
     pub packing: Packing,

@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::types::{Capacity, Demand};
 
 /// A count of ten-thousandths.
@@ -40,7 +42,7 @@ fn check_name(what: &str, name: &str) -> Result<(), String> {
 }
 
 /// A fraction of one device, or a number of whole ones.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Share {
     pub kind: String,
     pub count: usize,
@@ -65,7 +67,7 @@ impl Share {
 }
 
 /// A [`Demand`] that was checked, without its zeros.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Need {
     // The order of the fields makes devices count most when bundles are sorted by size.
     pub share: Option<Share>,
@@ -129,7 +131,7 @@ impl Need {
 }
 
 /// Amounts of resources, and of each device.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Room {
     pub resources: BTreeMap<String, Parts>,
     pub devices: BTreeMap<String, Vec<(String, Parts)>>,

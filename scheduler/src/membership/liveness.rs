@@ -1,0 +1,60 @@
+//! Tells a silent peer from a live one by counting ticks.
+//!
+//! The shell starts each tick's wait when it has handled the last, on the thread that reads the
+//! peer. So a pause or a starvation of this end counts as one tick, however long it was, and no
+//! setting of any clock counts at all.
+
+/// Each end also sends a heartbeat at every tick.
+pub const TICKS_PER_DETECTION: u32 = 10;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Liveness {
+    silent_ticks: u32,
+    /// More time, until the peer is first heard.
+    grace_ticks: u32,
+}
+
+impl Liveness {
+    pub fn with_grace(grace_ticks: u32) -> Self {
+        Self { silent_ticks: 0, grace_ticks }
+    }
+
+    pub fn handle_heard(&mut self) {
+        *self = Self::default();
+    }
+
+    pub fn handle_tick(&mut self) {
+        self.silent_ticks = self.silent_ticks.saturating_add(1);
+    }
+
+    /// Whether that many whole ticks have passed in silence.
+    pub fn has_lasted(self, ticks: u32) -> bool {
+        self.silent_ticks > ticks.saturating_add(self.grace_ticks)
+    }
+
+    pub fn is_silent(self) -> bool {
+        self.has_lasted(TICKS_PER_DETECTION)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ticks_until_silent(mut liveness: Liveness) -> u32 {
+        let is_silent = |_: &u32| {
+            liveness.handle_tick();
+            liveness.is_silent()
+        };
+        (1..1000).find(is_silent).unwrap()
+    }
+
+    #[test]
+    fn a_silence_is_a_whole_detection_time_and_the_grace_ends_with_the_first_word() {
+        let mut returning = Liveness::with_grace(30);
+        assert_eq!(ticks_until_silent(returning), 41);
+        (0..39).for_each(|_| returning.handle_tick());
+        returning.handle_heard();
+        assert_eq!(ticks_until_silent(returning), 11);
+    }
+}

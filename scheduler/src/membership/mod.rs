@@ -1,0 +1,36 @@
+//! Who belongs to a cluster across machines, with no I/O and no clock.
+//!
+//! A *member* is a node, a driver or an observer. The head's [`Roll`] and each member's [`Tether`]
+//! exchange numbered *letters*, so a connection, or the head, can go and return with none lost or
+//! taken twice.
+
+mod line;
+mod liveness;
+mod roll;
+mod saving;
+mod tether;
+
+pub use line::{Dismissal, Frame, Position};
+pub use liveness::TICKS_PER_DETECTION;
+pub use roll::{Action, Entrant, Roll};
+use serde::{Deserialize, Serialize};
+pub use tether::Tether;
+
+pub use crate::head::Timer;
+pub use crate::protocol::{FromNode, Launch, ToNode};
+pub use crate::records::{Changes, Records};
+use crate::{FromHead, ToHead};
+
+/// What a member says to the head.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Up {
+    Node(FromNode),
+    Client(ToHead),
+}
+
+/// What the head says to a member.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Down {
+    Node(ToNode),
+    Client(FromHead),
+}

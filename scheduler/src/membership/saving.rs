@@ -1,0 +1,90 @@
+//! The roll's records: each member, and the letters that it has not acknowledged.
+//!
+//! One save is under way at a time, and the next has all that has changed meanwhile.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use stayput_gpu_objects::ProcessId;
+
+use super::line::Line;
+use super::liveness::Liveness;
+use super::roll::{Mark, Member, Role};
+use super::{Changes, Down, Position, Records, Roll, TICKS_PER_DETECTION};
+use crate::DeathCause;
+use crate::head::Head;
+use crate::records::{Sorted, Table, read};
+
+/// Members get this many detection times to find a head that has started again.
+const DETECTIONS_TO_RETURN: u32 = 6;
+
+impl Roll {
+    /// The next save. The shell calls [`handle_saved`](Self::handle_saved) once it is on disk, which
+    /// an empty one is at once.
+    pub fn poll_save(&mut self) -> Option<Changes> {
+        if self.saving.is_some() {
+            return None;
+        }
+        let (mut changes, is_stored) = (Changes::default(), self.head.is_stored);
+        for (id, handed) in self.left.drain(..).filter(|_| is_stored) {
+            changes.set(Table::Members, &id, None::<()>);
+            for number in handed.at.acked..handed.len {
+                changes.set(Table::Letters, &(id, number), None::<()>);
+            }
+        }
+        for id in &self.touched {
+            let Some(Member { role, line, handed, .. }) = self.members.get_mut(id) else {
+                continue;
+            };
+            let old = std::mem::replace(handed, Mark { at: line.at, len: line.len() });
+            // An observer does not return.
+            if !is_stored || *role == Role::Observer {
+                continue;
+            }
+            changes.set(Table::Members, id, Some((*role, line.at)));
+            for number in (old.at.acked..line.at.acked).chain(old.len..line.len()) {
+                let letter = number.checked_sub(line.at.acked).map(|at| &line.unacked[at as usize]);
+                changes.set(Table::Letters, &(id, number), letter);
+            }
+        }
+        self.dismissed.save(&mut changes);
+        self.head.save(&mut changes);
+        if changes.0.is_empty() && self.touched.is_empty() {
+            return None;
+        }
+        self.saving = Some(std::mem::take(&mut self.touched));
+        Some(changes)
+    }
+
+    pub fn handle_saved(&mut self) {
+        for id in self.saving.take().into_iter().flatten() {
+            self.members.get_mut(&id).into_iter().for_each(|member| member.saved = member.handed);
+            self.transmit(id);
+        }
+    }
+
+    /// The roll that saved these records. With none it is empty, and makes records from now on.
+    pub fn load(records: &Records, detection: Duration) -> Result<Self, String> {
+        let (head, dismissed) = (Head::load(records)?, Sorted::load(records, Table::Dismissed)?);
+        let mut roll = Self { head, dismissed, ..Self::default() };
+        roll.head.detection = detection;
+        let members: Vec<(ProcessId, (Role, Position))> = read(records, Table::Members)?;
+        let mut letters: BTreeMap<(ProcessId, u64), Down> = read(records, Table::Letters)?;
+        let mut gone = Vec::new();
+        for (id, (role, at)) in members {
+            let unacked = (at.acked..).map_while(|number| letters.remove(&(id, number)));
+            let line = Line::new(at, VecDeque::from_iter(unacked));
+            let saved = Mark { at, len: line.len() };
+            let liveness = Liveness::with_grace((DETECTIONS_TO_RETURN - 1) * TICKS_PER_DETECTION);
+            let member = Member { role, line, liveness, is_connected: false, handed: saved, saved };
+            roll.members.insert(id, member);
+            if let Role::Node { id: node, is_beside_head } = role {
+                roll.nodes.insert(node, id);
+                gone.extend(is_beside_head.then_some(id));
+            }
+        }
+        roll.settle();
+        gone.into_iter().for_each(|id| roll.handle_exit(id, DeathCause::Stopped));
+        Ok(roll)
+    }
+}
