@@ -22,6 +22,7 @@ mod records;
 mod remote;
 mod session;
 mod snapshot;
+mod store;
 mod worker;
 
 pub use control::Control;
