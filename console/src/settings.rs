@@ -13,7 +13,7 @@ use crate::text::note;
 const TO_CONNECT: [&str; 7] =
     ["config", "address", "secret_file", "state_dir", "host", "advertise", "ports"];
 /// What only a head or a node reads.
-const TO_SERVE: [&str; 9] = [
+const TO_SERVE: [&str; 11] = [
     "port",
     "node_name",
     "cpus",
@@ -23,6 +23,8 @@ const TO_SERVE: [&str; 9] = [
     "accelerators",
     "dashboard",
     "detection_ms",
+    "head_timeout_ms",
+    "store",
 ];
 
 fn settings_of(command: &str) -> impl Iterator<Item = &'static Setting> {

@@ -1,4 +1,4 @@
-//! The shell around the head: it routes the head's actions to the nodes and clients connected.
+//! The shell around a driver's own head: it routes its actions to the driver and the embedded nodes.
 //!
 //! Whichever task has news takes the lock and carries out what follows. Nothing here waits.
 
@@ -33,7 +33,6 @@ pub(crate) struct Hub {
 struct State {
     head: Head,
     nodes: FxHashMap<NodeId, UnboundedSender<ToNode>>,
-    nodes_made: u64,
     clients: FxHashMap<ProcessId, Sink>,
 }
 
@@ -57,8 +56,7 @@ impl Hub {
         orders: UnboundedSender<ToNode>,
     ) -> (NodeId, String) {
         self.update(|state| {
-            let id = NodeId(state.nodes_made);
-            state.nodes_made += 1;
+            let id = state.head.next_node();
             state.nodes.insert(id, orders);
             (id, state.head.handle_node(id, capacity, address, is_lazy))
         })
@@ -89,24 +87,14 @@ impl Hub {
         });
     }
 
-    /// A driver, or with no job an observer.
-    pub fn add_client(
-        &self,
-        id: ProcessId,
-        job: Option<JobSpec>,
-        node: Option<NodeId>,
-        sink: Sink,
-    ) {
+    pub fn add_driver(&self, id: ProcessId, job: JobSpec, node: NodeId, sink: Sink) {
         self.update(|state| {
             state.clients.insert(id, sink);
-            match job {
-                Some(job) => state.head.handle_driver(id, job, node),
-                None => state.head.handle_observer(id),
-            }
+            state.head.handle_driver(id, job, Some(node));
         });
     }
 
-    pub fn remove_client(&self, id: ProcessId, cause: DeathCause) {
+    pub fn remove_driver(&self, id: ProcessId, cause: DeathCause) {
         self.update(|state| {
             state.clients.remove(&id);
             state.head.handle_exit(id, cause.into());

@@ -86,7 +86,7 @@ impl Session {
         };
         let (control, mut theirs) = Control::pair();
         let (sort, finished) = sorter(theirs.sender(), parts.printer.clone());
-        parts.hub.add_client(id, Some(job), Some(node), Box::new(sort));
+        parts.hub.add_driver(id, job, node, Box::new(sort));
 
         let (secret, network) = (parts.secret.clone(), parts.network.clone());
         let cluster = LocalCluster(Arc::downgrade(&parts));
@@ -110,7 +110,7 @@ impl Session {
                 () = forward => {}
                 () = end => {}
             }
-            hub.remove_client(id, crate::DeathCause::Stopped);
+            hub.remove_driver(id, crate::DeathCause::Stopped);
         };
         let session = Self::start(runtime, printing, run)?;
         Ok((session, Joined { id, secret, network, context, control }, cluster))

@@ -42,6 +42,10 @@ pub fn run(
     if is_launched && !options.head {
         wait_for_secret(options, &config)?;
     }
+    // Such a cluster ends with its job, and the next job must not pick it up.
+    if (is_launched || !options.program.is_empty()) && !config.is_given("store") {
+        config.store = false;
+    }
     let load = if options.head { secret::load_or_create } else { secret::load };
     let secret = load(&config.secret_file).map_err(Error::msg)?;
     let mut interrupts = catch_interrupts()?;
@@ -64,7 +68,7 @@ pub fn run(
                 joined.cancel();
             }
         };
-        let served = run_node(&config, &secret, ended.cancelled(), tell).await;
+        let served = run_node(&config, &secret, options.head, ended.cancelled(), tell).await;
         // A head goes on if its own node is stopped.
         if served.is_err() || !options.head {
             stop.cancel();

@@ -146,9 +146,13 @@ impl Agent {
                 }
                 match &agent.site {
                     Site::Embedded(printer) => printer.print(&name, channel, &line).await,
-                    Site::Remote(_, permits) => {
-                        let Ok(permit) = permits.acquire().await else { return };
-                        permit.forget();
+                    Site::Remote(_, permits, is_head_away) => {
+                        let mut is_head_away = is_head_away.clone();
+                        tokio::select! {
+                            biased;
+                            Ok(permit) = permits.acquire() => permit.forget(),
+                            _ = is_head_away.wait_for(|is_away| *is_away) => continue,
+                        }
                         agent.report(FromNode::Output(id, channel, line));
                     }
                 }

@@ -17,7 +17,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stayput_gpu_objects::{Kind, ProcessId};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
@@ -59,7 +59,8 @@ pub(crate) enum Site {
     /// Workers are this binary, and their output is shown here.
     Embedded(Printer),
     /// Programs come from the head, and output goes to it, a permit for each line on its way.
-    Remote(Box<Downloader>, Arc<Semaphore>),
+    /// The flag says that the head is away, and lines are dropped then.
+    Remote(Box<Downloader>, Arc<Semaphore>, watch::Receiver<bool>),
 }
 
 pub(crate) struct Agent {
@@ -182,7 +183,7 @@ impl Agent {
     async fn start(&self, order: Launch) -> Result<Launched, String> {
         let Launch { id, name, job, env, spawner, devices } = order;
         let program = match (&job.program, &self.site) {
-            (Some(program), Site::Remote(downloader, _)) => downloader.fetch(program).await?,
+            (Some(program), Site::Remote(downloader, ..)) => downloader.fetch(program).await?,
             // This keeps working after the file is rebuilt or deleted.
             _ => PathBuf::from("/proc/self/exe"),
         };

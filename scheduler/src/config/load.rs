@@ -61,6 +61,10 @@ pub struct Config {
     pub dashboard: Option<String>,
     /// How long a node or a driver may be silent before it counts as gone.
     pub detection: Duration,
+    /// How long nodes and drivers wait for a head that has gone.
+    pub head_timeout: Duration,
+    /// Whether a head keeps its state on disk.
+    pub store: bool,
     /// One line for each `STAYPUT_*` variable that looks like a mistyped setting.
     pub warnings: Vec<String>,
     given: BTreeSet<&'static str>,
@@ -181,6 +185,8 @@ impl Config {
             accelerators: BTreeMap::new(),
             dashboard: Some(format!("127.0.0.1:{}", table::DASHBOARD_PORT)),
             detection: Duration::from_secs(5),
+            head_timeout: Duration::from_secs(300),
+            store: true,
             warnings: Vec::new(),
             given: BTreeSet::new(),
         }

@@ -182,6 +182,14 @@ pub(super) static SETTINGS: &[Setting] = &[
     .help("Where a head serves its dashboard, or off", "127.0.0.1:8463"),
     Setting::text("detection_ms", "MS", |c, text| values::millis(text).map(|v| c.detection = v))
         .help("How long a node or a driver may be silent before it counts as gone", "5000"),
+    Setting::text("head_timeout_ms", "MS", |c, text| {
+        values::millis(text).map(|v| c.head_timeout = v)
+    })
+    .help("How long nodes and drivers wait for this head to return, if it dies", "300000"),
+    Setting::switch("store", |c, text| values::switch(text).map(|v| c.store = v)).help(
+        "Whether a head keeps its state on disk",
+        "true, but not with a program or a launcher",
+    ),
 ];
 
 fn add_resource(config: &mut Config, name: String, text: &str) -> Result<(), String> {

@@ -7,13 +7,15 @@ use stayput_gpu_objects::ProcessId;
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use super::node::{introduce, network};
+use super::member::{Lost, Member};
+use super::node::network;
 use super::secret;
-use super::wire::{self, Failure, Hello, Stream, Welcome};
+use super::wire::{self, Failure, Hello, Stream, Terms, Welcome, introduce};
 use crate::config::Config;
+use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::output::Printer;
 use crate::programs::Program;
 use crate::session::{Joined, Session, runtime, sorter};
@@ -35,19 +37,24 @@ impl Session {
         }
         let is_driver = job.is_some();
         let runtime = runtime().map_err(|cause| cause.to_string())?;
-        let (stream, silence, network) = runtime.block_on(join(config, &secret, id, job))?;
+        let (stream, terms, network) = runtime.block_on(join(config, &secret, id, job))?;
         let context = Context {
             node: None,
             namespace: config.namespace.clone(),
             leaves_records: is_driver,
-            detection: silence,
+            detection: terms.detection,
         };
 
         let (printer, printing) = Printer::start(false).map_err(|cause| cause.to_string())?;
         let (control, mut theirs) = Control::pair();
-        let (sort, finished) = sorter(theirs.sender(), printer);
+        let (mut sort, finished) = sorter(theirs.sender(), printer);
+        let (config, its_secret) = (config.clone(), secret.clone());
         let run = move |mut ended: tokio::sync::oneshot::Receiver<()>| async move {
             let (send, mut outgoing) = mpsc::unbounded_channel();
+            let ((is_head_away, mut away), config, secret) =
+                (watch::channel(false), &config, &its_secret);
+            let mut member =
+                Member { config, secret, id, stream, terms, may_return: is_driver, is_head_away };
             let forward = async move {
                 let (mut finished, mut is_ending) = (finished, false);
                 loop {
@@ -59,17 +66,25 @@ impl Session {
                             false => break,
                         },
                         _ = &mut finished => break,
+                        _ = away.wait_for(|is_away| *is_away), if is_ending => break,
                     }
                 }
                 drop(send);
                 is_ending
             };
-            let (was_asked, carried) =
-                tokio::join!(forward, wire::carry(stream, silence, &mut outgoing, |_| {}, sort));
-            if is_driver && !was_asked {
-                let cause =
-                    carried.map_or_else(|cause| cause.to_string(), |()| "it has stopped".into());
+            let deliver = move |message| {
+                if let Down::Client(message) = message {
+                    sort(message);
+                }
+            };
+            let (was_asked, ended) =
+                tokio::join!(forward, member.run(&mut outgoing, Up::Client, deliver, || {}));
+            if let Some(cause) = ended.err().filter(|_| is_driver && !was_asked) {
                 log!("lost the head: {cause}");
+                if !matches!(cause, Lost::Dismissed(Dismissal::Stopped)) {
+                    // Its program runs on, and may have views of other jobs' memory until it exits.
+                    std::mem::forget(member.stream);
+                }
             }
         };
         let session = Self::start(runtime, printing, run).map_err(|cause| cause.to_string())?;
@@ -82,11 +97,12 @@ async fn join(
     secret: &Secret,
     id: ProcessId,
     job: Option<JobSpec>,
-) -> Result<(Stream, Duration, Network), Failure> {
+) -> Result<(Stream, Terms, Network), Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
     let network = network(config, head)?;
     wire::check_udp(head).await?;
-    let mut welcome = introduce(&mut stream, &Hello::Client(id, job)).await?;
+    let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
+    let mut welcome = introduce(&mut stream, &Hello::Join(id, entrant)).await?;
     if let Welcome::SendProgram = welcome {
         let mut binary =
             BufReader::with_capacity(1 << 20, tokio::fs::File::open(OWN_BINARY).await?);
@@ -98,7 +114,7 @@ async fn join(
         welcome = upload.await?;
     }
     match welcome {
-        Welcome::Joined(_, silence) => Ok((stream, silence, network)),
+        Welcome::Joined(_, terms) => Ok((stream, terms, network)),
         Welcome::Refused(reason) => Err(Failure::Refused(reason)),
         _ => Err(Failure::Refused("the head did not welcome this process".into())),
     }

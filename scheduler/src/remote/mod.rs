@@ -13,6 +13,8 @@ macro_rules! log {
 }
 
 mod client;
+mod desk;
+mod member;
 mod node;
 pub mod secret;
 mod server;

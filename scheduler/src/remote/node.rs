@@ -1,4 +1,4 @@
-//! A node of a cluster: it joins the head, runs an agent, and joins again if it loses the head.
+//! A node of a cluster: it joins the head, runs an agent, and joins anew if it is given up.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -8,21 +8,23 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use stayput_gpu_objects::Kind;
+use stayput_gpu_objects::{Kind, ProcessId};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::wire::{self, Failure, HANDSHAKE_TIMEOUT, Hello, Stream, Welcome};
+use super::member::{Lost, Member};
+use super::wire::{self, Failure, Hello, Stream, Terms, Welcome, introduce};
 use crate::agent::{Agent, Ended, Site, discover};
 use crate::config::Config;
 use crate::local::capacity;
+use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::placement::Capacity;
 use crate::programs::{Program, Programs};
-use crate::protocol::{FromNode, ToNode};
+use crate::protocol::ToNode;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const LEAVE_GRACE: Duration = Duration::from_secs(1);
@@ -38,6 +40,7 @@ pub(crate) struct Downloader {
 }
 
 impl Downloader {
+    /// It waits for a head that is away.
     pub async fn fetch(&self, program: &Program) -> Result<PathBuf, String> {
         let turn = {
             let mut turns = self.turns.lock();
@@ -48,29 +51,35 @@ impl Downloader {
         if let Some(path) = self.programs.find(program) {
             return Ok(path);
         }
-        let download = async {
-            let (mut stream, _) = wire::dial(&self.config, &self.secret).await?;
-            match introduce(&mut stream, &Hello::Download(*program)).await? {
-                Welcome::Refused(reason) => Err(Failure::Refused(reason)),
-                _ => self
-                    .programs
-                    .store(program, &mut stream)
-                    .await
-                    .map_err(|e| Failure::Refused(e.to_string())),
+        let path = loop {
+            match self.download(program).await {
+                Ok(path) => break path,
+                Err(Failure::Absent(_)) => sleep(RETRY_DELAY).await,
+                Err(Failure::Refused(why)) => return Err(format!("fetching its binary: {why}")),
             }
         };
-        let path =
-            download.await.map_err(|why| format!("fetching its binary: {}", String::from(why)))?;
         log!("fetched program {program} ({} bytes)", program.len_bytes());
         // A running binary outlives its file, and is fetched again if it is needed.
         self.programs.prune(&[*program]);
         Ok(path)
     }
+
+    async fn download(&self, program: &Program) -> Result<PathBuf, Failure> {
+        let (mut stream, _) = wire::dial(&self.config, &self.secret).await?;
+        if let Welcome::Refused(reason) = introduce(&mut stream, &Hello::Download(*program)).await?
+        {
+            return Err(Failure::Refused(reason));
+        }
+        self.programs.store(program, &mut stream).await.map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::TimedOut => cause.into(),
+            _ if wire::is_closed(&cause) => cause.into(),
+            _ => Failure::Refused(cause.to_string()),
+        })
+    }
 }
 
-pub(super) async fn introduce(stream: &mut Stream, hello: &Hello) -> Result<Welcome, Failure> {
-    wire::write(stream, hello).await?;
-    Ok(timeout(HANDSHAKE_TIMEOUT, wire::read(stream)).await.map_err(std::io::Error::from)??)
+pub(super) fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// Where a member of the cluster whose head is at `head` listens.
@@ -93,17 +102,17 @@ pub enum Standing<'a> {
 
 /// Runs a node of the cluster at `config.address`, until the head stops it or `stop` ends.
 ///
-/// It waits for a head that is not there. If it loses the head it kills its workers, whom the head
-/// has given up, and joins again. `tell` hears of each change. It logs to standard error,
-/// and must run on a current-thread runtime, since workers die with the thread that started them.
+/// It waits for a head that is not there. If it is given up, or the head stays away, it kills its
+/// workers and joins anew. `tell` hears of each change. It logs to standard error, and must run on
+/// a current-thread runtime, since workers die with the thread that started them.
 pub async fn run_node(
     config: &Config,
     secret: &Secret,
+    is_beside_head: bool,
     stop: impl Future<Output = ()>,
     mut tell: impl FnMut(Standing<'_>),
 ) -> Result<(), String> {
     let programs = Programs::open(&config.state_dir.join("node"))?;
-    let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut capacity = capacity(config, hostname);
     for kind in Kind::all().iter().map(|kind| kind.name().to_owned()) {
         if !capacity.devices.contains_key(&kind) {
@@ -112,8 +121,10 @@ pub async fn run_node(
     }
     let stopping = CancellationToken::new();
     let mut serve = pin!(async {
-        let mut said = String::new();
-        while let Some(joined) = stopping.run_until_cancelled(join(config, secret, &capacity)).await
+        let (mut said, mut former) = (String::new(), None);
+        while let Some(joined) = stopping
+            .run_until_cancelled(join(config, secret, &capacity, former, is_beside_head))
+            .await
         {
             match joined {
                 Err(Failure::Refused(reason)) => return Err(reason),
@@ -125,6 +136,7 @@ pub async fn run_node(
                 }
                 Ok(joined) => {
                     said.clear();
+                    former = Some(joined.id);
                     tell(Standing::Joined(&joined.name));
                     let (config, secret, programs) =
                         (config.clone(), secret.clone(), programs.clone());
@@ -133,6 +145,7 @@ pub async fn run_node(
                     if serve(joined, downloader, &stopping).await {
                         break;
                     }
+                    continue;
                 }
             }
             sleep(RETRY_DELAY).await;
@@ -147,25 +160,38 @@ pub async fn run_node(
 }
 
 struct Joined {
+    id: ProcessId,
     stream: Stream,
     name: String,
-    silence: Duration,
+    terms: Terms,
     network: Network,
 }
 
-async fn join(config: &Config, secret: &Secret, capacity: &Capacity) -> Result<Joined, Failure> {
+async fn join(
+    config: &Config,
+    secret: &Secret,
+    capacity: &Capacity,
+    former: Option<ProcessId>,
+    is_beside_head: bool,
+) -> Result<Joined, Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
     let network = network(config, head)?;
     wire::check_udp(head).await?;
-    match introduce(&mut stream, &Hello::Node(capacity.clone(), network.advertised)).await? {
-        Welcome::Joined(name, silence) => Ok(Joined { stream, name, silence, network }),
+    let (id, capacity, address) = (ProcessId::random(), capacity.clone(), network.advertised);
+    let entrant = Entrant::Node { capacity, address, former, is_beside_head };
+    match introduce(&mut stream, &Hello::Join(id, entrant)).await? {
+        Welcome::Joined(name, terms) => Ok(Joined { id, stream, name, terms, network }),
         _ => Err(Failure::Refused("the head did not welcome this node".into())),
     }
 }
 
 /// True if the node is to end.
 async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationToken) -> bool {
-    let Joined { stream, name, silence, network } = joined;
+    let Joined { id, stream, name, terms, network } = joined;
+    let (config, secret) = (&downloader.config.clone(), &downloader.secret.clone());
+    let (is_head_away, away) = watch::channel(false);
+    // It is dropped, and its connection with it, only once the workers have been reaped.
+    let mut member = Member { config, secret, id, stream, terms, may_return: true, is_head_away };
     let ((order, mut orders), (head, mut news)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let permits = Arc::new(Semaphore::new(OUTPUT_LINES));
@@ -177,20 +203,21 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
         secret: downloader.secret.clone(),
         network,
         env,
-        site: Site::Remote(Box::new(downloader), permits.clone()),
-        detection: Arc::new((silence.as_millis() as u64).into()),
+        site: Site::Remote(Box::new(downloader), permits.clone(), away),
+        detection: Arc::new((terms.detection.as_millis() as u64).into()),
         head,
         relays: TaskTracker::new(),
     };
     let stop = order.downgrade();
+    let member = &mut member;
     let carry = async move {
-        let written = |message: &FromNode| {
-            permits.add_permits(matches!(message, FromNode::Output(..)).into())
+        let deliver = move |message| {
+            if let Down::Node(message) = message {
+                let _ = order.send(message);
+            }
         };
-        let ended =
-            wire::carry(stream, silence, &mut news, written, move |each| drop(order.send(each)))
-                .await;
-        permits.close();
+        let ended = member.run(&mut news, Up::Node, deliver, || permits.add_permits(1)).await;
+        member.is_head_away.send_replace(true);
         ended
     };
     let pass_on_stop = async {
@@ -199,17 +226,16 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
         std::future::pending().await
     };
     let mut carried = pin!(futures::future::maybe_done(carry));
-    let was_told = tokio::select! {
-        ended = agent.run(&mut orders) => ended == Ended::Stopped,
+    let ended = tokio::select! {
+        ended = agent.run(&mut orders) => ended,
         () = async { tokio::join!(&mut carried, pass_on_stop).1 } => unreachable!("it never ends"),
     };
     // The last deaths are still to be reported.
     let _ = timeout(LEAVE_GRACE, &mut carried).await;
-    let ended = carried.take_output().unwrap_or(Ok(()));
-    if !was_told {
-        let cause =
-            ended.map_or_else(|cause| cause.to_string(), |()| "it closed the connection".into());
-        log!("lost the head, so this node's workers were killed: {cause}");
+    match carried.take_output() {
+        Some(Err(Lost::Dismissed(Dismissal::Stopped))) => return true,
+        Some(Err(cause)) => log!("lost the head, so this node's workers were killed: {cause}"),
+        _ => {}
     }
-    was_told
+    ended == Ended::Stopped
 }

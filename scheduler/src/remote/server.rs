@@ -3,7 +3,8 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,27 +12,26 @@ use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Secret;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use super::wire::{self, ALPN, ECHO, HANDSHAKE_TIMEOUT, Hello, Stream, Welcome};
+use super::desk::Desk;
+use super::wire::{self, ALPN, ECHO, HANDSHAKE_TIMEOUT, Hello, Stream, Terms, Welcome};
+use crate::DeathCause;
 use crate::config::Config;
-use crate::head::Head;
-use crate::hub::Hub;
-use crate::placement::Capacity;
+use crate::membership::{Dismissal, Entrant, Position, Roll};
 use crate::programs::{Program, Programs};
-use crate::{DeathCause, FromHead, JobSpec};
+use crate::store::Store;
 
-/// How much output may wait for a driver. Past it lines are dropped, though not from the log.
-const BACKLOG_LIMIT_BYTES: usize = 16 << 20;
 /// How many refusals are logged in a minute.
 const REFUSALS_LOGGED: u32 = 100;
 /// How long to wait after a failed accept, which mostly means that descriptors ran out.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 /// How long the nodes get to kill their workers when the cluster stops.
 const STOP_GRACE: Duration = Duration::from_secs(5);
+/// How long the others then get to hear of it.
+const FAREWELL_GRACE: Duration = Duration::from_secs(1);
 
 /// A head that has its ports. It logs to standard error.
 pub struct HeadServer {
@@ -39,14 +39,17 @@ pub struct HeadServer {
     echo: UdpSocket,
     address: SocketAddr,
     shared: Arc<Shared>,
+    saver: Option<JoinHandle<()>>,
 }
 
 struct Shared {
-    hub: Hub,
+    desk: Desk,
     tls: TlsAcceptor,
     programs: Programs,
-    silence: Duration,
+    terms: Terms,
+    /// The connections of nodes, and those of other members.
     nodes: TaskTracker,
+    clients: TaskTracker,
     /// When this minute's count began, and the count.
     refusals: Mutex<(Instant, u32)>,
 }
@@ -62,8 +65,24 @@ async fn bind(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     }
 }
 
+/// A home folder is often shared, so the store's name has the machine's and the port.
+fn open_store(config: &Config, port: u16) -> Result<(Roll, Option<Store>), String> {
+    if !config.store {
+        return Ok((Roll::new(config.detection), None));
+    }
+    let machine = config.node_name.clone().unwrap_or_else(super::node::hostname).replace('/', "_");
+    let folder = config.state_dir.join("head/stores").join(format!("{machine}-{port}"));
+    let (store, roll) = Store::open(&folder, |records| Roll::load(records, config.detection))?;
+    let known = roll.snapshot();
+    if !known.nodes.is_empty() || !known.jobs.is_empty() {
+        let (nodes, jobs) = (known.nodes.len(), known.jobs.len());
+        log!("picked up the store at {folder:?} (nodes: {nodes}, jobs: {jobs})");
+    }
+    Ok((roll, Some(store)))
+}
+
 impl HeadServer {
-    /// Takes the head's port, for TCP and for UDP.
+    /// Takes the head's port, for TCP and for UDP, and picks up what its store has.
     pub async fn bind(config: &Config, secret: &Secret) -> Result<Self, String> {
         let (host, advertised) = config.resolve_host(None)?;
         let wanted = SocketAddr::new(host, config.port);
@@ -78,15 +97,27 @@ impl HeadServer {
         })?;
         let port = listener.local_addr().map_err(|cause| cause.to_string())?.port();
         let (tls, _) = secret.tls(ALPN).map_err(|cause| cause.to_string())?;
+        let (programs, (roll, store)) =
+            (Programs::open(&config.state_dir.join("head"))?, open_store(config, port)?);
+        let desk = Desk::new(roll);
+        let saver =
+            store.map(|store| desk.keep_in(store)).transpose().map_err(|e| e.to_string())?;
         let shared = Shared {
-            hub: Hub::new(tokio::runtime::Handle::current(), config.detection),
+            desk,
             tls: Arc::new(tls).into(),
-            programs: Programs::open(&config.state_dir.join("head"))?,
-            silence: config.detection,
+            programs,
+            terms: Terms { detection: config.detection, head_timeout: config.head_timeout },
+            clients: TaskTracker::new(),
             nodes: TaskTracker::new(),
             refusals: Mutex::new((Instant::now(), 0)),
         };
-        Ok(Self { listener, echo, address: (advertised, port).into(), shared: Arc::new(shared) })
+        Ok(Self {
+            listener,
+            echo,
+            address: (advertised, port).into(),
+            shared: Arc::new(shared),
+            saver,
+        })
     }
 
     /// Where other machines reach it.
@@ -108,9 +139,10 @@ impl HeadServer {
         }
     }
 
-    /// Serves until a client stops the cluster or `stop` ends, and then stops every node.
+    /// Serves until a client stops the cluster or `stop` ends, and then stops every node and
+    /// deletes its store. On a runtime with one thread, its own starvation kills no member.
     pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { listener, echo, shared, .. } = self;
+        let Self { listener, echo, shared, saver, .. } = self;
         let accept = async {
             loop {
                 match listener.accept().await {
@@ -132,27 +164,43 @@ impl HeadServer {
                 }
             }
         };
+        let stopped = async {
+            tokio::select! {
+                () = shared.desk.stopping.cancelled() => {}
+                () = stop => shared.desk.with(Roll::handle_stop),
+            }
+            shared.nodes.close();
+            let _ = timeout(STOP_GRACE, shared.nodes.wait()).await;
+        };
+        let tick = tokio::spawn(shared.clone().tick());
         tokio::select! {
             () = accept => {}
             () = answer_probes => {}
-            () = shared.hub.stopping.cancelled() => {}
-            () = stop => shared.hub.with(Head::handle_stop),
+            () = stopped => {}
         }
-        shared.nodes.close();
-        let _ = timeout(STOP_GRACE, shared.nodes.wait()).await;
+        tick.abort();
+        shared.desk.close();
+        shared.clients.close();
+        let _ = timeout(FAREWELL_GRACE, shared.clients.wait()).await;
+        let _ = tokio::task::spawn_blocking(move || saver.map(JoinHandle::join)).await;
     }
 }
 
 impl Shared {
+    async fn tick(self: Arc<Self>) {
+        loop {
+            self.desk.with(Roll::handle_tick);
+            sleep(self.terms.tick()).await;
+        }
+    }
+
     async fn serve(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
         let greeted = timeout(HANDSHAKE_TIMEOUT, self.greet(socket)).await;
         let served = match greeted
             .unwrap_or_else(|_| Err(io::Error::other("it did not greet in time")))
         {
-            Ok((stream, Hello::Node(capacity, address))) => {
-                self.nodes.track_future(self.serve_node(stream, capacity, address)).await
-            }
-            Ok((stream, Hello::Client(id, job))) => self.serve_client(stream, id, job).await,
+            Ok((stream, Hello::Join(id, entrant))) => self.admit(stream, id, entrant).await,
+            Ok((stream, Hello::Return(id, at))) => self.readmit(stream, id, at).await,
             Ok((stream, Hello::Download(program))) => self.serve_download(stream, program).await,
             Err(cause) => return self.log_refusal(from, &cause),
         };
@@ -186,33 +234,9 @@ impl Shared {
         }
     }
 
-    async fn serve_node(
-        &self,
-        mut stream: Stream,
-        capacity: Capacity,
-        address: IpAddr,
-    ) -> io::Result<()> {
-        let (order, mut orders) = mpsc::unbounded_channel();
-        let (id, name) = self.hub.add_node(capacity, address, false, order);
-        log!("node {name:?} at {address} has joined");
-        let served = async {
-            wire::write(&mut stream, &Welcome::Joined(name.clone(), self.silence)).await?;
-            let take = |message| self.hub.with(|head| head.handle_node_message(id, message));
-            wire::carry(stream, self.silence, &mut orders, |_| {}, take).await
-        };
-        let served = served.await;
-        self.hub.remove_node(id, true);
-        log!("node {name:?} has left");
-        served
-    }
-
-    async fn serve_client(
-        &self,
-        mut stream: Stream,
-        id: ProcessId,
-        job: Option<JobSpec>,
-    ) -> io::Result<()> {
-        if let Some(program) = job.as_ref().and_then(|job| job.program)
+    async fn admit(&self, mut stream: Stream, id: ProcessId, entrant: Entrant) -> io::Result<()> {
+        if let Entrant::Driver(job) = &entrant
+            && let Some(program) = job.program
             && self.programs.find(&program).is_none()
         {
             wire::write(&mut stream, &Welcome::SendProgram).await?;
@@ -222,35 +246,65 @@ impl Shared {
             }
             log!("received program {program}");
             let in_use: Vec<_> =
-                self.hub.with(|head| head.job_specs().filter_map(|job| job.program).collect());
+                self.desk.with(|roll| roll.job_specs().filter_map(|job| job.program).collect());
             self.programs.prune(&in_use);
         }
-        wire::write(&mut stream, &Welcome::Joined(String::new(), self.silence)).await?;
+        self.serve_member(stream, id, true, |roll| roll.handle_join(id, entrant)).await
+    }
 
-        let ((tell, mut told), backlog) =
-            (mpsc::unbounded_channel(), Arc::new(AtomicUsize::new(0)));
-        let weight = |message: &FromHead| match message {
-            FromHead::Output(name, _, line) => name.len() + line.len() + size_of::<FromHead>(),
-            _ => 0,
+    async fn readmit(&self, stream: Stream, id: ProcessId, at: Position) -> io::Result<()> {
+        let greet = |roll: &mut Roll| {
+            roll.handle_return(id, at);
+            Ok(())
         };
-        let waiting = backlog.clone();
-        let sink = move |message| {
-            if weight(&message) == 0 || waiting.load(Ordering::Relaxed) < BACKLOG_LIMIT_BYTES {
-                waiting.fetch_add(weight(&message), Ordering::Relaxed);
-                let _ = tell.send(message);
+        self.serve_member(stream, id, false, greet).await
+    }
+
+    /// A dismissed member's connection stays, since its end shows that the member is gone.
+    async fn serve_member(
+        &self,
+        mut stream: Stream,
+        id: ProcessId,
+        is_new: bool,
+        greet: impl FnOnce(&mut Roll) -> Result<(), String>,
+    ) -> io::Result<()> {
+        let greet = |roll: &mut Roll| greet(roll).map(|()| roll.node_name(id));
+        let (node, connection, mut frames) = match self.desk.connect(id, greet) {
+            Ok(connected) => connected,
+            Err(reason) => return wire::write(&mut stream, &Welcome::Refused(reason)).await,
+        };
+        let _served = if node.is_some() { &self.nodes } else { &self.clients }.token();
+        if let Some(name) = &node {
+            log!("node {name:?} has {}", if is_new { "joined" } else { "come back" });
+        }
+        // One that returns may give this connection up for another, until it has spoken on it.
+        let is_settled = AtomicBool::new(is_new);
+        let served = async {
+            let welcome = Welcome::Joined(node.clone().unwrap_or_default(), self.terms);
+            wire::write(&mut stream, &welcome).await?;
+            let written = |frame: &_| {
+                connection.note_written(frame);
+                None
+            };
+            let heard = || connection.with(|roll| roll.handle_heard(id));
+            let received = |frame| {
+                is_settled.store(true, Ordering::Relaxed);
+                connection.with(|roll| roll.handle_frame(id, frame));
+            };
+            wire::carry(stream, &mut frames, written, heard, received).await
+        };
+        let served = served.await;
+        let is_closed = served.as_ref().err().is_none_or(wire::is_closed);
+        connection.with(|roll| match &served {
+            _ if is_closed && is_settled.load(Ordering::Relaxed) => {
+                roll.node_name(id).into_iter().for_each(|name| log!("node {name:?} has left"));
+                let gone = DeathCause::Crashed("its connection to the head ended".into());
+                roll.handle_exit(id, if served.is_ok() { DeathCause::Stopped } else { gone });
             }
-        };
-        self.hub.add_client(id, job, None, Box::new(sink));
-        let written =
-            |message: &FromHead| _ = backlog.fetch_sub(weight(message), Ordering::Relaxed);
-        let take = |message| self.hub.with(|head| head.handle_message(id, message));
-        let served = wire::carry(stream, self.silence, &mut told, written, take).await;
-        let cause = served.as_ref().map_or_else(
-            |cause| DeathCause::Crashed(format!("its connection to the head ended: {cause}")),
-            |()| DeathCause::Stopped,
-        );
-        self.hub.remove_client(id, cause);
-        served
+            Err(cause) if wire::is_garbage(cause) => roll.dismiss(id, Dismissal::OutOfStep),
+            _ => roll.handle_break(id),
+        });
+        served.or_else(|cause| if is_closed { Ok(()) } else { Err(cause) })
     }
 
     async fn serve_download(&self, mut stream: Stream, program: Program) -> io::Result<()> {

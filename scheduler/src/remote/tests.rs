@@ -8,10 +8,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::node::introduce;
-use super::wire::{self, ALPN, Failure, Hello, Stream, VERSION, Welcome};
+use super::wire::{self, ALPN, Failure, Hello, Stream, VERSION, Welcome, introduce};
 use super::{HeadServer, secret};
 use crate::config::Config;
+use crate::membership::Entrant;
 use crate::{JobSpec, Program};
 
 fn config(folder: &tempfile::TempDir, address: &str) -> Config {
@@ -32,9 +32,10 @@ async fn garbage_costs_its_own_connection_and_nothing_else() {
     let head = HeadServer::bind(&config(&folder, "localhost"), &secret).await.unwrap();
     let (address, config) = (head.address(), config(&folder, &head.address().to_string()));
     tokio::spawn(head.run(std::future::pending()));
-    let join = async |job| {
+    let join = async |job: Option<JobSpec>| {
+        let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
         let (mut stream, _) = wire::dial(&config, &secret).await.map_err(String::from).unwrap();
-        let welcome = introduce(&mut stream, &Hello::Client(ProcessId::random(), job)).await;
+        let welcome = introduce(&mut stream, &Hello::Join(ProcessId::random(), entrant)).await;
         (stream, welcome.map_err(String::from).unwrap())
     };
 
@@ -82,7 +83,7 @@ async fn another_protocol_version_is_named_and_refused_at_both_ends() {
     };
     let (dialled, _) = tokio::join!(wire::dial(&config, &secret), later_head);
     assert!(
-        matches!(dialled, Err(Failure::Refused(why)) if why.contains("protocol version 2 (Stayput 9.9.9)"))
+        matches!(dialled, Err(Failure::Refused(why)) if why.contains("protocol version 3 (Stayput 9.9.9)"))
     );
 
     let head = HeadServer::bind(&config, &secret).await.unwrap();

@@ -1,13 +1,15 @@
-//! Connections to the head: dialling, the greeting, and frames with heartbeats.
+//! Connections to the head: dialling, the greeting, and frames.
 //!
 //! Whatever goes wrong on a connection, garbage included, costs that connection and nothing else.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use futures::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,21 +18,22 @@ use stayput_transports::link::{SERVER_NAME, Secret};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::{TlsConnector, TlsStream, rustls};
 use tokio_util::codec::{FramedRead, FramedWrite};
 
-use crate::JobSpec;
 use crate::config::Config;
 use crate::control::{MESSAGE_LIMIT_BYTES, codec};
-use crate::placement::Capacity;
+use crate::membership::{Entrant, Position, TICKS_PER_DETECTION};
 use crate::programs::Program;
 
 /// Raised with every change to any message between processes, on the link too.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const ALPN: &[u8] = b"stayput-head";
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long an end that has said all waits for the other to close.
+const LINGER: Duration = Duration::from_secs(5);
 const GREETING_LIMIT_BYTES: u32 = 1 << 20;
 
 /// A datagram of this size that starts so is sent back by the head, to show that UDP gets through.
@@ -43,21 +46,39 @@ pub(super) type Stream = TlsStream<TcpStream>;
 /// What a dialler says after the versions have been exchanged.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Hello {
-    Node(Capacity, IpAddr),
-    /// A driver, or with no job an observer.
-    Client(ProcessId, Option<JobSpec>),
+    Join(ProcessId, Entrant),
+    /// A member, on a new connection.
+    Return(ProcessId, Position),
     Download(Program),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Welcome {
-    /// The node's name, if it is one, and how long a silence ends the connection.
-    Joined(String, Duration),
+    /// The node's name, if it is one, and the terms. Frames follow.
+    Joined(String, Terms),
     /// The driver's binary is to follow, and then another welcome.
     SendProgram,
     /// The binary follows.
     Program,
     Refused(String),
+}
+
+/// The head's settings that hold for all its members.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub detection: Duration,
+    pub head_timeout: Duration,
+}
+
+impl Terms {
+    pub fn tick(self) -> Duration {
+        (self.detection / TICKS_PER_DETECTION).max(Duration::from_millis(1))
+    }
+
+    /// For how many ticks the head is waited for.
+    pub fn patience_ticks(self) -> u32 {
+        self.head_timeout.div_duration_f64(self.tick()) as u32
+    }
 }
 
 /// Why the head was not joined.
@@ -94,6 +115,11 @@ pub(super) async fn read<T: DeserializeOwned>(stream: &mut Stream) -> io::Result
     let mut bytes = vec![0; len_bytes as usize];
     stream.read_exact(&mut bytes).await?;
     postcard::from_bytes(&bytes).map_err(io::Error::other)
+}
+
+pub(super) async fn introduce(stream: &mut Stream, hello: &Hello) -> Result<Welcome, Failure> {
+    write(stream, hello).await?;
+    Ok(timeout(HANDSHAKE_TIMEOUT, read(stream)).await.map_err(io::Error::from)??)
 }
 
 /// The error says how the two ends differ.
@@ -182,58 +208,72 @@ pub(super) async fn check_udp(head: SocketAddr) -> Result<(), Failure> {
     )))
 }
 
-/// Carries messages both ways. It ends well when `outgoing` closes and is written, or the other end
-/// closes in good order; and badly after a `silence`.
+/// Whether the other end's system has closed the connection, as it does when a process exits.
+pub(super) fn is_closed(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
+/// Whether a frame was too large or malformed, so that another connection would not help.
+pub(super) fn is_garbage(cause: &io::Error) -> bool {
+    let is_of_tls = cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
+    cause.kind() == io::ErrorKind::InvalidData && !is_of_tls
+}
+
+/// Carries frames both ways. It ends well when `outgoing` closes and is written, or the other end
+/// closes in good order. After a frame for which `written` gives a time, it writes none until then.
 pub(super) async fn carry<Out: Serialize, In: DeserializeOwned>(
     stream: impl AsyncRead + AsyncWrite,
-    silence: Duration,
     outgoing: &mut mpsc::UnboundedReceiver<Out>,
-    mut written: impl FnMut(&Out),
+    written: impl Fn(&Out) -> Option<Instant>,
+    heard: impl Fn(),
     mut received: impl FnMut(In),
 ) -> io::Result<()> {
+    let garbage = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
     let (reader, writer) = tokio::io::split(stream);
     let (mut reader, mut writer) =
         (FramedRead::new(reader, codec()), FramedWrite::new(writer, codec()));
     let write = async {
-        loop {
-            match timeout(silence / 4, outgoing.recv()).await {
-                Ok(Some(message)) => {
-                    let bytes = postcard::to_stdvec(&message).map_err(io::Error::other)?;
-                    if bytes.len() > MESSAGE_LIMIT_BYTES {
-                        return Err(io::Error::other("a message is over the limit"));
-                    }
-                    writer.feed(Bytes::from(bytes)).await?;
-                    written(&message);
-                }
-                Ok(None) => break SinkExt::<Bytes>::close(&mut writer).await?,
-                // An empty frame is a heartbeat.
-                Err(_) => writer.feed(Bytes::new()).await?,
+        while let Some(frame) = outgoing.recv().await {
+            let (bytes, pause) = (postcard::to_stdvec(&frame), written(&frame));
+            let bytes = bytes.map_err(|cause| garbage(cause.to_string()))?;
+            if bytes.len() > MESSAGE_LIMIT_BYTES {
+                return Err(garbage(format!("a message is over {MESSAGE_LIMIT_BYTES} bytes")));
             }
-            if outgoing.is_empty() {
+            writer.feed(Bytes::from(bytes)).await?;
+            if outgoing.is_empty() || pause.is_some() {
                 SinkExt::<Bytes>::flush(&mut writer).await?;
             }
+            OptionFuture::from(pause.map(sleep_until)).await;
         }
+        SinkExt::<Bytes>::close(&mut writer).await?;
         // Closing the socket with unread bytes would discard what has just been written.
-        tokio::time::sleep(silence).await;
+        tokio::time::sleep(LINGER).await;
         Ok(())
     };
     let read = async {
-        let silent = |_| io::Error::other(format!("it was silent for {silence:?}"));
-        while let Some(frame) =
-            timeout(silence, reader.next()).await.map_err(silent)?.transpose()?
-        {
-            if !frame.is_empty() {
-                received(postcard::from_bytes(&frame).map_err(io::Error::other)?);
-            }
+        loop {
+            // A large frame may take longer than a silence does.
+            let next = poll_fn(|context| {
+                let before = reader.read_buffer().len();
+                let polled = reader.poll_next_unpin(context);
+                if polled.is_pending() && reader.read_buffer().len() != before {
+                    heard();
+                }
+                polled
+            });
+            let Some(frame) = next.await.transpose()? else { return Ok(()) };
+            received(postcard::from_bytes(&frame).map_err(|cause| garbage(cause.to_string()))?);
         }
-        Ok(())
     };
     // Unbiased, so that a flood in one direction cannot starve the other.
+    let mut read = std::pin::pin!(read);
     tokio::select! {
-        ended = read => ended.map_err(|cause: io::Error| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => io::Error::other("the other end is gone"),
-            _ => cause,
-        }),
-        ended = write => ended,
+        ended = &mut read => ended,
+        ended = write => match ended {
+            // What the other end said before it closed still counts.
+            Err(cause) if is_closed(&cause) => read.await.and(Err(cause)),
+            ended => ended,
+        },
     }
 }

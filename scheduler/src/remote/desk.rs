@@ -1,0 +1,177 @@
+//! The shell around the head's roll: its connections, its timers and its store.
+//!
+//! Whichever task has news takes the lock and carries out what follows. Nothing here waits for the
+//! disk, which a thread of its own writes, so a slow one delays letters and never a heartbeat.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use stayput_gpu_objects::ProcessId;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio_util::sync::CancellationToken;
+
+use crate::FromHead;
+use crate::membership::{Action, Changes, Dismissal, Down, Frame, Roll};
+use crate::store::Store;
+
+/// How much output may wait for a driver. Past it lines are dropped, though not from the log.
+const BACKLOG_LIMIT_BYTES: usize = 16 << 20;
+
+#[derive(Clone)]
+pub(super) struct Desk {
+    state: Arc<Mutex<State>>,
+    timers: Handle,
+    /// Cancelled once every node is being told to stop.
+    pub stopping: CancellationToken,
+}
+
+struct State {
+    roll: Roll,
+    connections: FxHashMap<ProcessId, (UnboundedSender<Frame<Down>>, Arc<AtomicUsize>)>,
+    saver: Option<mpsc::Sender<Changes>>,
+}
+
+/// A member's connection. It counts until the member makes another.
+pub(super) struct Connection {
+    desk: Desk,
+    member: ProcessId,
+    backlog_bytes: Arc<AtomicUsize>,
+}
+
+fn weight_bytes(frame: &Frame<Down>) -> usize {
+    match frame {
+        Frame::Aside(Down::Client(FromHead::Output(name, _, line))) => {
+            name.len() + line.len() + size_of_val(frame)
+        }
+        _ => 0,
+    }
+}
+
+impl Desk {
+    pub fn new(roll: Roll) -> Self {
+        let state = State { roll, connections: FxHashMap::default(), saver: None };
+        let (timers, stopping) = (Handle::current(), CancellationToken::new());
+        Self { state: Arc::new(Mutex::new(state)), timers, stopping }
+    }
+
+    /// Saves from now on. The thread deletes the store when the desk is [closed](Self::close).
+    pub fn keep_in(&self, store: Store) -> std::io::Result<JoinHandle<()>> {
+        let ((saver, saves), desk) = (mpsc::channel(), self.clone());
+        self.state.lock().saver = Some(saver);
+        let mut store = Some(store);
+        let delete = |store: Option<Store>| {
+            if let Some(Err(cause)) = store.map(Store::delete) {
+                log!("cannot delete the head's store: {cause}; delete it before the next start");
+            }
+        };
+        thread::Builder::new().name("stayput-store".into()).spawn(move || {
+            for changes in saves {
+                if let Some(Err(cause)) = store.as_mut().map(|store| store.save(&changes)) {
+                    log!("cannot write the head's store: {cause}; the head goes on without one");
+                    delete(store.take());
+                }
+                desk.with(Roll::handle_saved);
+            }
+            delete(store);
+        })
+    }
+
+    pub fn with<R>(&self, handle: impl FnOnce(&mut Roll) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = handle(&mut state.roll);
+        self.act(&mut state);
+        result
+    }
+
+    /// The frames that follow from `greet` are the new connection's first.
+    pub fn connect<R>(
+        &self,
+        member: ProcessId,
+        greet: impl FnOnce(&mut Roll) -> Result<R, String>,
+    ) -> Result<(R, Connection, UnboundedReceiver<Frame<Down>>), String> {
+        let mut state = self.state.lock();
+        let greeted = greet(&mut state.roll)?;
+        let ((sender, frames), backlog_bytes) = (unbounded_channel(), Arc::default());
+        state.connections.insert(member, (sender, Arc::clone(&backlog_bytes)));
+        self.act(&mut state);
+        Ok((greeted, Connection { desk: self.clone(), member, backlog_bytes }, frames))
+    }
+
+    /// Tells those who are left that the cluster has stopped, so that none waits for the head.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        for (_, (frames, _)) in state.connections.drain() {
+            let _ = frames.send(Frame::Dismissed(Dismissal::Stopped));
+        }
+        state.saver = None;
+    }
+
+    fn act(&self, state: &mut State) {
+        while let Some(changes) = state.roll.poll_save() {
+            let saver = state.saver.as_ref().filter(|_| !changes.0.is_empty());
+            if saver.is_none_or(|saver| saver.send(changes).is_err()) {
+                state.roll.handle_saved();
+            }
+        }
+        while let Some(action) = state.roll.poll_action() {
+            match action {
+                Action::Send(member, frame) => {
+                    let Some((frames, backlog)) = state.connections.get(&member) else { continue };
+                    let weight = weight_bytes(&frame);
+                    if weight == 0 || backlog.load(Ordering::Relaxed) < BACKLOG_LIMIT_BYTES {
+                        backlog.fetch_add(weight, Ordering::Relaxed);
+                        let _ = frames.send(frame);
+                    }
+                }
+                Action::Timer(delay, timer) => self.later(delay, |roll| roll.handle_timer(timer)),
+                Action::Lost(name, Dismissal::Silent) => {
+                    log!("node {name:?} has left: it is silent")
+                }
+                Action::Lost(name, _) => log!("node {name:?} has left: it is out of step"),
+                Action::Stop => self.stopping.cancel(),
+            }
+        }
+    }
+
+    fn later(&self, delay: Duration, handle: impl FnOnce(&mut Roll) + Send + 'static) {
+        let desk = self.clone();
+        self.timers.spawn(async move {
+            tokio::time::sleep(delay).await;
+            desk.with(handle);
+        });
+    }
+}
+
+impl Connection {
+    /// Does nothing once the connection has been replaced.
+    pub fn with(&self, handle: impl FnOnce(&mut Roll)) {
+        let mut state = self.desk.state.lock();
+        if self.is_current(&state) {
+            handle(&mut state.roll);
+            self.desk.act(&mut state);
+        }
+    }
+
+    pub fn note_written(&self, frame: &Frame<Down>) {
+        self.backlog_bytes.fetch_sub(weight_bytes(frame), Ordering::Relaxed);
+    }
+
+    fn is_current(&self, state: &State) -> bool {
+        let current = state.connections.get(&self.member);
+        current.is_some_and(|(_, backlog)| Arc::ptr_eq(backlog, &self.backlog_bytes))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let mut state = self.desk.state.lock();
+        if self.is_current(&state) {
+            state.connections.remove(&self.member);
+        }
+    }
+}
