@@ -140,7 +140,7 @@ impl Head {
     }
 
     pub(super) fn finish(&mut self, driver: ProcessId) {
-        let Some(id) = self.live[&driver].job else { return };
+        let Process { kind: Kind::Driver, job: Some(id), .. } = self.live[&driver] else { return };
         self.jobs.live.get_mut(&id).expect("its driver lives").is_awaited = true;
         self.wind_down(id);
         self.settle_job(id);

@@ -7,6 +7,7 @@
 //! 2. A spawner watches its worker, so every spawn is answered by a start or a death.
 //! 3. A worker's resources are taken from its placement until it is reaped, when its memory is free.
 //! 4. What a query has given goes back when the query is ended, or its asker is gone.
+//! 5. A node speaks only for its own workers, and no id stands for two things.
 
 mod claims;
 mod deaths;
@@ -110,6 +111,14 @@ impl Head {
     }
 
     pub fn handle_node_message(&mut self, node: NodeId, message: FromNode) {
+        if let FromNode::Message(id, _)
+        | FromNode::Launched(id, _)
+        | FromNode::Output(id, ..)
+        | FromNode::Exit(id, _) = &message
+            && !self.nodes.get(&node).is_some_and(|node| node.workers.contains(id))
+        {
+            return;
+        }
         match message {
             FromNode::Message(from, message) => self.handle_message(from, message),
             FromNode::Launched(id, pid) => {
@@ -168,6 +177,10 @@ impl Head {
 
     fn ask(&mut self, asker: Asker, query: Query) {
         let reply = match query {
+            _ if self.grants.contains_key(&asker) => Err("its number is in use".into()),
+            Query::Reserve(id, ..) if self.claims.reservations.contains_key(&id) => {
+                Err("its id is in use".into())
+            }
             Query::Name { name, claim } => return self.look_up(asker, name, claim),
             Query::Reserve(id, bundles, packing) => {
                 return self.reserve(asker, id, bundles, packing);

@@ -109,6 +109,12 @@ impl Head {
         self.live.contains_key(&id) || self.deaths.find(id).is_some()
     }
 
+    /// `id`, unless it is known; then another that follows from it.
+    pub(super) fn unused(&self, id: ProcessId) -> ProcessId {
+        let mut ids = [id].into_iter().chain((0..).map(|number| id.derive(number)));
+        ids.find(|&id| !self.is_known(id)).expect("there are more ids")
+    }
+
     /// A guardian is on the node of its incarnation.
     pub(super) fn node_of(&self, id: ProcessId) -> Option<NodeId> {
         self.live.get(&self.guardian(id).and_then(|it| it.current).unwrap_or(id))?.node
@@ -124,6 +130,9 @@ impl Head {
     }
 
     pub(super) fn spawn(&mut self, spawner: ProcessId, id: ProcessId, spec: SpawnSpec) {
+        if self.is_known(id) {
+            return self.watch(spawner, id);
+        }
         if let Err(reason) = self.check_parent(spawner) {
             return self.tell(spawner, FromHead::Died(id, DeathCause::Crashed(reason).into()));
         }

@@ -63,8 +63,9 @@ impl Head {
     }
 
     fn incarnate(&mut self, id: ProcessId) {
-        let Some(guardian) = self.guardian_mut(id) else { return };
-        let worker = id.derive(guardian.incarnations.into());
+        let Some(guardian) = self.guardian(id).filter(|it| it.current.is_none()) else { return };
+        let worker = self.unused(id.derive(guardian.incarnations.into()));
+        let guardian = self.guardian_mut(id).expect("it was just found");
         guardian.incarnations += 1;
         (guardian.current, guardian.phase) = (Some(worker), Phase::Starting);
         let (spec, restarts) = (Box::new(guardian.terms.spec.clone()), Some(guardian.restarts));

@@ -56,7 +56,7 @@ impl Head {
         let (job, fit) = (lessee.job.expect("it was checked"), (node, devices, lessee.is_detached));
         let warm = self.idle(job).get_mut(&fit).and_then(Vec::pop);
         // Made from the query, so that the head needs no randomness.
-        let worker = warm.unwrap_or_else(|| asker.0.derive(asker.1.0));
+        let worker = warm.unwrap_or_else(|| self.unused(asker.0.derive(asker.1.0)));
         let Some(Grant::Lease(lease)) = self.grants.get_mut(&asker) else { return };
         lease.worker = Some(worker);
         let lessee = Some((asker, lease.id));

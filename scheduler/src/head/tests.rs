@@ -71,6 +71,26 @@ fn the_first_cause_outranks_the_exit_status() {
     assert_eq!(told(&mut head), [DeathCause::Crashed("it panicked".into())]);
 }
 
+#[test]
+fn an_id_in_use_and_a_word_for_anothers_worker_change_nothing() {
+    let mut head = with_worker();
+    join(&mut head, 1);
+    let lease = || Query::Lease(Claim { demand: cpus(1.0), ..Claim::default() });
+    let reserve = || Query::Reserve(ReservationId(1), vec![cpus(1.0)], Packing::Pack);
+    for (number, query) in [(1, lease()), (1, lease()), (2, reserve()), (3, reserve())] {
+        head.handle_message(DRIVER, ToHead::Ask(QueryId(number), Box::new(query)));
+    }
+    head.handle_message(DRIVER, spawn(DRIVER, Claim::default(), false));
+    head.handle_message(WORKER, ToHead::Finish);
+    head.handle_node_message(NodeId(1), FromNode::Exit(WORKER, DeathCause::Killed.into()));
+    let is_refusal = |it: &Action| matches!(it, Action::Tell(_, FromHead::Reply(_, Err(_))));
+    assert_eq!(std::iter::from_fn(|| head.poll_action()).filter(is_refusal).count(), 2);
+    let now = head.snapshot();
+    let used: f64 = now.nodes.iter().map(|node| node.resources[0].used).sum();
+    assert_eq!((now.processes.len(), head.live.len(), used), (3, 3, 2.0));
+    assert!(head.jobs.is_running(JobId(1)));
+}
+
 /// Plays nodes, drivers and workers that do whatever they may, in any order.
 #[derive(Default)]
 struct Play {
