@@ -65,8 +65,12 @@ spec:
       volumes:
         - name: secret
           secret: {secretName: stayput, defaultMode: 0440}
-        - name: state
-          emptyDir: {}
+  # The head's store, and the binaries of its jobs.
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 10Gi}}
 ---
 apiVersion: apps/v1
 kind: Deployment

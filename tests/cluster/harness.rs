@@ -270,6 +270,7 @@ pub struct Cluster {
     pub head: Process,
     pub address: String,
     machine: Machine,
+    head_args: Vec<String>,
 }
 
 impl Cluster {
@@ -277,9 +278,33 @@ impl Cluster {
     pub fn start(flags: &[&str]) -> Self {
         let machine = Machine::new();
         let args = ["start", "--head", "--block", "--json", "--node-name", "head"];
-        let mut head = machine.spawn(&[&args, flags].concat());
+        let args = [&args, flags].concat();
+        let mut head = machine.spawn(&args);
         let address = head.joined()["address"].as_str().unwrap().to_owned();
-        Self { nodes: Vec::new(), head, address, machine }
+        let head_args = args.into_iter().map(String::from).collect();
+        Self { nodes: Vec::new(), head, address, machine, head_args }
+    }
+
+    /// For a head that is to be started again.
+    pub fn start_at_a_fixed_address(flags: &[&str]) -> Self {
+        let address = vacant_address();
+        let (host, port) = (address.ip().to_string(), address.port().to_string());
+        Self::start(&[&["--host", &host, "--port", &port], flags].concat())
+    }
+
+    pub fn kill_head(&mut self) {
+        self.head.signal(Signal::KILL);
+        self.head.wait();
+    }
+
+    /// The head's command line again.
+    pub fn spawn_head(&self) -> Process {
+        self.spawn(&Vec::from_iter(self.head_args.iter().map(String::as_str)))
+    }
+
+    pub fn restart_head(&mut self) {
+        self.head = self.spawn_head();
+        self.head.joined();
     }
 
     /// Returns the node's name once it has joined.

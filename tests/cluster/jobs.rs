@@ -136,7 +136,7 @@ program! {
 
 #[test]
 fn a_binary_that_cannot_run_a_lost_node_and_a_lost_head_are_errors() {
-    let mut cluster = Cluster::start(&["--detection-ms", "5000"]);
+    let mut cluster = Cluster::start(&["--detection-ms", "2000", "--head-timeout-ms", "1"]);
     ["killed", "frozen"]
         .into_iter()
         .for_each(|name| drop(cluster.add_node(&["--node-name", name])));

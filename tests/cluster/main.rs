@@ -8,9 +8,13 @@ mod harness;
 mod support;
 
 mod dashboard;
+mod departures;
+mod head;
 mod hosts;
 mod inside;
 mod jobs;
 mod launchers;
 mod listings;
+mod silence;
 mod starting;
+mod tally;
