@@ -53,6 +53,8 @@ pub use needs::Needs;
 pub use object_ref::{ObjectRef, put};
 pub use placement_group::PlacementGroup;
 pub use pool::Pool;
+#[doc(hidden)]
+pub use protocol::skip_message;
 pub use spawn::Spawn;
 pub use stats::{StoreStats, local_store_stats, store_stats};
 pub use stayput_scheduler::placement::{Packing, Usage};

@@ -80,6 +80,12 @@ pub(crate) enum Message {
     },
 }
 
+/// What follows the first message in `bytes`, if that is one. It is for the fuzzer.
+#[doc(hidden)]
+pub fn skip_message(bytes: &[u8]) -> Option<&[u8]> {
+    postcard::take_from_bytes::<Message>(bytes).ok().map(|(_, rest)| rest)
+}
+
 /// How an object is to end early.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Ending {
