@@ -120,7 +120,10 @@ macro_rules! track {
                 K: Serialize,
                 V: Serialize,
             {
-                let Some((table, changed)) = &mut self.changed else { return };
+                let Some((table, changed)) = self.changed.as_mut().filter(|it| !it.1.is_empty())
+                else {
+                    return;
+                };
                 for key in std::mem::take(changed) {
                     changes.set(*table, &key, self.map.get(&key));
                 }
