@@ -1,0 +1,53 @@
+//! `simulate --seeds N [--from FIRST]` runs many seeds, and `simulate --seed SEED` shows one.
+
+use std::io::{Write, stdout};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use stayput_simulator::{Simulation, Tally};
+
+const USAGE: &str = "usage: simulate --seeds N [--from FIRST], or simulate --seed SEED";
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let arguments: Vec<_> =
+        arguments.iter().map(|each| each.to_str().unwrap_or_default()).collect();
+    let number = |at: usize| arguments[at].replace([',', '_'], "").parse::<u64>().ok();
+    let holds = match arguments[..] {
+        ["--seed", _] => number(1).map(show),
+        ["--seeds", _] => number(1).map(|count| run(0, count)),
+        ["--seeds", _, "--from", _] => number(3).zip(number(1)).map(|(first, n)| run(first, n)),
+        _ => None,
+    };
+    match holds {
+        Some(true) => ExitCode::SUCCESS,
+        Some(false) => ExitCode::FAILURE,
+        None => {
+            eprintln!("{USAGE}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn show(seed: u64) -> bool {
+    let outcome = Simulation::new(seed).traced().run();
+    let verdict =
+        outcome.broken.as_ref().map_or("no promise is broken".into(), ToString::to_string);
+    let _ = writeln!(stdout(), "{}\n{verdict}", outcome.trace.join("\n"));
+    outcome.broken.is_none()
+}
+
+fn run(first: u64, count: u64) -> bool {
+    let (start, mut tally) = (Instant::now(), Tally::default());
+    for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
+        let outcome = Simulation::new(seed).run();
+        if let Some(broken) = outcome.broken {
+            eprintln!("seed {seed}: {broken}\nsee it with `simulate --seed {seed}`");
+            return false;
+        }
+        tally += outcome.tally;
+    }
+    let took = start.elapsed();
+    let _ = writeln!(stdout(), "{count} seeds in {took:.0?}, and no promise is broken: {tally:#?}");
+    true
+}

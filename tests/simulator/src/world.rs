@@ -1,0 +1,256 @@
+//! One run: all its state, and which part takes each event.
+
+use std::hash::{Hash, Hasher};
+use std::mem::discriminant;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytes::Bytes;
+use fastrand::Rng;
+use rustc_hash::FxHasher;
+use stayput_scheduler::FromHead;
+use stayput_scheduler::membership::{TICKS_PER_DETECTION, Timer};
+
+use crate::calls::Calls;
+use crate::collectives::Operation;
+use crate::head::{Head, Upward};
+use crate::members::{Downward, Member};
+use crate::objects::Objects;
+use crate::processes::Process;
+use crate::promises::{Broken, Promise, Stage};
+use crate::schedule::{Schedule, Time};
+
+pub const TICK: Time = 10;
+pub const DETECTION: Time = TICK * TICKS_PER_DETECTION;
+/// Work and faults begin before this time.
+pub const BUSY: Time = 150;
+/// The driver's index, among members and among processes.
+pub const DRIVER: usize = 0;
+
+#[derive(Debug)]
+pub enum Event {
+    Work,
+    Fault,
+    Check,
+    /// Each with the number of the head's run.
+    HeadTick(u32),
+    HeadTimer(u32, Timer),
+    Saved(u32),
+    HeadStart,
+    /// On a member's connection, with that one's number.
+    ToHead(usize, u32, Upward),
+    ToMember(usize, u32, Downward),
+    MemberTick(usize),
+    NodeStart,
+    Boot(usize),
+    News(usize, FromHead),
+    Frame {
+        from: usize,
+        to: usize,
+        pipe: u32,
+        bytes: Bytes,
+    },
+    ProcessTick(usize),
+    Arrive {
+        process: usize,
+        operation: usize,
+    },
+    FollowAgain(usize),
+}
+
+/// What happened in a run, or in many.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is a count of what it names")]
+pub struct Tally {
+    pub events: u64,
+    pub faults: u64,
+    pub head_restarts: u64,
+    pub members_given_up: u64,
+    pub actor_restarts: u64,
+    pub calls: u64,
+    pub retries: u64,
+    pub fetches: u64,
+    pub collectives: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, more: Self) {
+        self.events += more.events;
+        self.faults += more.faults;
+        self.head_restarts += more.head_restarts;
+        self.members_given_up += more.members_given_up;
+        self.actor_restarts += more.actor_restarts;
+        self.calls += more.calls;
+        self.retries += more.retries;
+        self.fetches += more.fetches;
+        self.collectives += more.collectives;
+    }
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// The first promise that was broken.
+    pub broken: Option<Broken>,
+    /// What happened until then.
+    pub tally: Tally,
+    /// A hash of each event's kind and time.
+    pub digest: u64,
+    /// A line for each event, if the run was [traced](Simulation::traced).
+    pub trace: Vec<String>,
+}
+
+/// A run that has not begun.
+pub struct Simulation(World);
+
+impl Simulation {
+    /// Everything in it follows from the seed.
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self(World {
+            head: Head::new(rng.u8(..4) == 0),
+            rng,
+            schedule: Schedule::new(),
+            members: Vec::new(),
+            processes: Vec::new(),
+            calls: Calls::default(),
+            objects: Objects::default(),
+            operations: Vec::new(),
+            stage: Stage::Busy,
+            calm_at: BUSY,
+            frame_limit: None,
+            broken: None,
+            tally: Tally::default(),
+            digest: FxHasher::default(),
+            trace: None,
+        })
+    }
+
+    /// Keeps a line for each event.
+    pub fn traced(mut self) -> Self {
+        self.0.trace = Some(Vec::new());
+        self
+    }
+
+    /// Has the link lose the frame with this number and keep its pipe, as no real link does. It
+    /// makes runs that fail, to test the simulator itself.
+    pub fn with_unsound_link(mut self, frame: u32) -> Self {
+        self.0.frame_limit = Some(frame);
+        self
+    }
+
+    /// Runs until the program and all its processes are gone, or a promise is broken.
+    pub fn run(self) -> Outcome {
+        let mut world = self.0;
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| world.run())) {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+            world.check(false, Promise::NoneDiesOfAnother, || format!("a panic: {text}"));
+        }
+        let World { broken, tally, digest, trace, .. } = world;
+        Outcome { broken, tally, digest: digest.finish(), trace: trace.unwrap_or_default() }
+    }
+}
+
+pub struct World {
+    pub rng: Rng,
+    pub schedule: Schedule<Event>,
+    pub head: Head,
+    /// A node that joins anew is another member, and a restarted actor another process.
+    pub members: Vec<Member>,
+    pub processes: Vec<Process>,
+    pub calls: Calls,
+    pub objects: Objects,
+    pub operations: Vec<Operation>,
+    pub stage: Stage,
+    /// When the last fault is over.
+    pub calm_at: Time,
+    /// How many frames pass before the one that an unsound link loses.
+    pub frame_limit: Option<u32>,
+    pub broken: Option<Broken>,
+    pub tally: Tally,
+    digest: FxHasher,
+    trace: Option<Vec<String>>,
+}
+
+impl World {
+    fn run(&mut self) {
+        self.start_head();
+        self.start_driver();
+        (0..self.rng.u8(2..=3)).for_each(|_| self.start_node(None));
+        for (is_work, count) in [(true, self.rng.u8(8..28)), (false, self.rng.u8(1..=4))] {
+            for _ in 0..count {
+                let event = if is_work { Event::Work } else { Event::Fault };
+                self.schedule.after(self.rng.u32(TICK..BUSY), event);
+            }
+        }
+        self.schedule.after(BUSY, Event::Check);
+        while self.broken.is_none() && self.stage != Stage::Over {
+            let due = self.schedule.next();
+            let until = self.held_until(self.schedule.peek(due));
+            if until > self.schedule.now {
+                self.schedule.put_off(due, until);
+                continue;
+            }
+            let (event, now) = (self.schedule.take(due), self.schedule.now);
+            (now, discriminant(&event)).hash(&mut self.digest);
+            self.trace.iter_mut().for_each(|trace| trace.push(format!("{now:5} {event:?}")));
+            self.tally.events += 1;
+            self.handle(event);
+        }
+    }
+
+    pub fn note(&mut self, line: impl FnOnce() -> String) {
+        if let Some(trace) = &mut self.trace {
+            trace.push(format!("      {}", line()));
+        }
+    }
+
+    /// Mostly short, so that different streams overtake each other now and then.
+    pub fn latency(&mut self) -> Time {
+        if self.rng.u8(..8) == 0 { self.rng.u32(..TICK) } else { self.rng.u32(..2) }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Work => self.work(),
+            Event::Fault => self.inject(),
+            Event::Check => self.check_progress(),
+            Event::HeadTick(run) => self.tick_head(run),
+            Event::HeadTimer(run, timer) => self.with_roll(run, |roll| roll.handle_timer(timer)),
+            Event::Saved(run) => self.finish_save(run),
+            Event::HeadStart => self.start_head(),
+            Event::ToHead(member, connection, it) => self.reach_head(member, connection, it),
+            Event::ToMember(member, connection, it) => self.reach_member(member, connection, it),
+            Event::MemberTick(member) => self.tick_member(member),
+            Event::NodeStart => self.start_node(None),
+            Event::Boot(p) => self.within(p, |world| world.boot(p)),
+            Event::News(p, news) => self.within(p, |world| world.take_news(p, news)),
+            Event::Frame { from, to, pipe, bytes } => {
+                self.within(to, |world| world.take_frame(from, to, pipe, &bytes));
+            }
+            Event::ProcessTick(p) => self.within(p, |world| world.tick_process(p)),
+            Event::Arrive { process, operation } => {
+                self.within(process, |world| world.arrive(process, operation));
+            }
+            Event::FollowAgain(actor) => self.within(DRIVER, |world| world.follow(actor)),
+        }
+    }
+
+    /// One step of the user's program.
+    fn work(&mut self) {
+        let Some(process) = self.pick_process() else { return };
+        let process = if self.rng.bool() { DRIVER } else { process };
+        let choice = self.rng.u8(..20);
+        let process = if choice < 9 { DRIVER } else { process };
+        if self.frozen_until(process) <= self.schedule.now {
+            self.within(process, |world| match choice {
+                0..8 => world.call(),
+                8 => world.ask_something(),
+                9..13 => world.pass_ref(process),
+                13..16 => world.fetch(process),
+                16..18 => world.drop_ref(process),
+                _ => world.begin_operations(),
+            });
+        }
+    }
+}
