@@ -83,6 +83,11 @@ impl Storage {
         Ok(Self::new(memory, device, len_bytes))
     }
 
+    pub fn from_block(block: Block) -> Self {
+        let len_bytes = block.bytes().len();
+        Self::new(Memory::Host(block), Device::CPU, len_bytes)
+    }
+
     pub fn from_view(view: View) -> Self {
         let len_bytes = view.bytes().len();
         Self::new(Memory::View(view), Device::CPU, len_bytes)

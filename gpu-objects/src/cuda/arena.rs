@@ -174,6 +174,20 @@ impl CudaArena {
         })
     }
 
+    /// Lets another GPU of this process's read the arena. It fails if that has no peer access.
+    pub(super) fn open_to(&self, reader: Gpu) -> Result<(), BoxError> {
+        if reader.uuid == self.gpu.uuid {
+            return Ok(());
+        }
+        self.gpu.bind()?;
+        let flags = Access::CU_MEM_ACCESS_FLAGS_PROT_READ;
+        let access = sys::CUmemAccessDesc { location: location(reader), flags };
+        // SAFETY: the range is mapped, and the pointer is to one live descriptor.
+        unsafe { sys::cuMemSetAccess(self.address(), self.len_bytes(), &access, 1) }
+            .result()
+            .map_err(failed("cuMemSetAccess"))
+    }
+
     /// What to tell a process that wants to map the arena.
     pub fn info(&self) -> ArenaInfo {
         self.info

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUevent_flags;
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaStream};
 use parking_lot::Mutex;
 
 use super::copy::{Copiers, is_idle};
@@ -28,6 +28,8 @@ pub(super) struct Shared {
     pub stream: Arc<CudaStream>,
     pub copiers: Copiers,
     pub pool: Pool,
+    /// Loaded when it is first needed.
+    pub gather: Mutex<Option<CudaFunction>>,
     spare_events: Mutex<Vec<CudaEvent>>,
 }
 
@@ -48,6 +50,7 @@ impl Gpu {
             stream: context.new_stream().map_err(failed("cuStreamCreate"))?,
             copiers: Copiers::new(context.clone())?,
             pool: Pool::default(),
+            gather: Mutex::default(),
             spare_events: Mutex::default(),
             context,
         }))))

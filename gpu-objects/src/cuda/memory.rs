@@ -10,6 +10,8 @@ use cudarc::driver::{CudaSlice, DevicePtr, DeviceRepr, result};
 
 use super::pool::Block;
 use super::{CudaArena, KIND, failed};
+use crate::device::DeviceBuffer;
+use crate::paged::Lease;
 use crate::storage::Storage;
 use crate::{
     BoxError, Device, DeviceMemory, Element, Hold, Region, RegionMut, Tensor, TensorError, device,
@@ -18,13 +20,16 @@ use crate::{
 pub(super) struct CudaMemory {
     /// `None` for a view. It is dropped first, so that the pool is the arena's last owner.
     _block: Option<Block>,
+    /// In place of the block, for a page.
+    _lease: Option<Lease>,
     arena: Arc<CudaArena>,
     range: Range<usize>,
 }
 
 impl CudaMemory {
     pub fn from_block(block: Block) -> Self {
-        Self { arena: block.arena.clone(), range: block.range.clone(), _block: Some(block) }
+        let (arena, range) = (block.arena.clone(), block.range.clone());
+        Self { _block: Some(block), _lease: None, arena, range }
     }
 
     fn of(memory: &dyn DeviceMemory) -> Option<&Self> {
@@ -94,9 +99,34 @@ pub fn view(
         return Err("a described range lies outside its arena".into());
     }
     let len_bytes = range.len();
-    let buffer =
-        device::open(device)?.view(Box::new(CudaMemory { _block: None, arena, range }), hold);
+    let memory = CudaMemory { _block: None, _lease: None, arena, range };
+    let buffer = device::open(device)?.view(Box::new(memory), hold);
     Ok(Region { storage: Storage::from_device(buffer, len_bytes), range: 0..len_bytes })
+}
+
+/// The memory of one page. Its lease goes back after the work that was queued when it was dropped.
+pub(crate) fn page(lease: Lease) -> Result<DeviceBuffer, TensorError> {
+    let opened = device::open(lease.whole().device())?;
+    let (arena, start) = place(lease.whole()).expect("the pool is on a GPU");
+    let (arena, range) = (arena.clone(), lease.range(start));
+    Ok(opened.page(Box::new(CudaMemory { _block: None, _lease: Some(lease), arena, range })))
+}
+
+/// Fills a tensor from memory on its GPU that another library owns, and blocks until that is done.
+///
+/// # Safety
+///
+/// As many bytes as the tensor has must be readable at `address`.
+pub unsafe fn copy_from_address(target: &mut Tensor, address: u64) -> Result<(), TensorError> {
+    let (device, to) = (target.device(), target.device_address_mut()?);
+    let stream = super::stream(device)?;
+    let copy = || {
+        stream.context().bind_to_thread()?;
+        // SAFETY: the target is unique, and the caller vouches for the source until the wait ends.
+        unsafe { result::memcpy_dtod_async(to, address, target.len_bytes(), stream.cu_stream()) }
+    };
+    copy().map_err(|cause| device.error(failed("a copy")(cause)))?;
+    target.storage().wait_for_stream()
 }
 
 /// Copies each published source to its target, all on one GPU, and blocks until that is done.

@@ -7,10 +7,12 @@
 mod arena;
 mod copy;
 mod discovery;
+mod gather;
 mod gpu;
 mod memory;
 mod nccl;
 mod pool;
+mod reach;
 
 use std::sync::Arc;
 
@@ -18,8 +20,11 @@ pub use arena::{ArenaInfo, CudaArena};
 use cudarc::driver::{CudaStream, DriverError};
 pub(crate) use discovery::Cuda;
 pub use discovery::driver_version;
+pub(crate) use gather::gather;
 use gpu::Gpu;
-pub use memory::{copy_all, own_copies, place, view};
+pub(crate) use memory::page;
+pub use memory::{copy_all, copy_from_address, own_copies, place, view};
+pub(crate) use reach::Reach;
 
 use crate::{BoxError, Device, TensorError};
 

@@ -33,8 +33,9 @@ struct Dropped {
 
 struct Contents {
     memory: Box<dyn DeviceMemory>,
-    /// Zero for a view of another process's memory.
+    /// Zero for a view of another process's memory, and for a page, whose pool is counted whole.
     owned_bytes: u64,
+    is_view: bool,
     hold: Option<Hold>,
 }
 
@@ -74,6 +75,7 @@ impl Opened {
         let contents = Contents {
             memory: memory.ok_or_else(full)?,
             owned_bytes: len_bytes as u64,
+            is_view: false,
             hold: None,
         };
         self.used_bytes.fetch_add(contents.owned_bytes, Ordering::Relaxed);
@@ -82,7 +84,14 @@ impl Opened {
 
     /// Wraps another process's memory, which `hold` keeps as it is.
     pub fn view(&'static self, memory: Box<dyn DeviceMemory>, hold: Option<Hold>) -> DeviceBuffer {
-        DeviceBuffer { opened: self, contents: Some(Contents { memory, owned_bytes: 0, hold }) }
+        let contents = Contents { memory, owned_bytes: 0, is_view: true, hold };
+        DeviceBuffer { opened: self, contents: Some(contents) }
+    }
+
+    /// Wraps a part of another buffer that nothing else covers.
+    pub fn page(&'static self, memory: Box<dyn DeviceMemory>) -> DeviceBuffer {
+        let contents = Contents { memory, owned_bytes: 0, is_view: false, hold: None };
+        DeviceBuffer { opened: self, contents: Some(contents) }
     }
 
     /// Blocks until the work that is on the stream now has ended.
@@ -146,7 +155,7 @@ impl DeviceBuffer {
     }
 
     pub fn is_view(&self) -> bool {
-        self.contents().owned_bytes == 0
+        self.contents().is_view
     }
 
     pub fn hold(&self) -> Option<&Hold> {

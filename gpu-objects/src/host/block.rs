@@ -8,33 +8,46 @@ use std::sync::Arc;
 
 use super::Arena;
 use super::pool::{self, Allocation};
+use crate::paged::Lease;
 use crate::{Hold, TensorError};
 
 /// Bytes of a local arena that nothing else covers. They hold whatever was there before.
-pub(crate) struct Block(Allocation);
+pub(crate) struct Block {
+    arena: Arc<Arena>,
+    range: Range<usize>,
+    /// One of these gives it the range.
+    _allocation: Option<Allocation>,
+    _lease: Option<Lease>,
+}
 
 impl Block {
     pub fn allocate(len_bytes: usize) -> Result<Self, TensorError> {
-        pool::allocate(len_bytes).map(Self)
+        let allocation = pool::allocate(len_bytes)?;
+        let (arena, range) = (allocation.arena().clone(), allocation.range());
+        Ok(Self { arena, range, _allocation: Some(allocation), _lease: None })
+    }
+
+    /// One page of a block that is never itself read or written.
+    pub fn of_page(lease: Lease) -> Self {
+        let (arena, range) = lease.on_host();
+        Self { arena, range, _allocation: None, _lease: Some(lease) }
     }
 
     pub fn place(&self) -> (&Arc<Arena>, usize) {
-        (self.0.arena(), self.0.range().start)
+        (&self.arena, self.range.start)
     }
 
     pub fn bytes(&self) -> &[u8] {
-        let range = self.0.range();
-        // SAFETY: the range is mapped while the allocation lives, and mapped bytes are always
-        // initialised. The pool hands a range to one block at a time, other processes map it
-        // read-only, and `bytes_mut` needs `&mut self`.
-        unsafe { slice::from_raw_parts(self.0.arena().pointer(&range), range.len()) }
+        // SAFETY: the range is mapped while the arena lives, and mapped bytes are always
+        // initialised. The pool, or a lease, hands a range to one block at a time, other processes
+        // map it read-only, and `bytes_mut` needs `&mut self`.
+        unsafe { slice::from_raw_parts(self.arena.pointer(&self.range), self.range.len()) }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let range = self.0.range();
         // SAFETY: as in `bytes`, and local arenas are writable. While another process has a view,
         // the store keeps a clone of the block's storage, so nobody has `&mut self`.
-        unsafe { slice::from_raw_parts_mut(self.0.arena().pointer(&range), range.len()) }
+        unsafe { slice::from_raw_parts_mut(self.arena.pointer(&self.range), self.range.len()) }
     }
 }
 

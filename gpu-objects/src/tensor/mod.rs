@@ -81,8 +81,7 @@ impl Tensor {
 
     /// The bytes of a contiguous host tensor, with no copy.
     pub fn as_bytes(&self) -> Result<&[u8], TensorError> {
-        self.check_valid()?;
-        let bytes = self.storage.host(self.span()).ok_or_else(|| self.not_on_host())?;
+        let bytes = self.span_bytes()?;
         if self.is_contiguous() { Ok(bytes) } else { Err(TensorError::NotContiguous) }
     }
 
@@ -90,6 +89,20 @@ impl Tensor {
     pub fn as_slice<T: Element>(&self) -> Result<&[T], TensorError> {
         self.check_dtype(T::DTYPE)?;
         T::cast(self.as_bytes()?).ok_or(TensorError::NotBool)
+    }
+
+    /// The bytes of a host tensor from its first element to its last, gaps included.
+    #[doc(hidden)]
+    pub fn span_bytes(&self) -> Result<&[u8], TensorError> {
+        self.check_valid()?;
+        self.storage.host(self.span()).ok_or_else(|| self.not_on_host())
+    }
+
+    /// The same, as elements.
+    #[doc(hidden)]
+    pub fn as_span<T: Element>(&self) -> Result<&[T], TensorError> {
+        self.check_dtype(T::DTYPE)?;
+        T::cast(self.span_bytes()?).ok_or(TensorError::NotBool)
     }
 
     /// The address of the first element on an accelerator, for a kernel that only reads. It is zero

@@ -7,6 +7,7 @@ mod allocation;
 mod copy;
 mod device;
 mod launch;
+mod registration;
 mod stream;
 mod virtual_memory;
 
@@ -18,6 +19,7 @@ pub fn symbols() -> impl Iterator<Item = &'static str> {
         copy::SYMBOLS,
         device::SYMBOLS,
         launch::SYMBOLS,
+        registration::SYMBOLS,
         stream::SYMBOLS,
         virtual_memory::SYMBOLS,
     ];

@@ -135,6 +135,13 @@ impl HostBuffer {
         // them before the call returns.
         body(unsafe { Region::borrowed(self.0, len) })
     }
+
+    /// The buffer of a call that registers it. The region must be dropped when it is unregistered.
+    pub fn registered(self, len: usize) -> Result<Region> {
+        non_null(self.0)?;
+        // SAFETY: the caller keeps registered memory mapped, and no work pending when it lets go.
+        Ok(unsafe { Region::borrowed(self.0, len) })
+    }
 }
 
 /// A function for a stream to call.

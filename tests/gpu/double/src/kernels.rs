@@ -46,6 +46,7 @@ impl Module {
         match name {
             "fill" => Ok(fill),
             "scale_add" => Ok(scale_add),
+            "gather_rows" => Ok(crate::gather::gather_rows),
             "spin" => Ok(spin),
             "fault" => Ok(fault),
             _ => Err(Error::new(NOT_SUPPORTED, format!("kernel {name} has no host twin"))),

@@ -52,14 +52,17 @@
 //! 8. **Virtual memory** lives while any process holds a handle, a mapping or a descriptor. An
 //!    imported handle cannot be exported again. A legacy IPC view faults once its exporter has
 //!    freed the memory or died.
-//! 9. **Kernels** are host twins of those in `tests/gpu/kernels.cu`, on one-dimensional grids.
+//! 9. **Kernels** are host twins of those in `tests/gpu/kernels.cu` and of the gather kernel, on
+//!    one-dimensional grids.
+//! 10. **Registered host memory** has another address on the device, which alone can reach it.
+//!     Registered ranges may not overlap.
 //!
 //! # What it does not model
 //!
 //! - Running PTX, or checking more of it than its version and entry names.
 //! - Memory pressure between processes. Each is charged only for what it allocated and still holds.
 //! - Contexts other than the primary ones, the per-thread default stream, IPC events, graphs,
-//!   managed or registered host memory, explicit pools and `cuCtxEnablePeerAccess`.
+//!   managed memory, explicit pools and `cuCtxEnablePeerAccess`.
 //! - A full launch queue, and the other waits that the real driver may add to any call.
 //! - `cuGetProcAddress`, so the CUDA runtime, NCCL and UCX cannot run on it.
 
@@ -69,6 +72,7 @@ mod devices;
 mod driver;
 mod error;
 mod ffi;
+mod gather;
 mod kernels;
 mod memory;
 mod probe;

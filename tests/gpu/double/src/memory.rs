@@ -75,6 +75,10 @@ impl Memory {
         Self { region, device, file: None, charge: Mutex::default() }
     }
 
+    pub fn registered(device: Device, region: Region) -> Self {
+        Self { region, device, file: None, charge: Mutex::default() }
+    }
+
     /// Lets other allocations have the room, ahead of the drop.
     pub fn refund(&self) {
         self.charge.lock().take();

@@ -33,6 +33,8 @@ pub enum Kind {
     Pool { ready: bool, free_queued: bool },
     /// From `cuMemHostAlloc`.
     Pinned,
+    /// From `cuMemHostRegister`, which was given the address `host`.
+    Registered { host: usize, access: Access },
     /// From `cuMemMap`.
     Virtual(HashMap<Device, Access>),
     /// From `cuIpcOpenMemHandle`.
@@ -51,6 +53,9 @@ impl Mapping {
         let reaches = |owner| device == owner || matches!(engine, Engine::Copy(_));
         let allowed = match &self.kind {
             Kind::Pinned => true,
+            Kind::Registered { access: most, .. } => {
+                device == self.memory.device && *most >= access
+            }
             Kind::Plain => reaches(self.memory.device),
             Kind::Pool { ready, .. } => {
                 ensure!(*ready, ILLEGAL_ADDRESS, "the allocation's stream has not reached it");
