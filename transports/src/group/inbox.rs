@@ -143,7 +143,7 @@ impl Inbox {
             Key::Collective(number, _) => number < self.collectives,
             Key::Send(number, _) => number < self.receives[from],
             Key::Receive(number, _) => number < self.sends[from],
-            Key::Forming(_) | Key::Offer(_) | Key::Transfer(..) => true,
+            Key::Forming(_) | Key::Offer(_) | Key::Transfer(..) | Key::Letter => true,
         };
         let Some(&(origin, _)) = chain.first().filter(|_| !is_issued) else { return Vec::new() };
         let mut blocked = std::mem::take(&mut self.blocked);

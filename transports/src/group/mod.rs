@@ -13,6 +13,7 @@ mod host;
 mod inbox;
 mod intent;
 mod library;
+mod mail;
 mod membership;
 mod note;
 mod order;
@@ -28,8 +29,9 @@ use std::sync::{Arc, OnceLock};
 pub use error::GroupError;
 use error::Result;
 pub use form::Backend;
+pub use mail::Listener;
 use membership::Membership;
-use note::Body;
+use note::{Body, Word};
 pub use note::{Note, Parcel, Post, Roster};
 pub use p2p::P2pOp;
 use parking_lot::Mutex;
@@ -62,6 +64,7 @@ struct Table {
     live: FxHashMap<ObjectId, Arc<Membership>>,
     ended: VecDeque<(ObjectId, GroupError)>,
     default: Option<(Arc<Roster>, Backend)>,
+    listeners: FxHashMap<ObjectId, Arc<dyn Listener>>,
 }
 
 /// A way to issue operations in one group.
@@ -100,8 +103,11 @@ impl Engine {
             if table.ended.len() == ENDS_KEPT {
                 table.ended.pop_front();
             }
-            table.ended.push_back((id, cause));
+            table.ended.push_back((id, cause.clone()));
         }
+        let listener = table.listeners.remove(&id);
+        drop(table);
+        listener.inspect(|listener| listener.handle_end(cause));
     }
 }
 
@@ -168,6 +174,9 @@ impl Groups {
             if let Some(group) = engine.enter(roster) {
                 engine.control.spawn(async move { group.guard(form::join(&group)).await });
             }
+        } else if let Body::Word(_, Word::Letter(letter)) = note.body {
+            let listener = engine.table.lock().listeners.get(&note.group).cloned();
+            listener.inspect(|listener| listener.handle_letter(note.from, letter));
         } else if let Ok(group) = engine.find(note.group) {
             group.handle_note(note, parcel);
         }

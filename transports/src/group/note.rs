@@ -71,6 +71,8 @@ pub(crate) enum Key {
     Offer(u64),
     /// The transfer of the offer that this rank made.
     Transfer(usize, u64),
+    /// For the hearer's listener, not its inbox. So any number may be said under it.
+    Letter,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -91,6 +93,7 @@ pub(crate) enum Word {
     Go(u64, Vec<usize>),
     /// An offer is not sent.
     Withdrawn,
+    Letter(bytes::Bytes),
 }
 
 /// Carries notes between processes, in order, and tensors by reference.

@@ -23,6 +23,9 @@ use super::{GroupError, Member, Task, host};
 /// It cannot wait for good: a peer may issue its receive only after its send has ended.
 const COALESCE_WINDOW: Duration = Duration::from_millis(50);
 
+/// Set in the number of a tagged operation, which no count reaches.
+const TAGGED: u64 = 1 << 63;
+
 /// One send or receive of a batch.
 #[derive(Clone, Debug)]
 pub struct P2pOp {
@@ -106,11 +109,27 @@ impl Member {
         Ok(issued.into_iter().map(|issued| self.start(issued, false, |tensor| tensor)).collect())
     }
 
-    fn number(&self, ops: Vec<P2pOp>) -> Result<Vec<Issued>> {
+    /// Issues operations that meet their counterparts by tag, from `first_tag` on, and not by
+    /// order. Each waits for its counterpart for as long as that takes, and so does not keep
+    /// the group from being released.
+    pub fn tagged(&self, ops: Vec<P2pOp>, first_tag: u64) -> Result<Vec<Task<Tensor>>> {
+        let member = Self { group: self.group.clone(), _token: None };
+        let start = |(tag, (op, fences))| {
+            let issued = Issued { op, fences, number: TAGGED | tag, batch: None };
+            member.start(issued, false, |tensor| tensor)
+        };
+        Ok((first_tag..).zip(self.prepare(ops)?).map(start).collect())
+    }
+
+    fn prepare(&self, ops: Vec<P2pOp>) -> Result<Vec<(P2pOp, Fences)>> {
         let group = &self.group;
         ops.iter().try_for_each(|op| group.check_rank(op.peer)).map_err(GroupError::usage)?;
         let prepared = ops.into_iter().map(|op| op.prepare(group));
-        let prepared = prepared.collect::<Result<Vec<_>, _>>().map_err(GroupError::usage)?;
+        prepared.collect::<Result<_, _>>().map_err(GroupError::usage)
+    }
+
+    fn number(&self, ops: Vec<P2pOp>) -> Result<Vec<Issued>> {
+        let (group, prepared) = (&self.group, self.prepare(ops)?);
         let batch = (prepared.len() > 1 && group.library.get().is_some()).then(|| {
             let id = group.engine.sequencer.next_batch();
             Arc::new(Batch { id, matched: Barrier::new(prepared.len()) })
@@ -151,10 +170,14 @@ impl Issued {
         let (said, awaited) = keys(Round::First);
         let parcel = (is_send && !intent.on_library).then(|| op.tensor.clone());
         group.post(op.peer, Body::Word(said, Word::Intent(intent.clone())), parcel)?;
-        let mut wait = Wait::new(&intent, group.roster.timeout);
+        let (is_tagged, timeout) = (number & TAGGED != 0, group.roster.timeout);
+        let mut wait = Wait::new(&intent, if is_tagged { Duration::MAX } else { timeout });
         wait.in_order = is_awaited.as_ref().map(|flag| (said, flag));
         let heard = group.hear(&peer, awaited, &wait).await?.remove(0);
         wait.in_order = None;
+        if is_tagged {
+            wait = Wait::new(&intent, timeout);
+        }
         intent.check(group.rank, intent_of(&heard), op.peer)?;
 
         if let Some(batch) = batch.as_ref().filter(|_| !intent.on_host) {
