@@ -1,1 +1,12 @@
-//! The parts that are built on actors and refs.
+//! The parts that are built on actors and refs, and the bridges to other tensor libraries.
+
+#[cfg(any(feature = "candle", feature = "dlpack", feature = "ndarray"))]
+pub use stayput_interop::InteropError;
+#[cfg(feature = "candle")]
+pub use stayput_interop::candle;
+#[cfg(feature = "dlpack")]
+pub use stayput_interop::dlpack;
+#[cfg(feature = "ndarray")]
+pub use stayput_interop::ndarray;
+pub use stayput_library::unified::UnifiedTensor;
+pub use stayput_library::{pages, pipeline, unified};

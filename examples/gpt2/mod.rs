@@ -1,0 +1,113 @@
+//! What the two GPT-2 examples share: their flags, the tokenizer and the model.
+
+#[path = "../weight_sync/model.rs"]
+mod files;
+mod model;
+
+use std::collections::BTreeSet;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, ensure};
+pub use model::{Gpt2, ModelFile};
+use stayput::candle::{candle_core, from_candle};
+use stayput::{ActorHandle, Device, Spawn, Tensor};
+use tokenizers::Tokenizer;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A Hugging Face id, or a folder with model.safetensors, config.json and tokenizer.json
+    #[arg(long, default_value = "openai-community/gpt2")]
+    model: String,
+    /// The text to continue; give it again for more prompts
+    #[arg(long, default_value = "The quickest way to move data is", allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// How many tokens to add to each, always the likeliest
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+    pub tokens: u16,
+    /// Serve this many requests at once, taking the prompts in turn
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    pub requests: Option<u16>,
+    /// Print a line of JSON for each request
+    #[arg(long)]
+    json: bool,
+    /// Where the tensors between actors live: cpu, or cuda to put every actor on a share of one GPU
+    #[arg(long, default_value = "cpu")]
+    device: String,
+    /// Fetch with this transport alone: shm, cuda-ipc, nixl or stream [default: the best that works]
+    #[arg(long)]
+    transport: Option<String>,
+}
+
+/// The model and the requests that the options name.
+pub struct Job {
+    pub model: ModelFile,
+    pub prompts: Vec<Vec<u32>>,
+    tokenizer: Tokenizer,
+    json: bool,
+}
+
+impl Options {
+    /// Gives one of `actors` actors its device and its transport.
+    pub fn place<H: ActorHandle>(&self, spawn: Spawn<H>, actors: usize) -> Spawn<H> {
+        let spawn = spawn.accelerator(&self.device, 1.0 / actors as f64);
+        self.transport.iter().fold(spawn, |spawn, name| spawn.transport(name))
+    }
+
+    pub async fn job(&self) -> Result<Job> {
+        let read = async |name| {
+            let path = files::locate_file(&self.model, name).await?;
+            std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))
+        };
+        let config = serde_json::from_slice(&read("config.json").await?)
+            .with_context(|| format!("the config.json of {:?} is no GPT-2's", self.model))?;
+        let model = ModelFile { config, weights: files::locate(&self.model).await? };
+        let tokenizer = Tokenizer::from_bytes(read("tokenizer.json").await?)
+            .map_err(|cause| anyhow!("the tokenizer.json of {:?}: {cause}", self.model))?;
+
+        let encode = |text: &String| {
+            let ids = tokenizer.encode(&**text, false).map_err(|e| anyhow!(e))?.get_ids().to_vec();
+            let (len, limit) = (ids.len() + usize::from(self.tokens), model.config.n_positions);
+            ensure!(!ids.is_empty(), "a prompt is empty; give it at least one token");
+            ensure!(
+                len <= limit,
+                "a prompt and --tokens make {len} tokens; the model takes {limit}"
+            );
+            Ok(ids)
+        };
+        let prompts = self.prompt.iter().map(encode).collect::<Result<Vec<_>>>()?;
+        let requests = self.requests.map_or(prompts.len(), usize::from);
+        let prompts = prompts.into_iter().cycle().take(requests).collect();
+        Ok(Job { model, prompts, tokenizer, json: self.json })
+    }
+}
+
+impl Job {
+    /// Prints one request's new tokens.
+    pub fn print(&self, tokens: &[u32]) -> Result<()> {
+        let text = self.tokenizer.decode(tokens, false).map_err(|cause| anyhow!(cause))?;
+        match self.json {
+            true => println!(r#"{{"tokens": {tokens:?}, "text": {}}}"#, serde_json::json!(text)),
+            false => println!("{text}"),
+        }
+        Ok(())
+    }
+}
+
+/// A copy on this actor's device, from where it travels to the next actor's.
+pub fn to_device(tensor: &candle_core::Tensor) -> Result<Tensor> {
+    Ok(from_candle(tensor)?.to_device(Device::current())?)
+}
+
+/// Says on standard error which transports have brought an actor tensors.
+pub async fn report_transports(actor: &impl ActorHandle) -> Result<()> {
+    let moved = stayput::store_stats(actor).await?.moved;
+    let used: BTreeSet<_> =
+        moved.iter().filter(|(_, m)| m.received_bytes > 0).map(|m| &**m.0).collect();
+    let names = if used.is_empty() { "none".into() } else { Vec::from_iter(used).join(", ") };
+    eprintln!("transport: {names}");
+    Ok(())
+}
+
+pub fn exit_code(result: Result<()>) -> ExitCode {
+    result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(1, |()| 0).into()
+}

@@ -1,0 +1,24 @@
+//! What is built on actors and refs: pipeline channels, the unified tensor and the page pool.
+//!
+//! Programs use this crate through `stayput`.
+
+// The actor macro's output names these below `::stayput`, which depends on this crate.
+extern crate self as stayput;
+
+use stayput_actor_core::{ActorHandle, Arg, ObjectRef, Spawn, generated as __generated};
+
+macro_rules! __register {
+    ($registry:ident, $type:ty, $entry:expr) => {
+        const _: () = {
+            #[$crate::__generated::linkme::distributed_slice($crate::__generated::$registry)]
+            #[linkme(crate = $crate::__generated::linkme)]
+            static __ENTRY: $type = $entry;
+        };
+    };
+}
+use __register;
+
+pub mod pages;
+pub mod pipeline;
+mod timeout;
+pub mod unified;
