@@ -27,11 +27,18 @@ pub fn has_gpus(count: usize) -> bool {
     Device::discover("cuda").unwrap().len() >= count || skip(&format!("it needs {count} GPUs"))
 }
 
+fn is_double() -> bool {
+    "cuda".parse::<Device>().unwrap().info().unwrap().name() == "Stayput test double"
+}
+
 /// Whether the test can run, given that it counts driver calls or injects faults.
 pub fn has_double() -> bool {
-    let is_double =
-        || "cuda".parse::<Device>().unwrap().info().unwrap().name() == "Stayput test double";
     has_gpus(1) && (is_double() || skip("it needs the driver double"))
+}
+
+/// Whether the test can run, given that it is about what a kernel's host twin does not do.
+pub fn has_real_gpu() -> bool {
+    has_gpus(1) && (!is_double() || skip("it needs a real GPU"))
 }
 
 /// How often this process has called a function of the double.

@@ -3,16 +3,22 @@
 mod actor;
 #[path = "../collectives/mod.rs"]
 mod collectives;
+#[cfg(feature = "dlpack")]
+mod dlpack;
 mod driver;
 mod kernels;
 mod memory;
 mod nccl;
 mod nixl;
+mod pages;
 mod paths;
+#[path = "../pipelines/mod.rs"]
+mod pipelines;
 mod placement;
 mod stream_order;
 #[path = "../support/mod.rs"]
 mod support;
+mod unified;
 
 use stayput_conformance::{Devices, transport_suite};
 
@@ -31,4 +37,6 @@ transport_suite!(nccl_between_gpus, "nccl", || {
 });
 collectives::collective_suite!(nccl_backend, || nccl::rig(3));
 collectives::collective_suite!(host_backend_on_one_gpu, nccl::sharing_a_gpu);
+pipelines::pipeline_suite!(pipeline_over_calls, Calls, nccl::sharing_a_gpu);
+pipelines::pipeline_suite!(pipeline_between_gpus, Group, || nccl::rig(3));
 transport_suite!(stream_on_one_gpu, "stream", one_gpu);

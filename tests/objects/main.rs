@@ -20,12 +20,15 @@ mod buffers;
 mod deaths;
 mod files;
 mod forwarding;
+mod interop;
 mod memory;
 mod node;
+mod pages;
 mod refs;
 mod soak;
 #[path = "../support/mod.rs"]
 mod support;
+mod unified;
 mod values;
 mod waiting;
 mod writes;

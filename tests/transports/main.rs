@@ -7,6 +7,8 @@ mod forcing;
 mod groups;
 mod memory_file;
 mod nixl;
+#[path = "../pipelines/mod.rs"]
+mod pipelines;
 mod selection;
 mod socket;
 #[path = "../support/mod.rs"]
@@ -16,6 +18,11 @@ use stayput_conformance::transport_suite;
 
 collectives::collective_suite!(host_backend, || Some(groups::HOST));
 collectives::collective_suite!(host_backend_over_stream, groups::over_stream);
+
+pipelines::pipeline_suite!(pipeline_over_calls, Calls, || Some(groups::HOST));
+pipelines::pipeline_suite!(pipeline_over_a_group, Group, || Some(groups::HOST));
+pipelines::pipeline_suite!(pipeline_over_calls_by_stream, Calls, groups::over_stream);
+pipelines::pipeline_suite!(pipeline_over_a_group_by_stream, Group, groups::over_stream);
 
 transport_suite!(shm, "shm");
 transport_suite!(stream, "stream");

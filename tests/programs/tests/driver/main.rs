@@ -5,7 +5,11 @@ mod support;
 
 mod chaos;
 mod ending;
+mod example;
 mod examples;
+#[cfg(feature = "candle")]
+mod gpt2;
+mod learning;
 mod output;
 mod program;
 mod surroundings;

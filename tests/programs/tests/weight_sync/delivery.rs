@@ -4,6 +4,8 @@ use std::fs;
 
 use safetensors::SafeTensors;
 
+use stayput_programs::{has_models, has_nixl};
+
 use crate::example::{Example, small_model};
 
 #[tokio::test]
@@ -59,8 +61,8 @@ async fn a_folder_stands_for_the_model_in_it() {
 #[tokio::test]
 async fn the_generators_save_gpt2_as_it_was_downloaded() {
     const ID: &str = "openai-community/gpt2";
-    if std::env::var("STAYPUT_TEST_MODELS").as_deref() != Ok("1") {
-        return stayput_programs::skip("it downloads 548 MB; set STAYPUT_TEST_MODELS=1 to run it");
+    if !has_models() {
+        return;
     }
     for (option, used) in [("", "shm"), (" --transport nixl", "nixl")] {
         if used == "nixl" && !has_nixl() {
@@ -73,14 +75,6 @@ async fn the_generators_save_gpt2_as_it_was_downloaded() {
         let cached = hf_hub::Cache::from_env().model(ID.to_owned()).get("model.safetensors");
         example.assert_saved(2, &cached.expect("the example keeps its download"));
     }
-}
-
-/// Whether NIXL works here. If not, its part of a test is skipped, or fails in CI.
-fn has_nixl() -> bool {
-    let Err(reason) = stayput_transports::nixl_status() else { return true };
-    assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {reason}");
-    stayput_programs::skip(&reason);
-    false
 }
 
 #[tokio::test]
