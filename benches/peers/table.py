@@ -11,6 +11,7 @@ PAIRS = (
     ("ray-rdt-nixl", "stayput-nixl"),
     ("stayput-nixl", "limit-nixl"),
     ("gloo", "stayput"),
+    ("torch", "stayput"),
 )
 MISSING = "-"
 

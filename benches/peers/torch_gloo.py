@@ -80,13 +80,16 @@ def run(play: Round, size_bytes: int) -> Figure:
     return Figure.micros(seconds)
 
 
+def hop() -> Figure:
+    """One send and its receive, which is half of a round trip."""
+    there_and_back = run(Rank.sendrecv, SIZES_BYTES["4k"])
+    return there_and_back._replace(value=there_and_back.value / 2)
+
+
 if __name__ == "__main__":
-    main(
-        "gloo",
-        "torch",
-        {
-            f"{play.__name__}_{size}": partial(run, play, size_bytes)
-            for play in (Rank.sendrecv, Rank.allreduce)
-            for size, size_bytes in SIZES_BYTES.items()
-        },
-    )
+    workloads = {
+        f"{play.__name__}_{size}": partial(run, play, size_bytes)
+        for play in (Rank.sendrecv, Rank.allreduce)
+        for size, size_bytes in SIZES_BYTES.items()
+    }
+    main("gloo", "torch", {**workloads, "hop_4k": hop, "hop_4k_group": hop})

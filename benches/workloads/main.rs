@@ -5,11 +5,13 @@ mod cluster;
 mod collectives;
 mod cuda;
 mod footprint;
+mod gather;
 #[path = "../../examples/weight_sync/gpt2.rs"]
 mod gpt2;
 #[path = "../../tests/gpu/kernels.rs"]
 mod kernels;
 mod measure;
+mod pipeline;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -20,6 +22,7 @@ use anyhow::{Context, Result, bail, ensure};
 use measure::{median, seconds_per_round, warm_median};
 use rustix::process::{Pid, Signal, kill_process};
 use stayput::Device;
+use stayput::pipeline::Backend;
 use tokio::time::sleep;
 
 /// The argument that makes this the program whose start `startup` times.
@@ -93,6 +96,10 @@ async fn run(workload: &str) -> Result<(f64, &'static str)> {
         "sendrecv_64m" => us(collectives::sendrecv(64 << 20).await?),
         "allreduce_4k" => us(collectives::allreduce(4 << 10).await?),
         "allreduce_64m" => us(collectives::allreduce(64 << 20).await?),
+        "hop_4k" => us(pipeline::hop(Backend::Calls, 4 << 10).await?),
+        "hop_4k_group" => us(pipeline::hop(Backend::Group, 4 << 10).await?),
+        "gather_1k" => us(gather::gather(1000).await?),
+        "gather_100k" => us(gather::gather(100_000).await?),
         "handoff_4k_cuda" => us(cuda::handoff(4 << 10).await?),
         "handoff_1m_cuda" => us(cuda::handoff(1 << 20).await?),
         "handoff_64m_cuda" => us(cuda::handoff(64 << 20).await?),
