@@ -1,6 +1,6 @@
 //! Reinforcement learning: rollout actors play a control task with the learner's weights, and the
 //! learner improves them from that experience. Both travel by ref. One rollout actor is killed on
-//! the way.
+//! the way, and is restarted.
 //!
 //! ```text
 //! $ cargo run --release --example rl_loop
@@ -54,6 +54,8 @@ struct Rollout;
 
 #[stayput::actor]
 impl Rollout {
+    /// Its result depends on its arguments alone, so one that dies with its actor is made again.
+    #[stayput(rebuild)]
     fn play(&self, weights: Tensor, seed: u64) -> Result<Experience> {
         let (weights, mut random) = (weights.to_vec()?, Random(seed));
         let (mut states, mut actions, mut returns) = (Vec::new(), Vec::new(), Vec::new());
@@ -92,14 +94,11 @@ impl Learner {
         on_device(&[4], &self.weights)
     }
 
-    /// Takes one step, and gives the episodes' mean length. A dead actor's experience is left out.
+    /// Takes one step, and gives the episodes' mean length.
     async fn learn(&mut self, batches: Vec<ObjectRef<Experience>>) -> Result<f32> {
         let (mut states, mut actions, mut returns, mut episodes) = (vec![], vec![], vec![], 0);
         for batch in batches {
-            let batch = match batch.await {
-                Err(stayput::Error::Died { .. }) => continue,
-                batch => batch?,
-            };
+            let batch = batch.await?;
             states.extend(batch.states.to_vec::<f32>()?);
             actions.extend(batch.pushed_right.to_vec::<f32>()?);
             returns.extend(batch.returns.to_vec::<f32>()?);
@@ -125,18 +124,17 @@ impl Learner {
 async fn main() -> Result<()> {
     let Options { rollouts, device } = Options::parse();
     let share = 1.0 / (f64::from(rollouts) + 1.0);
-    let rollout = || Rollout::spawn().accelerator(&device, share).into_future();
+    let rollout = || Rollout::spawn().accelerator(&device, share).max_restarts(1).into_future();
     let learner = Learner::spawn().accelerator(&device, share).await?;
-    let mut rollouts = try_join_all((0..rollouts).map(|_| rollout())).await?;
+    let rollouts = try_join_all((0..rollouts).map(|_| rollout())).await?;
 
     for round in 1..=ROUNDS_LIMIT {
         let weights = learner.weights();
         let play = |(actor, k): (&RolloutHandle, u64)| actor.play(&weights, round << 32 | k << 16);
         let batches: Vec<_> = rollouts.iter().zip(0..).map(play).collect();
         if round == KILL_ROUND {
-            stayput::kill(&rollouts[0]).await;
+            stayput::chaos::Process::of(&rollouts[0]).crash().await?;
             println!("round {round}: killed a rollout actor");
-            rollouts[0] = rollout().await?;
         }
         let steps = learner.learn(batches).await?;
         println!("round {round}: the pole stays up for {steps:.0} steps");

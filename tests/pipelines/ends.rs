@@ -1,15 +1,19 @@
 //! Deaths, closing and dropping.
 
 use rustix::process::Signal;
+use stayput::chaos::Process;
 use stayput::pipeline::{Pipeline, PipelineError};
 
-use super::stage::{Ask, LARGE, Line, Mail, ok, outcome};
+use super::stage::{Ask, LARGE, Line, Mail, Stage, ok, outcome};
 use crate::support::{eventually, is_running, signal, stats, until_empty, until_stats};
 
 pub async fn a_dead_stage_is_an_error_at_both_its_neighbours(line: Line) {
     let [first, last] = line.stages().await;
-    for end in ["signal", "panic"] {
-        let [middle] = line.stages().await;
+    for end in ["signal", "panic", "stop", "kill of a packed actor"] {
+        let [mut middle] = line.stages().await;
+        if end.contains("packed") {
+            middle = Stage::spawn().beside(&middle).await.unwrap();
+        }
         let forming = Pipeline::of([&first, &middle, &last]);
         let pipeline = forming.backend(line.backend).capacity(1).await.unwrap();
         let mail = Mail::new("q", 0, LARGE);
@@ -19,7 +23,9 @@ pub async fn a_dead_stage_is_an_error_at_both_its_neighbours(line: Line) {
         last.flush().await.unwrap();
         match end {
             "signal" => signal(stats(&middle).await.pid, Signal::KILL),
-            _ => drop(middle.panic()),
+            "panic" => drop(middle.panic()),
+            "stop" => stayput::stop(&middle).await,
+            _ => stayput::kill(&middle).await,
         }
 
         let mut errors = Vec::new();
@@ -36,6 +42,22 @@ pub async fn a_dead_stage_is_an_error_at_both_its_neighbours(line: Line) {
         }
     }
     until_empty(&first).await;
+}
+
+pub async fn a_restarted_stage_joins_a_new_pipeline(line: Line) {
+    let ([a], b) = (line.stages().await, line.spawn().max_restarts(1).await.unwrap());
+    for is_last in [false, true] {
+        let pipeline = Pipeline::of([&a, &b]).backend(line.backend).await.unwrap();
+        ok(a.send(&pipeline, 1, Mail::new("q", 0, LARGE))).await;
+        assert_eq!(ok(b.recv(&pipeline, Ask::any("q"))).await, (0, Mail::new("q", 0, LARGE)));
+        let waiting = a.recv(&pipeline, Ask::any("q"));
+        match is_last {
+            false => Process::of(&b).crash().await.unwrap(),
+            true => stayput::stop(&b).await,
+        }
+        let error = outcome(waiting).await.unwrap_err();
+        assert!(matches!(error, PipelineError::Died { rank: 1, .. }), "{error}");
+    }
 }
 
 pub async fn closing_fails_what_waits(line: Line) {

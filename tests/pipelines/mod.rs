@@ -26,6 +26,7 @@ macro_rules! pipeline_suite {
             bounds::a_full_queue_holds_its_sender_up_until_a_message_is_received
             bounds::a_stage_that_blocks_its_thread_still_has_its_queue_filled
             ends::a_dead_stage_is_an_error_at_both_its_neighbours
+            ends::a_restarted_stage_joins_a_new_pipeline
             ends::closing_fails_what_waits
             ends::dropping_a_pipeline_frees_what_was_never_received_and_its_stages
         }

@@ -24,10 +24,13 @@ pub struct Line {
 }
 
 impl Line {
-    pub async fn stages<const N: usize>(self) -> [StageHandle; N] {
+    pub fn spawn(self) -> stayput::Spawn<StageHandle> {
         let Rig { kind, amount, transport, .. } = self.rig;
-        let spawn = |_| Stage::spawn().accelerator(kind, amount).transport(transport).into_future();
-        try_join_all((0..N).map(spawn)).await.unwrap().try_into().unwrap()
+        Stage::spawn().accelerator(kind, amount).transport(transport)
+    }
+
+    pub async fn stages<const N: usize>(self) -> [StageHandle; N] {
+        try_join_all((0..N).map(|_| self.spawn().into_future())).await.unwrap().try_into().unwrap()
     }
 
     pub async fn form<const N: usize>(self, capacity: usize) -> ([StageHandle; N], Pipeline) {

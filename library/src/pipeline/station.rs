@@ -8,11 +8,12 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use stayput_actor_core::Group;
 use stayput_actor_core::generated::RawHandle;
+use stayput_actor_core::{ActorHandle, Error, Group, watch};
 use stayput_transports::group::{GroupError, Listener};
 use tokio::sync::Notify;
 
@@ -130,7 +131,7 @@ pub(super) struct Station {
     id: PipelineId,
     endpoint: Arc<Endpoint>,
     _group: Group,
-    /// Were the stage to stop, its neighbours would wait on a process that this keeps running.
+    /// A pipeline keeps its stages alive.
     _stage: RawHandle,
 }
 
@@ -144,7 +145,13 @@ impl Station {
     ) -> Result<Self, GroupError> {
         let state = Mutex::new(State { queues: Queues::new(capacity), end: None });
         let endpoint = Arc::new(Endpoint { rank: group.rank()?, state, changed: Notify::new() });
-        group.member()?.listen(endpoint.clone())?;
+        let (member, end) = (group.member()?, watch(&StationHandle::__from_raw(stage.clone())));
+        member.listen(endpoint.clone())?;
+        // A stage that is stopped, or is packed, can end while its process goes on.
+        member.die_with(end.map(|error| match error {
+            Error::Died { cause, .. } => cause.to_string(),
+            other => other.to_string(),
+        }));
         ENDPOINTS.lock().insert(id, Arc::downgrade(&endpoint));
         Ok(Self { id, endpoint, _group: group, _stage: stage })
     }

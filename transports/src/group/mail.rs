@@ -32,6 +32,17 @@ impl Member {
         engine.find(id).map(drop)
     }
 
+    /// Once `end` gives a cause, the group ends as if this member had died of it.
+    pub fn die_with(&self, end: impl Future<Output = String> + Send + 'static) {
+        let group = self.group.clone();
+        self.group.engine.control.spawn(async move {
+            let (rank, actor) = (group.rank, group.roster.members[group.rank].name.clone());
+            group
+                .guard::<()>(async { Err(GroupError::Died { rank, actor, cause: end.await }) })
+                .await
+        });
+    }
+
     /// Sends a letter to a rank that the group has.
     pub fn mail(&self, to: usize, letter: Bytes) {
         self.group.say(&[to], Key::Letter, Word::Letter(letter));
