@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use stayput_scheduler::ToHead;
 
+use crate::handle::RawHandle;
 use crate::protocol::Request;
 use crate::slot::Slot;
 use crate::system::Command;
@@ -49,4 +50,20 @@ pub fn watch<H: ActorHandle>(actor: &H) -> impl Future<Output = Error> + Send + 
     let request = slot.follower.is_none().then_some(Request::Outlive(slot.object));
     let mut asked = slot.runtime.mourn(&slot.keeper, request);
     async move { asked.answer().await.err().expect("the only answer is an end") }
+}
+
+/// For an actor that is packed beside another to serve it. Neither future keeps its actor alive.
+impl RawHandle {
+    /// Like [`watch`], for an actor of this process: it ends with this incarnation.
+    pub fn watch_here(&self) -> impl Future<Output = Error> + Send + use<> {
+        let Slot { runtime, object, .. } = &*self.slot;
+        let mut asked = runtime.mourn(&runtime.me, Some(Request::Outlive(*object)));
+        async move { asked.answer().await.err().expect("the only answer is an end") }
+    }
+
+    /// Once it is awaited, it stops an actor of this process.
+    pub fn stop_here(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (runtime, token) = (self.slot.runtime.clone(), self.slot.object);
+        async move { drop(runtime.ask(&runtime.me, Request::Stop(token)).answer().await) }
+    }
 }

@@ -124,7 +124,10 @@ impl System {
                 self.respond(from, id, Ok(Response::Pong), Vec::new());
             }
             Request::Stop(actor) => self.stop_on_request(from, id, actor),
-            Request::Outlive(actor) => self.report_end(from, id, actor),
+            Request::Outlive(actor) => {
+                let token = self.token_of(actor);
+                self.report_end(from, id, token);
+            }
             Request::Group => {
                 let group = self.runtime.courier.groups().default_group();
                 let response =
