@@ -73,6 +73,13 @@ impl Region {
         self.storage.resident().store(true, Ordering::Relaxed);
     }
 
+    /// Puts host memory of this process's into huge pages if it can, which speeds up random reads.
+    pub fn use_huge_pages(&self) {
+        if let Some((arena, start)) = self.place().filter(|_| self.borrowed().is_none()) {
+            arena.collapse(start..start + self.len_bytes());
+        }
+    }
+
     pub fn is_resident(&self) -> bool {
         self.storage.resident().load(Ordering::Relaxed)
     }

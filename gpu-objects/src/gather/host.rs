@@ -21,7 +21,7 @@ const THREAD_BYTES: usize = 1 << 20;
 /// More threads than this only share the same memory channels.
 const THREADS_LIMIT: usize = 16;
 /// How many rows lie between the one being copied and the one being prefetched.
-const AHEAD_ROWS: usize = 12;
+const AHEAD_ROWS: usize = 8;
 /// Within a longer row, the processor's own prefetcher takes over.
 const AHEAD_ROW_BYTES: usize = 512;
 

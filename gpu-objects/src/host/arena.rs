@@ -24,6 +24,8 @@ use crate::random_bytes;
 /// The unit in which an arena is registered with a library. It is committed whole meanwhile.
 pub(crate) const SPAN_BYTES: usize = 16 << 20;
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
 /// The identity of an arena, the same in every process that maps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ArenaId([u8; 8]);
@@ -74,9 +76,7 @@ impl Arena {
     }
 
     fn map(id: ArenaId, file: OwnedFd, len_bytes: usize, access: ProtFlags) -> io::Result<Self> {
-        // SAFETY: with a null hint the kernel picks unused addresses, so nothing is replaced.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), len_bytes, access, MapFlags::SHARED, &file, 0)? };
+        let base = map_aligned(&file, len_bytes, access)?;
         for advice in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
             // SAFETY: the range is the new mapping, and neither advice changes its contents. A
             // kernel may refuse either; dumping a sparse arena would fill all of it.
@@ -120,6 +120,18 @@ impl Arena {
         }
     }
 
+    /// Has the kernel move the huge pages that lie wholly in `range` into memory of that size, for
+    /// every process that maps them. It takes about as long as a copy, and needs Linux 6.1.
+    pub(crate) fn collapse(&self, range: Range<usize>) {
+        const MADV_COLLAPSE: i32 = 25;
+        let start = range.start.next_multiple_of(HUGE_PAGE_BYTES);
+        let whole = start..range.end - range.end % HUGE_PAGE_BYTES;
+        if !whole.is_empty() {
+            // SAFETY: the range is mapped, and its contents stay. If this fails, so do its pages.
+            unsafe { libc::madvise(self.pointer(&whole).cast(), whole.len(), MADV_COLLAPSE) };
+        }
+    }
+
     /// Gives the memory of a range that no block covers back to the system.
     pub(super) fn decommit(&self, range: Range<usize>) {
         // If this fails the memory merely stays.
@@ -128,6 +140,24 @@ impl Arena {
 
     fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
         fs::fallocate(&self.file, flags, range.start as u64, range.len() as u64)
+    }
+}
+
+/// Maps a file at the start of a huge page, without which it could have none.
+fn map_aligned(file: &OwnedFd, len_bytes: usize, access: ProtFlags) -> io::Result<*mut c_void> {
+    let used_bytes = len_bytes.next_multiple_of(rustix::param::page_size());
+    let (room_bytes, none) = (used_bytes + HUGE_PAGE_BYTES, ProtFlags::empty());
+    // SAFETY: with a null hint the kernel picks unused addresses. Only those are then replaced or
+    // unmapped, and nothing refers to them.
+    unsafe {
+        let room = mm::mmap_anonymous(ptr::null_mut(), room_bytes, none, MapFlags::PRIVATE)?;
+        let before_bytes = room.addr().next_multiple_of(HUGE_PAGE_BYTES) - room.addr();
+        let (start, flags) = (room.byte_add(before_bytes), MapFlags::SHARED | MapFlags::FIXED);
+        let mapped = mm::mmap(start, len_bytes, access, flags, file, 0);
+        // Where a fixed mapping has failed, the addresses may be another thread's by now.
+        let _ = mm::munmap(room, before_bytes);
+        let _ = mm::munmap(start.byte_add(used_bytes), HUGE_PAGE_BYTES - before_bytes);
+        Ok(mapped?)
     }
 }
 

@@ -101,8 +101,8 @@ impl UnifiedTensor {
 
     /// Adds rows at the end, as a shard on `device`: a GPU, or [`Device::CPU`] for a host part.
     ///
-    /// A contiguous tensor that is there already is not copied. Other holders, and handles, keep
-    /// the table as it was.
+    /// A contiguous tensor that is there already is not copied, though the kernel may take as
+    /// long to give a host part huge pages. Other holders, and handles, keep the table as it was.
     pub fn append(&mut self, rows: &Tensor, device: Device) -> Result<()> {
         let mut plan = Plan::clone(&self.plan);
         plan.append(rows, device)?;
@@ -180,7 +180,9 @@ impl Plan {
         let shape = [&[total.ok_or_else(too_many)?], row_shape].concat();
 
         let shard = tensor.to_device(device)?.contiguous()?;
-        shard.clone().into_region().make_resident();
+        let region = shard.clone().into_region();
+        region.make_resident();
+        region.use_huge_pages();
         self.shards.push(ShardInfo { rows, device: device.to_string(), tensor: put(shard)? });
         self.shape = shape;
         Ok(())
