@@ -4,11 +4,12 @@
 //!
 //! ```text
 //! $ cargo run --release --example rl_loop
-//! round 1: the pole stays up for 2... steps
+//! round 1: the pole stays up for 22 steps
 //! ...
 //! round 5: killed a rollout actor
 //! ...
-//! learnt in ... rounds
+//! round 17: the pole stays up for 487 steps
+//! learnt in 17 rounds
 //! ```
 
 mod cartpole;

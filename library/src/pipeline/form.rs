@@ -70,6 +70,7 @@ impl FormPipeline {
             station.beside(&StationHandle::__from_raw(stage.clone())).into_future()
         };
         let stations = try_join_all(stages.iter().map(start)).await?;
+        try_join_all(stations.iter().map(|station| station.follow_stage().into_future())).await?;
         Ok(Pipeline(Arc::new(Shared { id, backend, group, stations })))
     }
 }

@@ -100,11 +100,14 @@ impl Pipeline {
         Err(PipelineError::UnknownRank { rank, size: self.size() })
     }
 
-    /// Frames to one stage arrive in order. One to a dead stage is lost, as the pipeline ends.
+    /// Messages to one stage arrive in order. One to a dead stage is lost, as the pipeline ends.
     fn post(&self, from: usize, to: usize, frame: Frame) -> Result<()> {
-        match self.0.backend {
-            Backend::Calls => drop(self.0.stations[to].deliver(from, frame)),
-            Backend::Group => {
+        match (self.0.backend, &frame) {
+            (Backend::Calls, Frame::Message { .. }) => {
+                drop(self.0.stations[to].deliver(from, frame))
+            }
+            // A receipt needs no order, and as a letter it wakes no lane and gets no reply.
+            _ => {
                 let letter = postcard::to_stdvec(&frame).expect("such a frame has no ref");
                 self.0.group.member()?.mail(to, letter.into());
             }

@@ -4,18 +4,18 @@
 //! has its queues filled and its room given back.
 
 use std::pin::pin;
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::FutureExt;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use stayput_actor_core::generated::RawHandle;
-use stayput_actor_core::{ActorHandle, Error, Group, watch};
+use stayput_actor_core::{ActorHandle, Error, Group, this};
 use stayput_transports::group::{GroupError, Listener};
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::cargo::Cargo;
 use super::error::Result;
@@ -130,9 +130,10 @@ impl Listener for Endpoint {
 pub(super) struct Station {
     id: PipelineId,
     endpoint: Arc<Endpoint>,
-    _group: Group,
+    group: Group,
     /// A pipeline keeps its stages alive.
-    _stage: RawHandle,
+    stage: RawHandle,
+    following: OnceLock<AbortOnDropHandle<()>>,
 }
 
 #[stayput_macros::actor(lane(wire))]
@@ -145,15 +146,29 @@ impl Station {
     ) -> Result<Self, GroupError> {
         let state = Mutex::new(State { queues: Queues::new(capacity), end: None });
         let endpoint = Arc::new(Endpoint { rank: group.rank()?, state, changed: Notify::new() });
-        let (member, end) = (group.member()?, watch(&StationHandle::__from_raw(stage.clone())));
-        member.listen(endpoint.clone())?;
-        // A stage that is stopped, or is packed, can end while its process goes on.
-        member.die_with(end.map(|error| match error {
-            Error::Died { cause, .. } => cause.to_string(),
-            other => other.to_string(),
-        }));
+        group.member()?.listen(endpoint.clone())?;
         ENDPOINTS.lock().insert(id, Arc::downgrade(&endpoint));
-        Ok(Self { id, endpoint, _group: group, _stage: stage })
+        Ok(Self { id, endpoint, group, stage, following: OnceLock::new() })
+    }
+
+    /// A stage that is stopped, or is packed, can end while its process goes on. From now on that
+    /// ends the pipeline, and then this station, which would keep the process running.
+    #[stayput(lane = wire)]
+    pub(super) async fn follow_stage(&self) -> Result<(), Error> {
+        let (end, stop) = (self.stage.watch_here(), this::<StationHandle>()?.__raw().stop_here());
+        let group = self.group.clone();
+        let follow = async move {
+            let cause = match end.await {
+                Error::Died { cause, .. } => cause.to_string(),
+                other => other.to_string(),
+            };
+            if let Ok(member) = group.member() {
+                member.die(cause);
+            }
+            stop.await;
+        };
+        self.following.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(follow)));
+        Ok(())
     }
 
     #[stayput(lane = wire)]

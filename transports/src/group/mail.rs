@@ -32,14 +32,13 @@ impl Member {
         engine.find(id).map(drop)
     }
 
-    /// Once `end` gives a cause, the group ends as if this member had died of it.
-    pub fn die_with(&self, end: impl Future<Output = String> + Send + 'static) {
-        let group = self.group.clone();
-        self.group.engine.control.spawn(async move {
-            let (rank, actor) = (group.rank, group.roster.members[group.rank].name.clone());
-            group
-                .guard::<()>(async { Err(GroupError::Died { rank, actor, cause: end.await }) })
-                .await
+    /// Ends the group everywhere, as if this member had died.
+    pub fn die(&self, cause: String) {
+        let (group, rank) = (&self.group, self.group.rank);
+        group.fail(GroupError::Died {
+            rank,
+            actor: group.roster.members[rank].name.clone(),
+            cause,
         });
     }
 
