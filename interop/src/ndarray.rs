@@ -1,4 +1,4 @@
-//! Host tensors as [ndarray](::ndarray) views.
+//! Host tensors as [ndarray] views.
 
 pub use ::ndarray::{self, ArrayViewD, ArrayViewMutD};
 use ::ndarray::{ArrayRef, Dimension, IxDyn, ShapeBuilder};
