@@ -120,7 +120,7 @@ impl World {
             return Found::Unfinished;
         }
         let lenders = &self.objects.0[object.sequence() as usize].lenders;
-        let is_at_risk = lenders.iter().chain([&consumer]).any(|&it| self.is_cut_off(it));
+        let is_at_risk = lenders.iter().chain([&keeper, &consumer]).any(|&it| self.is_cut_off(it));
         let is_wanted = self.processes[consumer].is_alive;
         self.check(is_at_risk || !is_wanted, Promise::RightBytes, || {
             format!("{object} is freed while it is held")

@@ -19,6 +19,13 @@ fn a_thousand_seeds_break_no_promise() {
 }
 
 #[test]
+fn a_late_fetch_is_no_loss_once_its_consumer_or_its_keeper_is_gone() {
+    for seed in [915, 42_067, 521_282] {
+        assert_eq!(Simulation::new(seed).run().broken, None, "seed {seed}");
+    }
+}
+
+#[test]
 fn a_failing_seed_replays_exactly() {
     let unsound = |seed| Simulation::new(seed).with_unsound_link(5);
     let failing: Vec<_> = (0..40).filter(|&seed| unsound(seed).run().broken.is_some()).collect();
