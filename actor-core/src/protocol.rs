@@ -133,11 +133,15 @@ pub(crate) struct CallHeader {
     /// The only transport for its arguments and its result.
     pub transport: Option<Arc<str>>,
     pub lineage: Option<Lineage>,
+    /// Whether it makes a lost result again. It then overtakes its caller's later calls, which may
+    /// be waiting for that result.
+    pub is_rebuild: bool,
 }
 
 impl CallHeader {
     pub fn new(spec: &ActorSpec, actor: ObjectId, method: u32) -> Self {
-        Self { actor, interface_id: spec.interface_id, method, transport: None, lineage: None }
+        let interface_id = spec.interface_id;
+        Self { actor, interface_id, method, transport: None, lineage: None, is_rebuild: false }
     }
 }
 

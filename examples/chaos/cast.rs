@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use stayput::cluster::{LocalNode, this_node};
@@ -46,12 +47,14 @@ impl Payload {
 /// A method's own `Err` would arrive as text, so errors that the driver judges travel as values.
 pub type Trouble = Option<Error>;
 
+/// No method takes `&mut self`: two that wait for each other's results could then keep those from
+/// being made.
 pub struct Worker {
     life: Life,
     journal: Journal,
-    calls: u64,
-    kept: Option<(Tensor, Payload)>,
-    beat: Option<JoinHandle<()>>,
+    calls: AtomicU64,
+    kept: Mutex<Option<(Tensor, Payload)>>,
+    beat: JoinHandle<()>,
 }
 
 #[stayput::actor(lane(waits, limit = 64, unordered))]
@@ -66,7 +69,7 @@ impl Worker {
                 tokio::time::sleep(BEAT).await;
             }
         });
-        Self { life, journal, calls: 0, kept: None, beat: Some(beat) }
+        Self { life, journal, calls: AtomicU64::new(0), kept: Mutex::default(), beat }
     }
 
     pub fn life(&self) -> Life {
@@ -83,10 +86,10 @@ impl Worker {
     }
 
     /// Makes calls of both kinds, and waits for none.
-    pub fn pester(&mut self, other: WorkerHandle) {
+    pub fn pester(&self, other: WorkerHandle) {
         for retries in [0, RETRIES, 0] {
-            self.calls += 1;
-            let call = Call { caller: Some(self.life), number: self.calls, retries };
+            let number = self.calls.fetch_add(1, Ordering::Relaxed);
+            let call = Call { caller: Some(self.life), number, retries };
             drop(if retries == 0 { other.once(call) } else { other.again(call) });
         }
     }
@@ -109,8 +112,8 @@ impl Worker {
     }
 
     /// Keeps a view until the next, while its producer's memory is used over and over.
-    pub fn keep(&mut self, tensor: Tensor, payload: Payload) {
-        if let Some((tensor, payload)) = self.kept.replace((tensor, payload)) {
+    pub fn keep(&self, tensor: Tensor, payload: Payload) {
+        if let Some((tensor, payload)) = self.kept.lock().unwrap().replace((tensor, payload)) {
             payload.check(&tensor, &self.journal);
         }
     }
@@ -137,9 +140,11 @@ impl Worker {
         filled.map(|tensor| payload.check(&tensor, &self.journal)).err().map(Error::from)
     }
 
-    pub fn let_go(&mut self) {
-        self.beat.take().into_iter().for_each(|beat| beat.abort());
-        self.kept.take().into_iter().for_each(|(tensor, payload)| self.check(tensor, payload));
+    pub fn let_go(&self) {
+        self.beat.abort();
+        if let Some((tensor, payload)) = self.kept.lock().unwrap().take() {
+            payload.check(&tensor, &self.journal);
+        }
     }
 }
 

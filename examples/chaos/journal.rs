@@ -43,7 +43,10 @@ impl Journal {
     pub fn write(&self, entry: &Entry) {
         let line = serde_json::to_string(entry).expect("it is plain data") + "\n";
         let file = OpenOptions::new().create(true).append(true).open(&self.0);
-        file.and_then(|mut file| file.write_all(line.as_bytes())).expect("the journal is writable");
+        // Its folder is gone once the run has ended.
+        if let Ok(mut file) = file {
+            file.write_all(line.as_bytes()).expect("the disk has room");
+        }
     }
 
     /// Reads the entries and empties the file.

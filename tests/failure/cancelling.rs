@@ -8,7 +8,7 @@ use stayput::prelude::*;
 use stayput::{Error, Result};
 
 use crate::cast::{FOR_GOOD, Record, block, finished, sample};
-use crate::support::{promptly, until_empty};
+use crate::support::{promptly, until_empty, until_stats};
 
 #[track_caller]
 fn assert_cancelled<T: std::fmt::Debug>(result: Result<T>) {
@@ -135,7 +135,7 @@ async fn cancel_upstream_reaches_the_calls_that_nobody_else_needs() {
     record.until(7).await;
     last.cancel_upstream();
     assert_cancelled(promptly(last).await);
-    until_empty(&sink).await;
+    until_stats(&source, |s| s.holders.keys().eq(["driver"])).await;
     let wait = shared.fetch().timeout(Duration::from_millis(100)).await;
     assert!(matches!(wait, Err(Error::Timeout { .. })), "{wait:?}");
     drop(shared);

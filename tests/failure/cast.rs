@@ -165,6 +165,16 @@ impl Worker {
         (answer.clone().ok(), answer.err())
     }
 
+    /// Calls the other for ever, and waits for no answer.
+    pub fn chatter(&self, other: WorkerHandle) {
+        tokio::spawn(async move {
+            loop {
+                drop(other.incarnation());
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        });
+    }
+
     pub fn order(&self, other: WorkerHandle, seed: u64) -> ObjectRef<Tensor> {
         other.derive(seed)
     }

@@ -236,3 +236,12 @@ async fn a_restartable_actor_cannot_be_packed() {
     let error = Worker::spawn(record.path()).beside(&first).max_restarts(1).await.unwrap_err();
     assert!(error.to_string().contains("a process of its own"), "{error}");
 }
+
+#[stayput::test]
+async fn a_rebuild_overtakes_the_call_that_waits_for_it() {
+    let worker = Record::new().restartable().await;
+    let object = worker.derive(1);
+    finished(&object).await;
+    crash(&worker).await;
+    assert_eq!(promptly(worker.is_sample(object, 1)).await, Ok(true));
+}

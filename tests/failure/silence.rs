@@ -104,3 +104,15 @@ async fn a_reader_that_is_frozen_past_the_detection_time_gets_the_bytes_or_an_er
     };
     tokio::join!(run("shm"), run("stream"));
 }
+
+#[stayput::test]
+async fn a_peer_that_is_heard_but_does_not_hear_is_unreachable() {
+    detect_quickly();
+    let record = Record::new();
+    let (a, b) = (record.worker().await, record.worker().await);
+    assert_eq!(a.call(&b, "met".to_owned()).await, Ok((Some(0), None)));
+    Process::of(&b).cut_from(&Process::of(&a), FOR_GOOD).await.unwrap();
+    b.chatter(&a).await.unwrap();
+    let error = promptly(a.call(&b, "cut".to_owned())).await.unwrap().1;
+    assert!(matches!(error, Some(Error::Unreachable { .. })), "{error:?}");
+}

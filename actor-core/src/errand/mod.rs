@@ -95,6 +95,12 @@ impl Errand {
         self.state.lock().attempt.clone()
     }
 
+    /// Only the system lane may, once it has sent the call: from then on it lends the attempt.
+    pub fn set_attempt(&self, attempt: Arc<Slot>) {
+        let earlier = self.state.lock().attempt.replace(attempt);
+        drop(earlier);
+    }
+
     pub fn derivation(&self) -> Option<Arc<Derivation>> {
         self.state.lock().derivation.clone()
     }
@@ -167,10 +173,7 @@ impl Run {
                 Some(ticket) => self.call_actor(ticket).await,
                 None => task::run(&self).await,
             };
-            let Self { runtime, errand, object, .. } = self;
-            if !value.as_ref().is_ok_and(|envelope| envelope.as_moved().is_some()) {
-                errand.forget();
-            }
+            let Self { runtime, object, .. } = self;
             // First, since a process that is ending looks at the turns when it takes the command.
             drop(room);
             runtime.submit(Command::Published { object, value });
@@ -221,9 +224,7 @@ impl Run {
     /// Waits for an attempt's end.
     pub async fn follow(&self, attempt: Arc<Slot>) -> Attempted {
         self.note(&format!("it runs on {}", attempt.keeper.name), vec![attempt.object]);
-        let earlier = self.errand.state.lock().attempt.replace(attempt.clone());
-        drop(earlier);
-        self.runtime.submit(Command::Attempted(self.object));
+        self.runtime.submit(Command::Attempted(self.object, attempt.clone()));
         match self.unless_cancelled(attempt.finished()).await {
             None => {
                 self.cancel(&attempt);

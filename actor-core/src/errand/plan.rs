@@ -54,6 +54,7 @@ impl Derivation {
             Input::Derived(Arc::downgrade(slot), derivation)
         };
         let (inputs, mut plan) = (arguments.iter().map(input).collect(), plan.clone());
+        plan.header.is_rebuild = true;
         if let Runner::Task(needs) = &mut plan.runner {
             needs.loosen();
         }

@@ -129,12 +129,12 @@ impl Host {
         Some(RawHandle::new(slot, self.mailbox_limit, self.is_packed))
     }
 
-    pub fn admit(self: &Arc<Self>, job: Job) {
+    pub fn admit(self: &Arc<Self>, job: Job, overtakes: bool) {
         let has_objects = job.objects().next().is_some();
         let own = job.objects().filter(|slot| slot.keeper.id == self.runtime.me.id);
         let (call, needs) = (job.object, own.map(|slot| slot.call).collect::<Vec<_>>());
         self.update(|state| {
-            state.mailbox.handle_call(call, self.method(&job), has_objects, job);
+            state.mailbox.handle_call(call, self.method(&job), has_objects, overtakes, job);
             needs.into_iter().for_each(|needed| state.mailbox.handle_need(call, needed));
         });
     }

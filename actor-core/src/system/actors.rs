@@ -174,7 +174,7 @@ impl System {
         will_ask: bool,
         arguments: Vec<Source>,
     ) {
-        let CallHeader { actor, interface_id, method, transport, lineage } = header;
+        let CallHeader { actor, interface_id, method, transport, lineage, is_rebuild } = header;
         let token = self.token_of(actor);
         // Its token can be gone if the caller's handle was in flight when its sender died.
         let (host, is_idle) = match self.actors.all.get(&token) {
@@ -202,7 +202,7 @@ impl System {
         }
         let caller = Caller { peer: from.clone(), will_ask, transport };
         let preparing = Default::default();
-        host.admit(Job { object, caller, method, lineage, arguments, preparing });
+        host.admit(Job { object, caller, method, lineage, arguments, preparing }, is_rebuild);
     }
 
     pub(super) fn finish_call(

@@ -36,7 +36,7 @@ pub(crate) enum Command {
         errand: Arc<Errand>,
     },
     /// The errand with this result has made another attempt.
-    Attempted(ObjectId),
+    Attempted(ObjectId, Arc<Slot>),
     Publish {
         object: ObjectId,
         value: Result<Arc<Envelope>>,

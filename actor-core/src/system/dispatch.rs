@@ -78,7 +78,7 @@ impl System {
                 self.ledger.handle_birth(object, self.runtime.me.id);
                 self.origins.insert(object, report::Origin::Errand(errand));
             }
-            Command::Attempted(object) => self.share_with_all(object),
+            Command::Attempted(object, attempt) => self.take_attempt(object, attempt),
             Command::Publish { object, value } => self.publish(object, value),
             Command::Published { object, value } => self.take_published(object, value),
             Command::Split { keeper, tuple, first, parts } => {

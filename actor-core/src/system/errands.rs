@@ -17,12 +17,22 @@ impl System {
     pub(super) fn take_published(&mut self, object: ObjectId, value: Result<Arc<Envelope>>) {
         let is_small = !value.as_ref().is_ok_and(|envelope| envelope.as_moved().is_some());
         self.complete(object, value);
-        if is_small {
+        if is_small && let Some(Origin::Errand(errand)) = self.origins.get(&object) {
+            errand.forget();
             self.share_with_all(object);
         }
     }
 
-    pub(super) fn share_with_all(&mut self, object: ObjectId) {
+    pub(super) fn take_attempt(&mut self, object: ObjectId, attempt: Arc<Slot>) {
+        if let Some(Origin::Errand(errand)) = self.origins.get(&object)
+            && self.store.get(object).is_none()
+        {
+            errand.set_attempt(attempt);
+            self.share_with_all(object);
+        }
+    }
+
+    fn share_with_all(&mut self, object: ObjectId) {
         if self.ledger.holders(object) != [self.runtime.me.id] {
             self.holders_here(object).iter().for_each(|holder| self.share(holder, object));
         }

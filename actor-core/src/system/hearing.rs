@@ -58,7 +58,7 @@ impl Hearing {
         self.0.retain(|&peer, _| is_wanted(peer));
     }
 
-    /// `heard` rises with every frame from the peer. True if that ends a silence that was too long.
+    /// `heard` rises with every acknowledgement from the peer. True if that ends a silence that was too long.
     pub fn handle_heard(&mut self, peer: ProcessId, heard: u64) -> bool {
         let Some(silence) = self.0.get_mut(&peer).filter(|silence| silence.heard != heard) else {
             return false;

@@ -236,7 +236,6 @@ async fn read_frames<M: Serialize + DeserializeOwned + 'static>(
         if let Some((impairment, until)) = impaired {
             impairment.pass(until, starts_burst).await?;
         }
-        channel.heard.set(channel.heard.get() + 1);
         let header = Header::parse(header)?;
         let payload = read_payload(&mut pipe, header.len_bytes).await?;
 
@@ -247,7 +246,10 @@ async fn read_frames<M: Serialize + DeserializeOwned + 'static>(
             messages.push(message);
             rest = after;
         }
-        if channel.session.borrow_mut().handle_frame(header)? {
+        let ack = header.ack;
+        let is_new = channel.session.borrow_mut().handle_frame(header)?;
+        channel.heard.set(channel.heard.get().max(ack));
+        if is_new {
             let _ = mesh.events.send(MeshEvent::Messages(channel.peer.clone(), messages));
             mesh.transmit_soon(channel);
         }

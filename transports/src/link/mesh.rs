@@ -69,7 +69,7 @@ pub(super) struct Channel {
     pub session: RefCell<Session>,
     pub forgotten: CancellationToken,
     pub dialling: Cell<bool>,
-    /// How many frames have come from the peer, acknowledgements too.
+    /// How many frames the peer has acknowledged.
     pub heard: Cell<u64>,
     /// Ends every pipe and handshake.
     pub reset: Notify,
@@ -212,7 +212,7 @@ impl<M: Serialize + DeserializeOwned + 'static> Mesh<M> {
         }
     }
 
-    /// A count that rises whenever anything comes from a peer.
+    /// A count that rises whenever a peer acknowledges something, which takes both directions.
     pub fn heard(&self, process: ProcessId) -> u64 {
         self.0.channels.borrow().get(&process).map_or(0, |channel| channel.heard.get())
     }

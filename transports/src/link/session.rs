@@ -25,7 +25,7 @@ pub(super) struct Header {
     pub len_bytes: usize,
     sequence: u64,
     /// How many frames the sender has received.
-    ack: u64,
+    pub ack: u64,
 }
 
 fn fault(reason: &str) -> io::Error {

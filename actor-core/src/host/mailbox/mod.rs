@@ -146,16 +146,17 @@ impl<C> Mailbox<C> {
         self.waiting.get(&call).map(|waiting| &waiting.payload)
     }
 
-    /// A call has arrived. Its id names its caller.
+    /// A call has arrived. Its id names its caller. One that `overtakes` is in no order.
     pub fn handle_call(
         &mut self,
         call: ObjectId,
         method: MethodSpec,
         has_objects: bool,
+        overtakes: bool,
         payload: C,
     ) {
         let lane = &mut self.lanes[method.lane];
-        let is_first = !lane.ordered || {
+        let is_first = !lane.ordered || overtakes || {
             let line = lane.lines.entry(call.origin()).or_default();
             line.push_back(call);
             line.len() == 1
@@ -265,8 +266,10 @@ impl<C> Mailbox<C> {
         let lane = &mut self.lanes[waiting.method.lane];
         lane.unsized_call.take_if(|other| *other == call);
         lane.overdrawn_call.take_if(|other| *other == call);
-        if let Some(line) = lane.lines.get_mut(&call.origin()) {
-            line.remove(line.binary_search(&call).expect("a caller's ids rise"));
+        if let Some(line) = lane.lines.get_mut(&call.origin())
+            && let Ok(position) = line.binary_search(&call)
+        {
+            line.remove(position);
             match line.front() {
                 Some(&next) if waiting.is_first => self.advance(next, |next| next.is_first = true),
                 Some(_) => {}

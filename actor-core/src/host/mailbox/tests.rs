@@ -123,7 +123,7 @@ proptest! {
             } else {
                 let id = call(caller, sequence as u64);
                 model.waiting.insert(id, (method(kind), size));
-                mailbox.handle_call(id, method(kind), size > 3, id);
+                mailbox.handle_call(id, method(kind), size > 3, false, id);
                 model.act(&mut mailbox);
             }
         }
@@ -137,7 +137,7 @@ proptest! {
 fn refused(kinds: &[usize], waits: &[(u64, u64)]) -> Vec<u64> {
     let mut mailbox = Mailbox::new(&LANES, 0);
     for (sequence, &kind) in (0..).zip(kinds) {
-        mailbox.handle_call(call(sequence, sequence), method(kind), false, sequence);
+        mailbox.handle_call(call(sequence, sequence), method(kind), false, false, sequence);
         while mailbox.poll_action().is_some() {}
     }
     waits.iter().for_each(|&(a, b)| mailbox.handle_wait(call(a, a), call(b, b)));
@@ -159,7 +159,7 @@ fn only_a_wait_that_can_never_end_is_refused() {
 fn a_wait_that_is_stuck_through_an_argument_is_refused() {
     let mut mailbox = Mailbox::new(&LANES, 0);
     for (sequence, kind, has_objects) in [(0, 0, false), (1, 0, false), (2, 1, true)] {
-        mailbox.handle_call(call(0, sequence), method(kind), has_objects, sequence);
+        mailbox.handle_call(call(0, sequence), method(kind), has_objects, false, sequence);
         while mailbox.poll_action().is_some() {}
     }
     mailbox.handle_need(call(0, 2), call(0, 1));
@@ -177,11 +177,11 @@ fn a_method_may_await_a_full_mailbox_of_calls_on_another_lane() {
             started.push_back(sequence);
         }
     };
-    mailbox.handle_call(waiter, method(0), false, 0);
+    mailbox.handle_call(waiter, method(0), false, false, 0);
     act(&mut mailbox, &mut VecDeque::new());
     for sequence in 1..=16_384 {
         mailbox.handle_wait(waiter, call(0, sequence));
-        mailbox.handle_call(call(0, sequence), method(1), false, sequence);
+        mailbox.handle_call(call(0, sequence), method(1), false, false, sequence);
         act(&mut mailbox, &mut started);
     }
     for sequence in 1..=16_384 {
