@@ -18,10 +18,11 @@ pub use library::*;
 #[doc(hidden)]
 pub use stayput_actor_core::generated as __generated;
 pub use stayput_actor_core::{
-    ActorHandle, Arg, DeathCause, Error, Fetch, FetchIntoError, Gang, Needs, ObjectRef, Packing,
-    PlacementGroup, Pool, Result, Spawn, SpawnGang, StoreStats, checkpoint, has_transport,
-    incarnation, is_cancelled, kill, local_store_stats, named, named_in, put, restored, room,
-    room_in, stop, store_stats, this, via, wait, watch,
+    ActorHandle, Arg, DeathCause, Error, Fetch, FetchIntoError, Gang, Needs, ObjectRef,
+    Offloadable, Outline, Packing, PlacementGroup, Pool, RefStream, Result, Spawn, SpawnGang,
+    StoreStats, TensorInfo, Yield, checkpoint, has_transport, incarnation, is_cancelled, kill,
+    local_store_stats, named, named_in, put, restored, room, room_in, stop, store_stats, this, via,
+    wait, watch,
 };
 pub use stayput_gpu_objects::{
     BoxError, CodecError, DType, Device, Element, ObjectId, ProcessId, Tensor, TensorError,
@@ -32,7 +33,7 @@ pub use stayput_gpu_objects::{
 /// `new`, the actor is made by `Default`. Put helpers in another `impl` block.
 ///
 /// Parameters and results are serde types. A method may be async, and may return a `Result` whose
-/// error converts to `Box<dyn Error>`.
+/// error converts to `Box<dyn Error>`. One with a [`Yield`] parameter gives its caller a stream.
 ///
 /// Calls run one at a time, in each caller's order, on the default lane. A `&self` method of a
 /// `Send + Sync` type can have a lane of its own instead:

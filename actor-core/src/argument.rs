@@ -127,15 +127,25 @@ impl Arguments {
 }
 
 /// The fetched arguments of a call that is about to run.
-pub struct Inputs(pub(crate) std::vec::IntoIter<Source>);
+pub struct Inputs {
+    sources: std::vec::IntoIter<Source>,
+    /// One for each source that is an object.
+    fetched: std::vec::IntoIter<Arc<Envelope>>,
+}
 
 impl Inputs {
+    pub(crate) fn new(sources: Vec<Source>, fetched: Vec<Arc<Envelope>>) -> Self {
+        Self { sources: sources.into_iter(), fetched: fetched.into_iter() }
+    }
+
     /// Decodes the next argument, and lets go of its object.
     pub fn take<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let envelope = match self.0.next().expect("both ends have one interface") {
+        let envelope = match self.sources.next().expect("both ends have one interface") {
             Source::Value(envelope) => envelope,
             Source::Object(slot) => {
-                slot.known().expect("a call starts when it has its arguments")?
+                // It may have been revoked since.
+                slot.known().transpose()?;
+                self.fetched.next().expect("a call starts when it has its arguments")
             }
         };
         Ok(envelope.decode()?)

@@ -13,10 +13,12 @@ use crate::system::{self, Command, Startup};
 use crate::worker;
 
 /// The driver's settings that its workers on other machines get too. Any others are the node's.
-const JOB_VARIABLES: [&str; 5] = [
+const JOB_VARIABLES: [&str; 7] = [
     "STAYPUT_TRANSPORT",
     "STAYPUT_LINK",
     "STAYPUT_MEMORY_LIMIT_BYTES",
+    "STAYPUT_DEVICE_MEMORY_LIMIT_BYTES",
+    "STAYPUT_MEMORY_WAIT_MS",
     "STAYPUT_ARENA_IDLE_MS",
     "STAYPUT_STALL_TIMEOUT_MS",
 ];

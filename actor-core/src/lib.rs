@@ -22,6 +22,8 @@ mod journal;
 mod names;
 mod needs;
 mod object_ref;
+mod offload;
+mod outline;
 mod placement_group;
 mod pool;
 mod protocol;
@@ -35,6 +37,7 @@ mod spawn;
 mod spin;
 mod stats;
 mod stopping;
+mod stream;
 mod supervision;
 mod system;
 mod task;
@@ -51,6 +54,8 @@ pub use handle::{ActorHandle, has_transport, room, room_in, this, via};
 pub use names::{named, named_in};
 pub use needs::Needs;
 pub use object_ref::{ObjectRef, put};
+pub use offload::Offloadable;
+pub use outline::{Outline, TensorInfo};
 pub use placement_group::PlacementGroup;
 pub use pool::Pool;
 #[doc(hidden)]
@@ -60,6 +65,7 @@ pub use stats::{StoreStats, local_store_stats, store_stats};
 pub use stayput_scheduler::placement::{Packing, Usage};
 pub use stayput_scheduler::{DeathCause, NodeInfo};
 pub use stopping::{kill, stop, watch};
+pub use stream::{RefStream, Yield};
 pub use supervision::{checkpoint, incarnation, restored};
 pub use wait::wait;
 
@@ -79,5 +85,6 @@ pub mod generated {
     pub use crate::handle::RawHandle;
     pub use crate::service::{Address, STAYPUT_SERVICES, Service};
     pub use crate::spawn::spawn;
+    pub use crate::stream::Yields;
     pub use crate::task::run_task;
 }

@@ -275,6 +275,26 @@ pub(crate) enum Request {
         object: ObjectId,
         lost: ObjectId,
     },
+    /// From where a large object is to be fetched, now that `failed` has not given it.
+    Join {
+        fetch: RequestId,
+        node: Option<String>,
+        failed: Option<ProcessId>,
+    },
+    /// Answered when a fetch that was alone is to go on in chunks, for others to have.
+    Company(RequestId),
+    /// Give a ref to a relay of this object.
+    Relay(ObjectId),
+    /// Give a ref to one of a relay's chunks, once it has come.
+    Chunk {
+        relay: ObjectId,
+        index: usize,
+    },
+    /// The message's one ref is a stream's next item. Answered when that has been taken.
+    Yield {
+        stream: ObjectId,
+        inline: Option<Vec<u8>>,
+    },
     Trap(Point, Effect),
     Impair {
         from: ProcessId,
@@ -310,6 +330,8 @@ pub(crate) enum Response {
     /// The value is that of the message's one ref.
     Moved,
     Described(Offer),
+    /// Whose chunks to fetch. With none, the fetch is alone for now.
+    Source(Option<Arc<Peer>>),
     /// The message's one ref is the actor's token.
     Attached {
         mailbox_limit: usize,

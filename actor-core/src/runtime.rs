@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
-use stayput_gpu_objects::{Fences, ObjectId, ProcessId, Subject, Testimony, Witness, add_witness};
+use stayput_gpu_objects::{
+    Device, Fences, ObjectId, ProcessId, Subject, TensorError, Testimony, Witness, add_witness,
+};
 use stayput_scheduler::{Context, Incarnation, LocalCluster};
 use stayput_transports::link::Peer;
 use stayput_transports::{Courier, Network};
@@ -27,6 +29,7 @@ use crate::host::Host;
 use crate::journal::Journal;
 use crate::protocol::{Request, RequestId};
 use crate::slot::Slot;
+use crate::stream::Streams;
 use crate::supervision::Follower;
 use crate::system::{Answer, Ask, Command, LinkPost};
 use crate::{Error, Result};
@@ -71,6 +74,7 @@ pub(crate) struct Shared {
     /// One for each errand that this process may yet start.
     pub errand_turns: Arc<Semaphore>,
     pub traps: Traps,
+    pub streams: Streams,
     detection: Mutex<Duration>,
     pub journal: Mutex<Journal>,
     queue: Mutex<Queue>,
@@ -141,6 +145,7 @@ impl Runtime {
             followers: Mutex::default(),
             errand_turns: Arc::new(Semaphore::new(ERRANDS_LIMIT)),
             traps: Traps::default(),
+            streams: Streams::default(),
             journal: Mutex::default(),
             queue: Mutex::default(),
             submitted: Notify::new(),
@@ -354,5 +359,15 @@ impl Witness for Shared {
         if let Some(shared) = self.this.upgrade() {
             Runtime(shared).submit(Command::Holders { subject, answer });
         }
+    }
+
+    fn relieve(
+        &self,
+        device: Device,
+        len_bytes: u64,
+        may_spill: bool,
+    ) -> Result<bool, TensorError> {
+        let relieve = |shared| Runtime(shared).relieve(device, len_bytes, may_spill);
+        self.this.upgrade().map_or(Ok(false), relieve)
     }
 }

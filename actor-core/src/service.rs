@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Envelope, ObjectId};
 use stayput_transports::link::Peer;
 
+use crate::host::note_wait;
 use crate::protocol::Request;
 use crate::runtime::Runtime;
 use crate::slot::Slot;
-use crate::{Error, ObjectRef, Result, fetch};
+use crate::{Error, ObjectRef, Result, fetch, outline};
 
 /// A function that a keeper runs on one of its objects and an argument. It may block.
 pub struct Service {
@@ -45,10 +46,25 @@ impl<T> ObjectRef<T> {
         Address { object: self.slot.object, keeper: self.slot.keeper.clone() }
     }
 
+    /// Ends when the keeper is dead.
+    pub async fn keeper_death(&self) -> Error {
+        self.slot.runtime.death_of(&self.slot.keeper).await
+    }
+
     /// Has the keeper run `service` on the value, and keep the result.
     pub async fn derive<R>(&self, service: &Service, argument: Vec<u8>) -> Result<ObjectRef<R>> {
         let Slot { runtime, keeper, object, .. } = &*self.slot;
-        ask(runtime, keeper, *object, Some((service.name.to_owned(), argument.into()))).await
+        let call = (service.name.to_owned(), bytes::Bytes::from(argument));
+        let _wait = note_wait(&self.slot);
+        match ask(runtime, keeper, *object, Some(call.clone())).await {
+            // A copy, or a rebuild, is brought here whole.
+            Err(error) if fetch::is_loss(&error) => {
+                apply(runtime, fetch::value(&self.slot, None).await?, call)
+                    .await
+                    .map(ObjectRef::new)
+            }
+            other => other,
+        }
     }
 }
 
@@ -63,15 +79,27 @@ async fn ask<R>(
 }
 
 /// The keeper's side. It runs on the system lane's thread, and the service beside it.
-pub(crate) async fn run(
-    object: Arc<Slot>,
+pub(crate) async fn run(object: Arc<Slot>, call: (String, bytes::Bytes)) -> Result<Arc<Slot>> {
+    match fetch::own_value(&object).await? {
+        Ok(value) => apply(&object.runtime, value, call).await,
+        Err(target) => {
+            Ok(ask::<()>(&object.runtime, &target.keeper, target.object, Some(call)).await?.slot)
+        }
+    }
+}
+
+async fn apply(
+    runtime: &Runtime,
+    value: Arc<Envelope>,
     (name, argument): (String, bytes::Bytes),
 ) -> Result<Arc<Slot>> {
-    let (runtime, value) = (&object.runtime, fetch::value(&object, None).await?);
-    let service =
-        STAYPUT_SERVICES.iter().find(|service| service.name == name).ok_or_else(|| {
+    let service = STAYPUT_SERVICES
+        .iter()
+        .chain([&outline::DESCRIBE, &outline::PICK])
+        .find(|service| service.name == name)
+        .ok_or_else(|| {
             Error::usage(format!("{} runs another program, which has no {name}", runtime.me.name))
         })?;
-    let derived = tokio::task::spawn_blocking(move || (service.run)(&value, &argument)).await;
+    let derived = runtime.system.spawn_blocking(move || (service.run)(&value, &argument)).await;
     Ok(Slot::publish(runtime, Ok(derived.map_err(|_| Error::Shutdown)??)))
 }

@@ -17,6 +17,7 @@ use stayput_transports::link::Peer;
 use tokio::sync::SetOnce;
 
 use crate::errand::Errand;
+use crate::fetch::Relay;
 use crate::room::{Room, Seat};
 use crate::runtime::Runtime;
 use crate::supervision::Follower;
@@ -54,6 +55,8 @@ pub(crate) type Fetching = BoxFuture<'static, Result<Arc<Envelope>>>;
 struct Contents {
     value: Option<Result<Arc<Envelope>, Box<Error>>>,
     spares: Vec<Arc<Slot>>,
+    /// The size of a value that was let go of, to be fetched again.
+    evicted_bytes: Option<u64>,
 }
 
 pub(crate) struct Slot {
@@ -71,6 +74,8 @@ pub(crate) struct Slot {
     contents: Mutex<Contents>,
     /// The fetch under way, which lasts while anyone waits for it.
     pub fetching: Mutex<Option<WeakShared<Fetching>>>,
+    /// The parts that have come, while it is fetched as one of many.
+    pub relay: Mutex<Weak<Relay>>,
     /// If the object stands for an actor, this process's room in its mailbox.
     pub room: OnceLock<Box<Room>>,
     /// If it stands for a restartable actor, the way to that actor's incarnations.
@@ -93,6 +98,7 @@ impl Slot {
             told: SetOnce::new(),
             contents: Mutex::default(),
             fetching: Mutex::new(None),
+            relay: Mutex::default(),
             room: OnceLock::new(),
             errand: None,
         }
@@ -111,6 +117,9 @@ impl Slot {
                 Arc::new(Self::new(runtime, object, runtime.me.clone())),
             )
         });
+        if let Outcome::Here(envelope) = &outcome {
+            slot.note_cached(envelope);
+        }
         slot.finish(outcome);
         slot
     }
@@ -170,13 +179,29 @@ impl Slot {
     }
 
     /// Keeps a fetched value, and gives whatever is kept by then.
-    pub fn keep(&self, envelope: Arc<Envelope>) -> Result<Arc<Envelope>> {
+    pub fn keep(self: &Arc<Self>, envelope: Arc<Envelope>) -> Result<Arc<Envelope>> {
+        self.note_cached(&envelope);
         self.contents.lock().value.get_or_insert(Ok(envelope)).clone().map_err(|error| *error)
+    }
+
+    fn note_cached(self: &Arc<Self>, envelope: &Envelope) {
+        if envelope.as_inline().is_none() {
+            self.runtime.submit(Command::Cached(self.object, Arc::downgrade(self)));
+        }
+    }
+
+    /// Lets go of the value, which the next read fetches again.
+    pub fn evict(&self) {
+        let mut contents = self.contents.lock();
+        if let Some(Ok(envelope)) = contents.value.take_if(|value| value.is_ok()) {
+            contents.evicted_bytes = Some(envelope.len_bytes());
+            drop(contents);
+        }
     }
 
     /// Lets go of the value and the spares. Later reads get `error`.
     pub fn revoke(&self, error: Error) {
-        let revoked = Contents { value: Some(Err(Box::new(error))), spares: Vec::new() };
+        let revoked = Contents { value: Some(Err(Box::new(error))), ..Contents::default() };
         let earlier = std::mem::replace(&mut *self.contents.lock(), revoked);
         drop(earlier);
         let _ = self.told.set(None);
@@ -184,7 +209,7 @@ impl Slot {
 
     pub fn add_spare(&self, spare: Arc<Slot>) {
         let mut contents = self.contents.lock();
-        let Contents { value, spares } = &mut *contents;
+        let Contents { value, spares, .. } = &mut *contents;
         let is_known = spares.iter().any(|known| known.object == spare.object);
         if is_known || spare.object == self.object || matches!(value, Some(Err(_))) {
             return;
@@ -205,9 +230,11 @@ impl Slot {
     pub fn outcome(&self) -> Option<Outcome> {
         // In this order, since a value is set before it is told.
         let told = self.told.get();
-        match &self.contents.lock().value {
-            Some(value) => Some(value.clone().map_or_else(Outcome::Failed, Outcome::Here)),
-            None => told.cloned().flatten(),
+        let contents = self.contents.lock();
+        match (&contents.value, contents.evicted_bytes) {
+            (Some(value), _) => Some(value.clone().map_or_else(Outcome::Failed, Outcome::Here)),
+            (None, Some(len_bytes)) => Some(Outcome::Stored { len_bytes, home: self.keeper.id }),
+            (None, None) => told.cloned().flatten(),
         }
     }
 

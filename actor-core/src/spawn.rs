@@ -86,6 +86,23 @@ impl<H: ActorHandle> Spawn<H> {
         self.env("STAYPUT_MEMORY_LIMIT_BYTES", bytes.to_string())
     }
 
+    /// The most memory that the actor's tensors may take on each of its accelerators.
+    pub fn device_memory_limit_bytes(self, bytes: u64) -> Self {
+        self.env("STAYPUT_DEVICE_MEMORY_LIMIT_BYTES", bytes.to_string())
+    }
+
+    /// Lets the actor's cold objects move, when memory is short, from its accelerators to the host
+    /// and on to a file in this folder of its node. They come back when they are fetched.
+    pub fn spill_to(self, folder: impl AsRef<std::path::Path>) -> Self {
+        self.env("STAYPUT_SPILL_DIR", folder.as_ref().to_string_lossy())
+    }
+
+    /// How long an allocation past a limit waits for others to let go of the actor's objects, before
+    /// it fails. The default is 2 s.
+    pub fn memory_wait(self, wait: Duration) -> Self {
+        self.env("STAYPUT_MEMORY_WAIT_MS", wait.as_millis().clamp(1, u32::MAX.into()).to_string())
+    }
+
     /// Makes the actor fetch with this transport alone. If it cannot work, fetches fail.
     pub fn transport(self, name: impl Into<String>) -> Self {
         self.env("STAYPUT_TRANSPORT", name)

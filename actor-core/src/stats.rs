@@ -34,6 +34,8 @@ pub struct StoreStats {
     pub views: usize,
     /// The tensor memory that those objects and views pin, each allocation counted once.
     pub pinned_bytes: u64,
+    /// The bytes of its objects that have been spilled, to the host or to disk.
+    pub spilled_bytes: u64,
     /// For each process by name, how many of those objects and views it holds.
     pub holders: BTreeMap<String, usize>,
     /// The fetches from it that are waiting or under way.

@@ -35,7 +35,7 @@ pub struct Envelope {
     pub(crate) body: Body,
     /// `None` when empty, which spares most calls an allocation.
     pub(crate) tables: Option<Arc<Tables>>,
-    marks: Vec<Mark>,
+    pub(crate) marks: Vec<Mark>,
     fences: Fences,
     /// The only transport that may move its tensors, if the call that made it named one.
     pub transport: Option<Arc<str>>,
@@ -156,6 +156,11 @@ impl Envelope {
     /// The refs and handles in the value.
     pub fn holds(&self) -> &[Hold] {
         self.tables.as_ref().map_or(&[], |tables| &tables.holds)
+    }
+
+    /// The value's tensors, in the order in which they serialize.
+    pub fn value_tensors(&self) -> &[Tensor] {
+        self.tables.as_ref().map_or(&[], |tables| &tables.tensors)
     }
 
     /// The value's tensors, then its body if that is stored as one.

@@ -87,7 +87,7 @@ pub enum TensorError {
         /// What happened.
         cause: String,
     },
-    /// A safetensors file could not be read or written.
+    /// A safetensors file, or the spill file, could not be read or written.
     #[error("{path}: {cause}")]
     #[non_exhaustive]
     File {

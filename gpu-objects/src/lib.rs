@@ -3,6 +3,7 @@
 //! This crate knows nothing of sockets. Programs use it through `stayput`; what that crate does
 //! not re-export is internal and may change in any release.
 
+pub mod budget;
 mod codec;
 pub mod cuda;
 mod device;
@@ -22,6 +23,7 @@ mod native;
 mod paged;
 mod region;
 pub mod safetensors;
+mod skeleton;
 mod span;
 mod storage;
 mod store;
@@ -44,8 +46,9 @@ pub use manifest::Manifest;
 pub use native::NativeLibrary;
 pub use paged::Paged;
 pub use region::{Region, RegionMut};
+pub use skeleton::Skeleton;
 pub use span::{Pinned, Span, SpanId, Wanted};
 pub use storage::{StorageId, copies_on_write};
 pub use store::{Store, Stored};
-pub use tensor::Tensor;
+pub use tensor::{Tensor, TensorKey};
 pub use witness::{Subject, Testimony, Witness, add_witness};

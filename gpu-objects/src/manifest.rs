@@ -8,7 +8,7 @@ use crate::layout::Layout;
 use crate::{DType, Envelope, Region};
 
 /// Describes a value as tensors over a list of regions. Tensors that cover the same bytes share one.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     /// `None` if the body is the last tensor.
     pub(crate) body: Option<Vec<u8>>,
@@ -22,14 +22,14 @@ pub struct Manifest {
     pub transport: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TensorEntry {
     pub dtype: DType,
     pub layout: Layout,
     pub region: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RegionEntry {
     pub len_bytes: usize,
     pub kind: usize,
@@ -84,6 +84,11 @@ impl Manifest {
         regions
             .filter(move |(_, entry)| Some(entry.kind) == kind && entry.len_bytes > 0)
             .map(|(i, _)| i)
+    }
+
+    /// The size of every region.
+    pub fn lens_bytes(&self) -> impl Iterator<Item = usize> {
+        self.regions.iter().map(|region| region.len_bytes)
     }
 
     /// The producer's side of the transfer for `kind`: the same regions, in the same order.

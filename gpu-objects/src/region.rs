@@ -59,6 +59,11 @@ impl Region {
         Self { range: 0..storage.len_bytes(), storage }
     }
 
+    pub fn slice(&self, range: Range<usize>) -> Result<Self, TensorError> {
+        let start = self.locate(range.start, range.len())?;
+        Ok(Self { storage: self.storage.clone(), range: start..start + range.len() })
+    }
+
     pub fn storage_id(&self) -> StorageId {
         self.storage.id()
     }

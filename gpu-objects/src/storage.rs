@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 
 use crate::device::{self, DeviceBuffer};
 use crate::host::{Arena, Block, View};
-use crate::{Device, DeviceMemory, Hold, TensorError};
+use crate::{Device, DeviceMemory, Hold, TensorError, budget};
 
 static COPIES_ON_WRITE: AtomicU64 = AtomicU64::new(0);
 /// How many tasks wait for some storage to become theirs alone.
@@ -77,8 +77,10 @@ impl Storage {
     pub fn allocate(device: Device, len_bytes: usize) -> Result<Self, TensorError> {
         let memory = match len_bytes {
             0 => Memory::Empty,
-            _ if device.is_cpu() => Memory::Host(Block::allocate(len_bytes)?),
-            _ => Memory::Device(device::open(device)?.allocate(len_bytes)?),
+            _ => budget::make_room(device, len_bytes, || match device.is_cpu() {
+                true => Block::allocate(len_bytes).map(Memory::Host),
+                false => device::open(device)?.allocate(len_bytes).map(Memory::Device),
+            })?,
         };
         Ok(Self::new(memory, device, len_bytes))
     }
@@ -130,6 +132,16 @@ impl Storage {
             Memory::Device(buffer) => buffer.hold(),
             _ => None,
         }
+    }
+
+    /// Whether this process's memory would be freed if `clones` of this went.
+    pub fn is_held_by_only(&self, clones: usize) -> bool {
+        let is_own = match &self.inner.memory {
+            Memory::Host(block) => !block.is_page(),
+            Memory::Device(buffer) => buffer.is_counted(),
+            Memory::Empty | Memory::View(_) => false,
+        };
+        is_own && Arc::strong_count(&self.inner) == clones
     }
 
     pub fn is_writable(&self) -> bool {

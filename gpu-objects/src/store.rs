@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::budget::Parked;
 use crate::storage::Storage;
 use crate::{Envelope, ObjectId, Region, StorageId, Subject};
 
@@ -11,6 +12,8 @@ use crate::{Envelope, ObjectId, Region, StorageId, Subject};
 pub enum Stored<E> {
     /// A published value.
     Value(Arc<Envelope>),
+    /// One that has been spilled.
+    Parked(Box<Parked>),
     /// The error of the call that was to make the value.
     Failed(E),
     /// Memory that another process has mapped.
@@ -19,24 +22,61 @@ pub enum Stored<E> {
 
 /// The finished objects of one process.
 pub struct Store<E> {
-    objects: FxHashMap<ObjectId, Stored<E>>,
+    /// Each with the time of its last use.
+    objects: FxHashMap<ObjectId, (Stored<E>, u64)>,
+    clock: u64,
 }
 
 impl<E> Default for Store<E> {
     fn default() -> Self {
-        Self { objects: FxHashMap::default() }
+        Self { objects: FxHashMap::default(), clock: 0 }
     }
 }
 
 impl<E> Store<E> {
     /// Keeps an object.
     pub fn insert(&mut self, object: ObjectId, stored: Stored<E>) {
-        self.objects.insert(object, stored);
+        self.clock += 1;
+        self.objects.insert(object, (stored, self.clock));
+    }
+
+    /// Counts an object as just used.
+    pub fn touch(&mut self, object: ObjectId) {
+        self.clock += 1;
+        self.objects.entry(object).and_modify(|(_, used)| *used = self.clock);
+    }
+
+    /// The values and the parked ones, each with the time of its last use, the coldest first.
+    pub fn coldest(&self) -> Vec<(u64, ObjectId)> {
+        let values = self.objects.iter().filter(|(_, (stored, _))| match stored {
+            Stored::Value(envelope) => envelope.tensors().next().is_some(),
+            Stored::Parked(parked) => parked.storages().next().is_some(),
+            Stored::Failed(_) | Stored::View(_) => false,
+        });
+        let mut values: Vec<_> = values.map(|(&object, &(_, used))| (used, object)).collect();
+        values.sort_unstable();
+        values
+    }
+
+    /// Puts `parked` in an object's place, unless that has gone or been used since `used`.
+    pub fn park(&mut self, object: ObjectId, used: u64, parked: Parked) {
+        if let Some((stored, _)) = self.objects.get_mut(&object).filter(|entry| entry.1 == used) {
+            *stored = Stored::Parked(Box::new(parked));
+        }
+    }
+
+    /// How many bytes are not on the device that they were published on.
+    pub fn spilled_bytes(&self) -> u64 {
+        let spilled = self.objects.values().map(|(stored, _)| match stored {
+            Stored::Parked(parked) => parked.spilled_bytes(),
+            _ => 0,
+        });
+        spilled.sum()
     }
 
     /// The object, unless it is unfinished or freed.
     pub fn get(&self, object: ObjectId) -> Option<&Stored<E>> {
-        self.objects.get(&object)
+        self.objects.get(&object).map(|(stored, _)| stored)
     }
 
     /// Frees an object. Memory that another object also pins stays.
@@ -61,14 +101,16 @@ impl<E> Store<E> {
     }
 
     fn storages(&self) -> impl Iterator<Item = (ObjectId, &Storage)> {
-        self.objects.iter().flat_map(|(&object, stored)| {
-            let (envelope, view) = match stored {
-                Stored::Value(envelope) => (Some(envelope), None),
-                Stored::View(region) => (None, Some(&region.storage)),
-                Stored::Failed(_) => (None, None),
+        self.objects.iter().flat_map(|(&object, (stored, _))| {
+            let storages: Vec<_> = match stored {
+                Stored::Value(envelope) => {
+                    envelope.tensors().map(|tensor| tensor.storage()).collect()
+                }
+                Stored::Parked(parked) => parked.storages().collect(),
+                Stored::View(region) => vec![&region.storage],
+                Stored::Failed(_) => Vec::new(),
             };
-            let tensors = envelope.into_iter().flat_map(|envelope| envelope.tensors());
-            tensors.map(|tensor| tensor.storage()).chain(view).map(move |storage| (object, storage))
+            storages.into_iter().map(move |storage| (object, storage))
         })
     }
 }

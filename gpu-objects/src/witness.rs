@@ -1,4 +1,4 @@
-//! Asking the stores of this process who holds memory, for errors that must say so.
+//! Asking the stores of this process who holds memory, and to let go of some.
 
 use std::sync::{Weak, mpsc};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::{Device, StorageId};
+use crate::{Device, StorageId, TensorError};
 
 /// How long an error waits for its details.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,6 +29,11 @@ pub type Testimony = Box<dyn FnOnce(Vec<String>) + Send>;
 pub trait Witness: Send + Sync {
     /// Answers later, or drops `answer`. It must not block.
     fn ask(&self, subject: Subject, answer: Testimony);
+
+    /// Frees about `len_bytes` on a device if it can, and blocks meanwhile. False if it had nothing
+    /// to free.
+    fn relieve(&self, device: Device, len_bytes: u64, may_spill: bool)
+    -> Result<bool, TensorError>;
 }
 
 /// Adds a store to those that are asked.
@@ -40,6 +45,17 @@ pub fn add_witness(witness: Weak<dyn Witness>) {
 
 fn witnesses() -> Vec<std::sync::Arc<dyn Witness>> {
     WITNESSES.lock().iter().filter_map(Weak::upgrade).collect()
+}
+
+pub(crate) fn relieve(
+    device: Device,
+    len_bytes: u64,
+    may_spill: bool,
+) -> Result<bool, TensorError> {
+    let relieve = |any, witness: &std::sync::Arc<dyn Witness>| {
+        Ok(witness.relieve(device, len_bytes, may_spill)? || any)
+    };
+    witnesses().iter().try_fold(false, relieve)
 }
 
 pub(crate) async fn holders_of(storage: StorageId) -> Vec<String> {

@@ -1,9 +1,13 @@
 //! Processes that are frozen, or cut off from each other, while the head hears of no fault.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use stayput::Error;
 use stayput::chaos::{Effect, Point, Process};
+use stayput::transport::{
+    Region, RegionMut, Remote, Transfer, Transport, TransportSpec, async_trait,
+};
+use stayput::{BoxError, Error};
 
 use crate::cast::{DETECTION, FOR_GOOD, Record, Worker, block, detect_quickly, sample};
 use crate::support::{eventually, promptly, until_empty, until_stats};
@@ -115,4 +119,39 @@ async fn a_peer_that_is_heard_but_does_not_hear_is_unreachable() {
     b.chatter(&a).await.unwrap();
     let error = promptly(a.call(&b, "cut".to_owned())).await.unwrap().1;
     assert!(matches!(error, Some(Error::Unreachable { .. })), "{error:?}");
+}
+
+/// Its probe never ends, as one does that meets a frozen producer.
+struct Stuck;
+
+stayput::register_transport!(TransportSpec::one_sided("stuck", |_| Ok(Arc::new(Stuck))).rank(-1));
+
+#[async_trait]
+impl Transport for Stuck {
+    async fn probe(&self, _: &Remote) -> Result<(), BoxError> {
+        Record::write(std::env::var("RECORD")?.as_ref(), "probing");
+        std::future::pending().await
+    }
+
+    fn describe(&self, _: &Transfer, _: &[Region]) -> Result<Vec<u8>, BoxError> {
+        Err("it has not been probed".into())
+    }
+
+    async fn receive(&self, _: &Transfer, _: &[u8], _: &mut [RegionMut]) -> Result<(), BoxError> {
+        Err("it has not been probed".into())
+    }
+}
+
+#[stayput::test]
+async fn a_producer_that_freezes_during_a_probe_is_given_up_like_any_other() {
+    detect_quickly();
+    let record = Record::new();
+    let consumer = Worker::spawn(record.path()).transport("stuck");
+    let consumer = consumer.env("RECORD", record.path().to_str().unwrap());
+    let consumer = consumer.env("STAYPUT_STALL_TIMEOUT_MS", "3600000").await.unwrap();
+    let producer = record.worker().await;
+    let verdict = consumer.is_sample(producer.make(1), 1);
+    record.until(1).await;
+    Process::of(&producer).freeze(FOR_GOOD).await.unwrap();
+    assert!(matches!(promptly(verdict).await, Err(Error::Unreachable { .. })));
 }

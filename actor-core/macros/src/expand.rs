@@ -128,6 +128,21 @@ fn call(number: u32, method: &Method) -> TokenStream {
     let Method { name, vis, docs, cfgs, .. } = method;
     let (parameters, arguments) = sending(&method.parameters);
     let value = value(method);
+    if let Some(Parameter { name: out, owned, .. }) =
+        method.parameters.iter().find(|it| it.is_yield())
+    {
+        let others = method.parameters.iter().filter(|parameter| !parameter.is_yield());
+        let others =
+            others.map(|Parameter { name, owned, .. }| quote!(#name: impl ::stayput::Arg<#owned>));
+        let call = quote_spanned!(method.output.span()=> call::<#value>);
+        return quote! {
+            #(#docs)*
+            #(#cfgs)*
+            #vis fn #name(&self, #(#others),*) -> ::stayput::RefStream<<#owned as __rt::Yields>::Item> {
+                self.0.stream(|#out| self.0.#call(&__SPEC, #number, #arguments))
+            }
+        };
+    }
     quote! {
         #(#docs)*
         #(#cfgs)*

@@ -60,6 +60,12 @@ pub struct Parameter {
     pub borrowed: bool,
 }
 
+impl Parameter {
+    pub fn is_yield(&self) -> bool {
+        !self.borrowed && ends_in(&self.owned, "Yield")
+    }
+}
+
 fn fault<T>(at: impl ToTokens, message: impl std::fmt::Display) -> Result<T> {
     Err(Error::new_spanned(at, message))
 }
@@ -121,6 +127,16 @@ impl Actor {
     }
 
     fn add(&mut self, method: Method) -> Result<()> {
+        let mut yields = method.parameters.iter().filter(|parameter| parameter.is_yield());
+        if let Some(first) = yields.next().filter(|_| method.retries > 0) {
+            return fault(
+                &first.name,
+                "a method that yields cannot be retried: its items would repeat",
+            );
+        }
+        if let Some(second) = yields.next() {
+            return fault(&second.name, "a method has one `Yield`; yield an enum");
+        }
         let Some(hook) = method.hook.clone() else {
             self.methods.push(method);
             return Ok(());

@@ -19,6 +19,7 @@ use stayput_transports::{Path, TransferId};
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
+use super::chunks::Relaying;
 use crate::chaos::Point;
 use crate::protocol::{Offer, Request, Response, Route};
 use crate::runtime::{Asked, Runtime};
@@ -39,7 +40,11 @@ pub(super) enum Opened {
 
 pub(super) struct Incoming {
     ends: Ends,
-    lease: Asked,
+    pub slot: Arc<Slot>,
+    pub lease: Asked,
+    pub relaying: Option<Relaying>,
+    /// Whether the bytes come as chunks, and not by the lease's own transfers.
+    pub is_in_chunks: bool,
     holds: Vec<Hold>,
     /// The kind of device that each tensor is to end on, if the producer has it on another.
     published_on: Option<Arc<[String]>>,
@@ -132,7 +137,11 @@ impl Ends {
             };
             runtime.courier.probe(producer.id, transport, exchange).await;
         };
-        tokio::spawn(probe).await.map_err(|_| Error::Shutdown)
+        tokio::select! {
+            biased;
+            probed = tokio::spawn(probe) => probed.map_err(|_| Error::Shutdown),
+            loss = self.runtime.loss_of(&self.producer) => Err(loss),
+        }
     }
 }
 
@@ -157,7 +166,11 @@ impl Attempt {
 
 impl Incoming {
     /// Waits for the object to be finished, and leases it.
-    pub async fn open(slot: &Slot, transport: Option<String>, may_map: bool) -> Result<Opened> {
+    pub async fn open(
+        slot: &Arc<Slot>,
+        transport: Option<String>,
+        may_map: bool,
+    ) -> Result<Opened> {
         let runtime = slot.runtime.clone();
         let forced = transport.clone().or_else(|| runtime.forced_transport.clone());
         let mut ends = Ends {
@@ -216,7 +229,16 @@ impl Incoming {
             }
         }
         Ok(Opened::Remote(
-            Box::new(Self { ends, lease, holds, published_on, legs }),
+            Box::new(Self {
+                ends,
+                slot: slot.clone(),
+                lease,
+                relaying: None,
+                is_in_chunks: false,
+                holds,
+                published_on,
+                legs,
+            }),
             Box::new(Landing::new(manifest)?),
         ))
     }
@@ -255,8 +277,23 @@ impl Incoming {
         Ok(())
     }
 
-    /// Lands the rest. This must run on the courier's threads.
-    pub async fn land(&mut self, landing: &mut Landing) -> Result<()> {
+    /// The forced transport, if it carries the host tensors that relays keep.
+    pub fn forced_transport(&self) -> Option<String> {
+        let courier = &self.ends.runtime.courier;
+        self.ends.forced.clone().filter(|name| courier.carries(name, Device::CPU.kind()))
+    }
+
+    /// Whether nothing can be mapped, and no group would broadcast the object.
+    pub async fn must_copy_all(&self, landing: &Landing) -> Result<bool> {
+        let mut must = !self.ends.for_many && self.legs.len() == landing.manifest().kinds().count();
+        for (kind, _) in &self.legs {
+            must = must && !self.ends.pick(kind, &[]).await?.can_map();
+        }
+        Ok(must)
+    }
+
+    /// Lands the rest by the lease's own transfers.
+    pub async fn land_directly(&mut self, landing: &mut Landing) -> Result<()> {
         while let Some((kind, mut described)) = self.legs.pop() {
             let mut failed = Vec::new();
             loop {
@@ -282,12 +319,16 @@ impl Incoming {
     }
 
     pub fn finish(mut self, landing: &mut Landing) -> Result<Envelope> {
-        self.lease.landed = true;
+        self.lease.landed = !self.is_in_chunks;
         let displaced = Envelope::kinds_if_displaced(landing.manifest());
         let mut envelope = landing.finish(std::mem::take(&mut self.holds))?;
         envelope.published_on = displaced;
         if let Some(kinds) = self.published_on.take() {
             block_in_place(|| envelope.return_to(kinds))?;
+        }
+        // The caller's own buffers are about to be written again.
+        if let Some(Relaying(relay)) = self.relaying.as_ref().filter(|_| self.ends.may_map) {
+            relay.complete(&envelope);
         }
         Ok(envelope)
     }

@@ -3,8 +3,10 @@
 //! A fetch is a plain future, so dropping it cancels it. Whoever awaits it drives it as far as
 //! mapping memory, which takes no time; copies run on the courier's threads.
 
+mod chunks;
 mod incoming;
 mod into_buffers;
+mod relay;
 mod sources;
 
 use std::future::IntoFuture;
@@ -15,7 +17,9 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 pub use into_buffers::FetchIntoError;
+pub(crate) use relay::Relay;
 use serde::de::DeserializeOwned;
+pub(crate) use sources::{is_loss, own_value};
 use stayput_gpu_objects::Envelope;
 
 use crate::host::note_wait;

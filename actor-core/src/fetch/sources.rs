@@ -15,7 +15,7 @@ use crate::system::Command;
 use crate::{Error, Result};
 
 /// Whether another source could give the value that this error stands in for.
-pub(super) fn is_loss(error: &Error) -> bool {
+pub(crate) fn is_loss(error: &Error) -> bool {
     matches!(error, Error::Died { .. } | Error::Unreachable { .. } | Error::Lost { .. })
 }
 
@@ -25,6 +25,15 @@ pub(super) async fn obtain(slot: &Arc<Slot>, transport: Option<&str>) -> Result<
         Ok(envelope) => slot.keep(envelope),
         Err(error) if is_loss(&error) => from_elsewhere(slot, transport, error).await,
         Err(error) => Err(error),
+    }
+}
+
+/// The value of an object that this process keeps, or else the object that it only stands for.
+pub(crate) async fn own_value(slot: &Arc<Slot>) -> Result<Result<Arc<Envelope>, Arc<Slot>>> {
+    match Incoming::open(slot, None, true).await? {
+        Opened::Here(envelope) => Ok(Ok(envelope)),
+        Opened::Moved(target) => Ok(Err(target)),
+        Opened::Remote(..) => unreachable!("this process keeps it"),
     }
 }
 

@@ -258,7 +258,7 @@ impl LaneActor {
         is_cancelled: bool,
     ) {
         let (spec, start) = (host.method(&job), Instant::now());
-        let Job { object, caller, method, lineage, arguments, .. } = job;
+        let Job { object, caller, method, lineage, arguments, fetched, .. } = job;
         let trace = lineage.map_or(object, |lineage| lineage.trace);
         let span = tracing::info_span!(
             target: "stayput", "call", actor = &*host.name, method = spec.name, call = %object,
@@ -270,7 +270,8 @@ impl LaneActor {
             if is_cancelled {
                 return Err(Error::Cancelled { object }.into());
             }
-            let invoke = self.invoke(&host, method, Inputs(arguments.into_iter()), shared);
+            let invoke =
+                self.invoke(&host, method, Inputs::new(arguments, fetched.into_inner()), shared);
             unless_cancelled(&host, object, invoke).await
         };
         let ended =

@@ -53,6 +53,8 @@ pub(crate) struct Job {
     pub arguments: Vec<Source>,
     /// What sizes or fetches its arguments, and so holds them. It ends with the job.
     pub preparing: Cell<Option<AbortOnDropHandle<()>>>,
+    /// The values of its objects, whose slots may let go of them.
+    pub fetched: Cell<Vec<Arc<Envelope>>>,
 }
 
 impl Job {
@@ -294,10 +296,15 @@ impl Host {
     ) {
         let fetches: Vec<_> =
             objects.iter().map(|slot| fetch::value(slot, transport.as_deref())).collect();
-        match try_join_all(fetches).await.map(drop) {
-            Ok(()) => {
+        match try_join_all(fetches).await {
+            Ok(values) => {
                 drop(objects);
-                self.update(|state| state.mailbox.handle_fetched(call));
+                self.update(|state| {
+                    if let Some(job) = state.mailbox.payload(call) {
+                        job.fetched.set(values);
+                    }
+                    state.mailbox.handle_fetched(call);
+                });
             }
             Err(error) => self.fail(call, error),
         }

@@ -33,6 +33,9 @@ enum Ingredient {
     Object,
 }
 
+/// A recipe's bytes, and the objects to pin.
+type Written = (Arc<[u8]>, Vec<Arc<Slot>>);
+
 /// An object and its keeper.
 type Pinned = (ObjectId, Arc<Peer>);
 
@@ -66,13 +69,12 @@ pub(crate) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 impl Recipe {
-    /// The bytes, and the objects to pin.
     pub fn write(
         runtime: &Runtime,
         options: ActorOptions,
         group_timeout: Option<Duration>,
         arguments: &[Source],
-    ) -> Result<(Arc<[u8]>, Vec<Arc<Slot>>)> {
+    ) -> Result<Written> {
         let (mut slots, mut room_bytes) = (Vec::new(), FLAT_LIMIT_BYTES);
         let mut fits = |envelope: &Arc<Envelope>| {
             let is_on_host = Manifest::of(envelope).0.kinds().all(|k| k == Device::CPU.kind());

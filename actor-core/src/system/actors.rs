@@ -36,8 +36,10 @@ pub(super) struct Actors {
     packed_made: u64,
     /// By token, the actors that have not been dropped yet: each one's name, and who is to hear of its
     /// end.
-    mourners: FxHashMap<ObjectId, (Arc<str>, Vec<(Arc<Peer>, RequestId)>)>,
+    mourners: FxHashMap<ObjectId, (Arc<str>, Vec<Mourner>)>,
 }
+
+type Mourner = (Arc<Peer>, RequestId);
 
 pub(super) struct Actor {
     pub host: Arc<Host>,
@@ -201,8 +203,11 @@ impl System {
             self.origins.insert(object, origin);
         }
         let caller = Caller { peer: from.clone(), will_ask, transport };
-        let preparing = Default::default();
-        host.admit(Job { object, caller, method, lineage, arguments, preparing }, is_rebuild);
+        let (preparing, fetched) = Default::default();
+        host.admit(
+            Job { object, caller, method, lineage, arguments, preparing, fetched },
+            is_rebuild,
+        );
     }
 
     pub(super) fn finish_call(

@@ -136,6 +136,7 @@ impl System {
             None => {
                 let split = Split { first, parts, _tuple: self.hold_own(tuple) };
                 self.splits.entry(tuple).or_default().push(split);
+                self.restore(tuple);
             }
         }
     }
@@ -165,11 +166,12 @@ impl System {
         }
     }
 
-    /// How an object of this process's ended; `None` while it is unfinished.
+    /// How an object of this process's ended; `None` while it is unfinished or spilled.
     pub(super) fn value_of(&self, object: ObjectId) -> Option<Result<Arc<Envelope>>> {
         match self.store.get(object) {
             Some(Stored::Value(envelope)) => Some(Ok(envelope.clone())),
             Some(Stored::Failed(error)) => Some(Err(error.clone())),
+            Some(Stored::Parked(_)) => None,
             None if self.ledger.keeps(object) => None,
             Some(Stored::View(_)) | None => Some(Err(self.freed(object))),
         }
@@ -182,9 +184,23 @@ impl System {
         waiter: ProcessId,
         fetch: Option<RequestId>,
     ) {
+        if let (None, Some(Stored::Parked(parked))) = (fetch, self.store.get(object)) {
+            let outcome =
+                WireOutcome::Stored { len_bytes: parked.len_bytes(), home: self.runtime.me.id };
+            let Some(peer) = self.peers.live.get(&waiter).cloned() else { return };
+            return self.send(
+                &peer,
+                Message::Finished { object, outcome, refs: None },
+                Urgency::Now,
+            );
+        }
+        self.store.touch(object);
         match self.value_of(object) {
             Some(value) => self.wake(object, waiter, fetch, &value),
-            None => drop(self.waiters.insert((object, waiter, fetch))),
+            None => {
+                self.waiters.insert((object, waiter, fetch));
+                self.restore(object);
+            }
         }
     }
 

@@ -1,14 +1,15 @@
 //! What other threads ask of the system lane.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use stayput_gpu_objects::{Envelope, ObjectId, ProcessId, Subject, Testimony};
+use stayput_gpu_objects::{Device, Envelope, ObjectId, ProcessId, Subject, Testimony};
 use stayput_scheduler::{DeathCause, Query, QueryId, Reply, SpawnSpec, ToHead};
 use stayput_transports::group::{Backend, Note, Roster};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
+use super::pressure::{Relief, Victim};
 use crate::Result;
 use crate::argument::Source;
 use crate::errand::Errand;
@@ -61,6 +62,18 @@ pub(crate) enum Command {
         object: ObjectId,
         chained: Option<Arc<Envelope>>,
     },
+    /// A slot has a value that it could let go of.
+    Cached(ObjectId, Weak<Slot>),
+    /// Memory is short on a device.
+    Relieve {
+        device: Device,
+        len_bytes: u64,
+        may_spill: bool,
+        reply: std::sync::mpsc::Sender<Relief>,
+    },
+    /// The sender is dropped once the object's memory has been let go of.
+    Spilled(Box<Victim>, std::sync::mpsc::Sender<()>),
+    Restored(ObjectId, Result<Arc<Envelope>>),
     /// Count a slot that was made outside the lane.
     Hold(Arc<Slot>),
     End(Arc<Slot>, Ending),
@@ -174,11 +187,15 @@ pub(crate) struct Ask {
 impl Command {
     /// Whether nobody is waiting for this, so that it is not worth waking a thread for.
     pub fn can_wait(&self) -> bool {
-        matches!(self, Self::Dropped { chained: None, .. } | Self::Withdraw { .. })
+        matches!(
+            self,
+            Self::Dropped { chained: None, .. } | Self::Withdraw { .. } | Self::Cached(..)
+        )
     }
 }
 
 /// What came of a request.
+#[allow(clippy::large_enum_variant, reason = "a box would cost every fetch an allocation")]
 pub(crate) enum Answer {
     /// With the refs that it carried.
     Response(Response, Vec<Arc<Slot>>),

@@ -92,6 +92,14 @@ impl System {
             }
             Command::Subscribe { object, promise } => self.subscribe(object, promise),
             Command::Dropped { object, .. } => self.drop_slot(object),
+            Command::Cached(object, slot) => drop(self.pressure.cached.insert(object, slot)),
+            Command::Relieve { device, len_bytes, may_spill, reply } => {
+                let _ = reply.send(self.relieve(device, len_bytes, may_spill));
+            }
+            Command::Spilled(victim, _done) => {
+                self.store.park(victim.object, victim.used, victim.parked)
+            }
+            Command::Restored(object, value) => self.take_restored(object, value),
             Command::Hold(slot) => self.count_covered(&slot),
             Command::End(slot, ending) => self.send_ending(&slot, ending),
             Command::EndNow { object, ending, tries } => self.end_now(object, ending, tries),

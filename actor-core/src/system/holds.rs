@@ -143,6 +143,9 @@ impl System {
         if self.slots.get(&object).is_some_and(|slot| slot.strong_count() == 0) {
             self.slots.remove(&object);
         }
+        if self.pressure.cached.get(&object).is_some_and(|slot| slot.strong_count() == 0) {
+            self.pressure.cached.remove(&object);
+        }
         if self.promises.get(&object).is_some_and(|promise| !promise.is_wanted()) {
             self.promises.remove(&object);
         }
@@ -163,6 +166,7 @@ impl System {
                 self.drop_timers(object);
                 self.store.remove(object);
                 self.origins.remove(&object);
+                self.broadcasts.remove(&object);
                 if let Some(Token::Group) = self.tokens.remove(&object) {
                     self.runtime.courier.groups().destroy(object);
                 }

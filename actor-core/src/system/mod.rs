@@ -5,6 +5,7 @@
 //! add one group of its handlers.
 
 mod actors;
+mod broadcast;
 mod calls;
 mod command;
 mod dispatch;
@@ -16,11 +17,13 @@ mod hearing;
 mod holds;
 mod incarnation;
 mod peers;
+mod pressure;
 mod report;
 mod salvage;
 mod serve;
 mod silence;
 mod start;
+mod tree;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::pin::pin;
@@ -76,6 +79,8 @@ struct System {
     endings: endings::Endings,
     following: following::Following,
     incarnate: Option<incarnation::Incarnate>,
+    pressure: pressure::Pressure,
+    broadcasts: FxHashMap<ObjectId, broadcast::Broadcast>,
     /// Who wants to hear that an object is finished: a subscriber, or a fetch.
     waiters: BTreeSet<(ObjectId, ProcessId, Option<RequestId>)>,
     fetches: FxHashMap<(ProcessId, RequestId), serve::Served>,
@@ -100,6 +105,7 @@ type Requests = FxHashMap<RequestId, (Arc<Peer>, oneshot::Sender<Result<Answer>>
 enum Token {
     Group,
     Query { _open: Queried },
+    Relay(Arc<crate::fetch::Relay>),
 }
 
 /// Ends a worker's process when the lane ends, even by a panic. Were the store freed first, a

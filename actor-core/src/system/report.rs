@@ -61,6 +61,7 @@ impl System {
     fn len_bytes(&self, object: ObjectId) -> u64 {
         match self.store.get(object) {
             Some(Stored::Value(envelope)) => envelope.len_bytes(),
+            Some(Stored::Parked(parked)) => parked.len_bytes(),
             Some(Stored::View(region)) => region.len_bytes() as u64,
             Some(Stored::Failed(_)) | None => 0,
         }
@@ -86,7 +87,7 @@ impl System {
 
     fn object_info(&self, id: ObjectId, with_waiting: bool) -> ObjectInfo {
         let state = match self.store.get(id) {
-            Some(Stored::Value(_)) => ObjectState::Ready,
+            Some(Stored::Value(_) | Stored::Parked(_)) => ObjectState::Ready,
             Some(Stored::Failed(error)) => ObjectState::Failed(error.to_string()),
             Some(Stored::View(_)) => ObjectState::View,
             None => ObjectState::Unfinished,
@@ -178,6 +179,7 @@ impl System {
             objects,
             views: views + self.peers.quarantine.values().map(Vec::len).sum::<usize>(),
             faults_pending: self.runtime.traps.count(),
+            spilled_bytes: self.store.spilled_bytes(),
             pinned_bytes: self.store.pinned_bytes(),
             holders: holders
                 .into_iter()

@@ -99,7 +99,7 @@ impl System {
         let me = self.runtime.me.clone();
         slot.spares().into_iter().find(|spare| spare.keeper.id == me.id).unwrap_or_else(|| {
             let copy = Arc::new(Slot::new(&self.runtime, self.runtime.own_object_id(), me));
-            copy.finish(Outcome::Here(envelope.clone()));
+            drop(copy.keep(envelope.clone()));
             self.publish(copy.object, Ok(envelope));
             self.origins.insert(copy.object, super::report::Origin::Copy(slot.object));
             slot.add_spare(copy.clone());

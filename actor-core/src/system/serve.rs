@@ -9,7 +9,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stayput_gpu_objects::{Device, Envelope, Manifest, ObjectId, ProcessId, Region, Stored};
+use stayput_gpu_objects::{
+    Device, Envelope, Manifest, ObjectId, ProcessId, Region, Stored, budget,
+};
 use stayput_scheduler::DeathCause;
 use stayput_transports::link::{Peer, Urgency};
 use stayput_transports::{Path, TransferId};
@@ -22,6 +24,7 @@ use crate::chaos::Point;
 use crate::error::bounded;
 use crate::protocol::{Message, Offer, Request, RequestId, Response, Route};
 use crate::slot::Slot;
+use crate::stream::Receipt;
 
 /// One consumer's fetch.
 pub(super) struct Served {
@@ -147,6 +150,14 @@ impl System {
                     runtime.submit(Command::Derived { to, id, result });
                 });
             }
+            Request::Join { fetch, node, failed } => self.join(from, id, fetch, node, failed),
+            Request::Company(fetch) => self.await_company(from, id, fetch),
+            Request::Relay(object) => self.give_relay(from, id, object),
+            Request::Chunk { relay, index } => self.give_chunk(from, id, relay, index),
+            Request::Yield { stream, inline } => {
+                let receipt = Receipt { to: from.clone(), id };
+                self.runtime.take_item(stream, refs.remove(0), inline, receipt);
+            }
             Request::Copy(object) => self.give_copy(from, id, object),
             Request::Rebuild { object, lost } => self.rebuild(from, id, object, lost),
             Request::Trap(point, effect) => {
@@ -261,7 +272,8 @@ impl System {
         let map = route.map;
         let described =
             self.describe(consumer, fetch, route).and_then(|(described, description)| {
-                if map {
+                if map && !described.sources.first().is_some_and(|it| budget::is_tight(it.device()))
+                {
                     outgoing.extend(self.hold_views(consumer, &described.sources)?);
                 }
                 Ok((
@@ -339,6 +351,7 @@ impl System {
         let Some(served) = self.fetches.remove(&(consumer, fetch)) else { return };
         self.runtime.traps.pass(Point::Close);
         self.waiters.remove(&(served.object, consumer, Some(fetch)));
+        self.leave_broadcast(served.object, consumer);
         for (kind, described, _) in served.transfers.iter().filter(|_| landed) {
             if kind == Device::CPU.kind() && described.path.can_map() {
                 self.mapped_by.entry(consumer).or_insert_with(|| described.path.clone());

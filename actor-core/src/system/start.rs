@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc as std_mpsc};
 use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashMap;
+use stayput_gpu_objects::budget::{self, Budget};
 use stayput_gpu_objects::ledger::Ledger;
 use stayput_gpu_objects::{BoxError, ProcessId, Store, host};
 use stayput_scheduler::config::Config;
@@ -17,6 +18,8 @@ use tokio::sync::mpsc;
 use super::{End, System, actors, peers};
 use crate::protocol::Message;
 use crate::runtime::Runtime;
+
+pub(super) const THREAD_NAME: &str = "stayput-system";
 
 pub(crate) struct Startup {
     pub id: ProcessId,
@@ -63,7 +66,7 @@ pub(crate) fn start(
         let _ = tokio.block_on(tokio.spawn_local(system.run(events)));
         runtime.close();
     };
-    let thread = thread::Builder::new().name("stayput-system".into()).spawn(run);
+    let thread = thread::Builder::new().name(THREAD_NAME.into()).spawn(run);
     let thread = thread.map_err(|cause| cause.to_string())?;
     Ok((reported.recv().map_err(|_| "the system lane panicked")??, thread))
 }
@@ -74,6 +77,12 @@ fn connect(startup: Startup) -> Result<Connected, BoxError> {
     let Startup { id, name, secret, network, context, config, local, .. } = startup;
     let config = config?;
     host::configure(config.memory_limit_bytes, config.arena_idle);
+    budget::configure(Budget {
+        host_limit_bytes: config.memory_limit_bytes,
+        device_limit_bytes: config.device_memory_limit_bytes,
+        spill_dir: config.spill_dir.clone(),
+        wait: config.memory_wait,
+    });
     config.memory_domain.iter().for_each(|domain| set_memory_domain(domain));
     let link = QuicLink::bind(&network, &secret)?;
     let courier = Courier::new(id, network, secret, config.stall_timeout)?;
@@ -114,6 +123,8 @@ impl System {
             endings: Default::default(),
             following: Default::default(),
             incarnate: None,
+            pressure: Default::default(),
+            broadcasts: FxHashMap::default(),
             waiters: BTreeSet::new(),
             fetches: FxHashMap::default(),
             splits: FxHashMap::default(),

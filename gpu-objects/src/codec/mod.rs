@@ -14,6 +14,7 @@ use std::fmt::{self, Display};
 
 pub(crate) use decode::decode;
 pub(crate) use encode::{Mark, encode};
+pub(crate) use scope::{STAND_IN, naming, stand_in};
 use serde::{Deserialize, Serialize};
 
 /// How deeply a value may nest. Decoding recurses, so this bounds its stack.

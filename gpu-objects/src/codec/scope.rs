@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::envelope::Tables;
-use crate::{Hold, Tensor};
+use crate::{DType, Hold, Tensor};
 
 /// How many tensors, and how many refs and handles, one value may contain.
 const ENTRIES_LIMIT: usize = 250_000;
@@ -25,6 +25,8 @@ enum Scope {
     Outside,
     Encoding(Tables),
     Decoding(Option<Arc<Tables>>),
+    /// A value of [stand-ins](stand_in) is written as JSON, to find their paths.
+    Naming,
 }
 
 thread_local! {
@@ -50,6 +52,23 @@ pub(super) fn encoding<R>(encode: impl FnOnce() -> R) -> (R, Tables) {
 pub(super) fn decoding<R>(tables: Option<Arc<Tables>>, decode: impl FnOnce() -> R) -> R {
     let _enclosing = Enclosing(SCOPE.replace(Scope::Decoding(tables)));
     decode()
+}
+
+pub(crate) fn naming<R>(write: impl FnOnce() -> R) -> R {
+    let _enclosing = Enclosing(SCOPE.replace(Scope::Naming));
+    write()
+}
+
+fn is_naming<S: Serializer>(serializer: &S) -> bool {
+    serializer.is_human_readable() && SCOPE.with_borrow(|scope| matches!(scope, Scope::Naming))
+}
+
+/// While [`naming`], a stand-in is written as this and its position.
+pub(crate) const STAND_IN: &str = "\0tensor ";
+
+/// An empty tensor that stands for the one at `position`.
+pub(crate) fn stand_in(position: usize) -> Tensor {
+    Tensor::zeros(DType::U8, &[0, position]).expect("nothing is allocated")
 }
 
 /// How many tensors and holds have been encoded so far.
@@ -99,6 +118,10 @@ fn read<'de, T, D: Deserializer<'de>>(
 
 impl Serialize for Tensor {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if is_naming(&serializer) {
+            let position = self.shape().last().unwrap_or(&usize::MAX);
+            return serializer.collect_str(&format_args!("{STAND_IN}{position}"));
+        }
         write(self, |tables| &mut tables.tensors, TENSOR_OUTSIDE, serializer)
     }
 }
@@ -112,6 +135,9 @@ impl<'de> Deserialize<'de> for Tensor {
 
 impl Serialize for Hold {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if is_naming(&serializer) {
+            return serializer.serialize_unit();
+        }
         write(self, |tables| &mut tables.holds, HOLD_OUTSIDE, serializer)
     }
 }

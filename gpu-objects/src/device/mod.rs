@@ -171,3 +171,16 @@ pub fn check_devices() -> Result<(), TensorError> {
     registry::opened()
         .try_for_each(|opened| opened.context.check().map_err(|cause| opened.device.error(cause)))
 }
+
+/// Gives every accelerator's unused memory back to its driver. It blocks for the work queued there.
+pub(crate) fn trim_all() {
+    for opened in registry::opened() {
+        opened.wait_for_dropped();
+        opened.context.trim(std::time::Duration::ZERO);
+    }
+}
+
+/// The accelerators that this process has used.
+pub(crate) fn in_use() -> Vec<Device> {
+    registry::opened().map(|opened| opened.device).collect()
+}

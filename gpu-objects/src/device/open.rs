@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use super::{BoxError, Device, DeviceContext, DeviceMemory};
-use crate::{Hold, TensorError, host};
+use crate::{Hold, TensorError, budget, host};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
@@ -56,20 +56,33 @@ impl Opened {
     }
 
     pub fn allocate(&'static self, len_bytes: usize) -> Result<DeviceBuffer, TensorError> {
-        let allocate =
-            || self.context.allocate(len_bytes).map_err(|cause| self.device.error(cause));
+        let limit = budget::limit_bytes(self.device).unwrap_or(u64::MAX);
+        let add = |used: u64| used.checked_add(len_bytes as u64).filter(|&used| used <= limit);
+        let allocate = || {
+            if self.used_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_err() {
+                return Ok(None);
+            }
+            let memory = self.context.allocate(len_bytes);
+            if !matches!(memory, Ok(Some(_))) {
+                self.used_bytes.fetch_sub(len_bytes as u64, Ordering::Relaxed);
+            }
+            memory.map_err(|cause| self.device.error(cause))
+        };
         let memory = match allocate()? {
             Some(memory) => Some(memory),
             None => {
-                let mut dropped = self.dropped.lock();
-                let count = dropped.count;
-                self.changed.wait_while(&mut dropped, |dropped| dropped.freed < count);
-                drop(dropped);
+                self.wait_for_dropped();
                 allocate()?
             }
         };
         let full = || {
-            let cause = "the device is full, and other processes may share it".to_owned();
+            let cause = match add(self.used_bytes()) {
+                Some(_) => "the device is full, and other processes may share it".to_owned(),
+                None => format!(
+                    "the limit is {limit} bytes; drop tensors and refs, or raise \
+                     device_memory_limit_bytes"
+                ),
+            };
             TensorError::out_of_memory(self.device, len_bytes, self.used_bytes(), cause)
         };
         let contents = Contents {
@@ -78,8 +91,14 @@ impl Opened {
             is_view: false,
             hold: None,
         };
-        self.used_bytes.fetch_add(contents.owned_bytes, Ordering::Relaxed);
         Ok(DeviceBuffer { opened: self, contents: Some(contents) })
+    }
+
+    /// Blocks until the memory that has been dropped by now is back in the pool.
+    pub fn wait_for_dropped(&self) {
+        let mut dropped = self.dropped.lock();
+        let count = dropped.count;
+        self.changed.wait_while(&mut dropped, |dropped| dropped.freed < count);
     }
 
     /// Wraps another process's memory, which `hold` keeps as it is.
@@ -156,6 +175,10 @@ impl DeviceBuffer {
 
     pub fn is_view(&self) -> bool {
         self.contents().is_view
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.contents().owned_bytes > 0
     }
 
     pub fn hold(&self) -> Option<&Hold> {

@@ -33,6 +33,10 @@ impl Block {
         Self { arena, range, _allocation: None, _lease: Some(lease) }
     }
 
+    pub fn is_page(&self) -> bool {
+        self._lease.is_some()
+    }
+
     pub fn place(&self) -> (&Arc<Arena>, usize) {
         (&self.arena, self.range.start)
     }

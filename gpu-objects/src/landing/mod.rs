@@ -52,6 +52,10 @@ impl Landing {
     /// A landing whose source is an envelope in this process, ready to finish.
     pub fn from_envelope(envelope: &Envelope) -> Self {
         let (manifest, regions) = Manifest::of(envelope);
+        Self::from_regions(manifest, regions)
+    }
+
+    pub(crate) fn from_regions(manifest: Manifest, regions: Vec<Region>) -> Self {
         let views = regions.into_iter().map(Some).collect();
         Self { manifest, views, transfers: Vec::new(), buffers: None, sources: Vec::new() }
     }
@@ -117,6 +121,20 @@ impl Landing {
             transfer.places.push((region, buffer));
         }
         Ok(&mut transfer.targets)
+    }
+
+    /// Writes a part of a region, once the [`targets`](Self::targets) of its kind have been made.
+    pub fn write(
+        &mut self,
+        region: usize,
+        offset_bytes: usize,
+        bytes: &[u8],
+    ) -> Result<(), TensorError> {
+        let target = self.transfers.iter_mut().find_map(|transfer| {
+            let at = transfer.places.binary_search_by_key(&region, |place| place.0).ok()?;
+            transfer.targets.get_mut(at)
+        });
+        target.ok_or_else(malformed)?.write(offset_bytes, bytes)
     }
 
     /// Makes the value from what has landed. After an error, [`abandon`](Self::abandon) it.

@@ -5,6 +5,7 @@
 //! 2. Its first element is aligned for its type.
 //! 3. A tensor of a packed type is contiguous and fills whole bytes.
 
+mod cast;
 mod copy;
 mod create;
 mod view;
@@ -32,7 +33,16 @@ pub struct Tensor {
     layout: Layout,
 }
 
+/// Equal for tensors that are the same view of the same memory, for as long as one of them lives.
+#[derive(PartialEq, Eq, Hash)]
+pub struct TensorKey(StorageId, usize, DType, Layout);
+
 impl Tensor {
+    #[doc(hidden)]
+    pub fn key(&self) -> TensorKey {
+        TensorKey(self.storage.id(), self.offset_bytes, self.dtype, self.layout.clone())
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype

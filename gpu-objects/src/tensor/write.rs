@@ -109,6 +109,45 @@ impl Tensor {
         Ok(())
     }
 
+    /// Overwrites the block that starts at `offsets` with `source`, which has the same type and is
+    /// on any device. Unless the tensor [is unique](Self::is_unique) it becomes a copy first.
+    pub fn write_block(&mut self, offsets: &[usize], source: &Tensor) -> Result<(), TensorError> {
+        self.check_dtype(source.dtype)?;
+        self.check_valid()?;
+        if [offsets.len(), source.shape().len()] != [self.shape().len(); 2] {
+            let reason = format!("it has no block {:?} at {offsets:?}", source.shape());
+            return Err(TensorError::shape(self.shape(), reason));
+        }
+        self.copy_unless_unique()?;
+        let mut dims = offsets.iter().zip(source.shape()).enumerate();
+        let Self { offset_bytes, layout, storage, .. } = dims
+            .try_fold(self.clone(), |block, (dim, (&start, &len))| {
+                block.slice(dim, start..start.saturating_add(len))
+            })?;
+        drop(storage);
+
+        let device = self.device();
+        let is_queued = is_queued(source.device(), &layout, self.dtype, device);
+        let source =
+            source.to_device(if is_queued { device } else { Device::CPU })?.contiguous()?;
+        source.check_valid()?;
+        if !is_queued {
+            self.storage.wait_for_stream()?;
+        }
+        let mut read = 0;
+        for run in layout.runs(self.dtype).filter(|run| !run.is_empty()) {
+            let at = offset_bytes + run.start;
+            match source.storage.device_memory().zip(self.storage.device_memory_mut()) {
+                Some((from, to)) => to
+                    .queue_copy(at, from, source.offset_bytes + read, run.len())
+                    .map_err(|cause| device.error(cause))?,
+                None => self.storage.write(at, &source.as_bytes()?[read..][..run.len()])?,
+            }
+            read += run.len();
+        }
+        Ok(())
+    }
+
     fn copy_unless_unique(&mut self) -> Result<(), TensorError> {
         if !self.is_unique() {
             *self = self.copy()?;

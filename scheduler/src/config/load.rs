@@ -19,6 +19,12 @@ pub struct Config {
     pub quic_only: bool,
     /// Host memory for this process's tensors.
     pub memory_limit_bytes: Option<u64>,
+    /// Memory for its tensors on each accelerator.
+    pub device_memory_limit_bytes: Option<u64>,
+    /// Where its objects spill to.
+    pub spill_dir: Option<PathBuf>,
+    /// How long an allocation waits for others to let go of memory.
+    pub memory_wait: Duration,
     /// How long freed memory stays pooled.
     pub arena_idle: Duration,
     /// How long a transport may take to start, to probe, or to move its next bytes.
@@ -164,6 +170,9 @@ impl Config {
             transport: None,
             quic_only: false,
             memory_limit_bytes: None,
+            device_memory_limit_bytes: None,
+            spill_dir: None,
+            memory_wait: Duration::from_secs(2),
             arena_idle: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(30),
             net_devices: None,

@@ -98,6 +98,26 @@ pub(super) static SETTINGS: &[Setting] = &[
     })
     .help("Host memory for each process's tensors", "what the machine has left")
     .for_workers(|c| c.memory_limit_bytes.map(|bytes| bytes.to_string())),
+    Setting::text("device_memory_limit_bytes", "BYTES", |c, text| {
+        values::positive(text).map(|v| c.device_memory_limit_bytes = Some(v))
+    })
+    .help("Memory for each process's tensors on each accelerator", "what the device has left")
+    .for_workers(|c| c.device_memory_limit_bytes.map(|bytes| bytes.to_string())),
+    Setting::new(
+        "spill_dir",
+        "DIR",
+        Apply::Path(|c, path| {
+            c.spill_dir = Some(path.into());
+            Ok(())
+        }),
+    )
+    .help("Where cold objects go when memory is short; with none they stay", "")
+    .for_workers(|c| Some(c.spill_dir.as_ref()?.to_str()?.to_owned())),
+    Setting::text("memory_wait_ms", "MS", |c, text| {
+        values::millis(text).map(|v| c.memory_wait = v)
+    })
+    .help("How long an allocation waits for others to let go of memory", "2000")
+    .for_workers(|c| Some(c.memory_wait.as_millis().to_string())),
     Setting::text("arena_idle_ms", "MS", |c, text| values::millis(text).map(|v| c.arena_idle = v))
         .help("How long freed memory stays pooled", "10000")
         .for_workers(|c| Some(c.arena_idle.as_millis().to_string())),
