@@ -9,4 +9,4 @@ pub use stayput_interop::dlpack;
 #[cfg(feature = "ndarray")]
 pub use stayput_interop::ndarray;
 pub use stayput_library::unified::UnifiedTensor;
-pub use stayput_library::{pages, pipeline, unified};
+pub use stayput_library::{pages, pipeline, reshard, unified, versions};

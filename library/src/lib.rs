@@ -1,4 +1,5 @@
-//! What is built on actors and refs: pipeline channels, the unified tensor and the page pool.
+//! What is built on actors and refs: pipeline channels, the unified tensor, the page pool,
+//! resharding and versioned weights.
 //!
 //! Programs use this crate through `stayput`.
 
@@ -20,5 +21,7 @@ use __register;
 
 pub mod pages;
 pub mod pipeline;
+pub mod reshard;
 mod timeout;
 pub mod unified;
+pub mod versions;

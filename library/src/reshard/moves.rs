@@ -1,0 +1,114 @@
+//! One line of a plan: a slice of a source, and where it goes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use stayput_gpu_objects::{DType, Tensor, TensorError};
+
+use super::block::Block;
+use super::piece::check_rank;
+use super::{Result, mismatch, share};
+
+pub(super) type Hook = Arc<dyn Fn(Tensor) -> Result<Tensor, TensorError> + Send + Sync>;
+
+#[derive(Clone)]
+enum Narrowing {
+    Slice(Range<usize>),
+    Share(usize, usize),
+}
+
+/// Copies a sharded tensor, or a slice of it, into a buffer.
+#[derive(Clone)]
+#[must_use = "add it to a plan"]
+pub struct Move {
+    pub(super) source: String,
+    narrowings: Vec<(usize, Narrowing)>,
+    pub(super) buffer: String,
+    offsets: Vec<(usize, usize)>,
+    pub(super) dtype: Option<DType>,
+    /// With the shape of its result.
+    pub(super) transform: Option<(Vec<usize>, Hook)>,
+}
+
+impl Move {
+    /// All of a tensor, to the start of the buffer with the same name.
+    pub fn of(name: impl Into<String>) -> Self {
+        let source = name.into();
+        let (narrowings, offsets, dtype, transform) = Default::default();
+        Self { buffer: source.clone(), source, narrowings, offsets, dtype, transform }
+    }
+
+    /// Only these positions along `dim`, counted within what has been picked so far.
+    pub fn slice(mut self, dim: usize, range: Range<usize>) -> Self {
+        self.narrowings.push((dim, Narrowing::Slice(range)));
+        self
+    }
+
+    /// Only one rank's [`share`] of that along `dim`.
+    pub fn share(mut self, dim: usize, rank: usize, ranks: usize) -> Self {
+        self.narrowings.push((dim, Narrowing::Share(rank, ranks)));
+        self
+    }
+
+    /// Into the buffer with this name.
+    pub fn to(mut self, buffer: impl Into<String>) -> Self {
+        self.buffer = buffer.into();
+        self
+    }
+
+    /// From this position on along the buffer's dimension `dim`.
+    pub fn at(mut self, dim: usize, offset: usize) -> Self {
+        self.offsets.push((dim, offset));
+        self
+    }
+
+    /// Has the holders [round](Tensor::to_dtype) it before it moves.
+    pub fn cast(mut self, dtype: DType) -> Self {
+        self.dtype = Some(dtype);
+        self
+    }
+
+    /// Passes the whole slice, after any cast, through `hook`, which gives a tensor of this `shape`
+    /// and the same type. The slice must fit in half of the plan's scratch memory.
+    pub fn transform(
+        mut self,
+        shape: &[usize],
+        hook: impl Fn(Tensor) -> Result<Tensor, TensorError> + Send + Sync + 'static,
+    ) -> Self {
+        self.transform = Some((shape.into(), Arc::new(hook)));
+        self
+    }
+
+    /// What it takes of a source with this shape.
+    pub(super) fn wanted(&self, shape: &[usize]) -> Result<Block> {
+        let (mut block, name) = (Block::whole(shape), &self.source);
+        for (dim, narrowing) in &self.narrowings {
+            let Some(range) = block.0.get_mut(*dim) else {
+                return mismatch(format!("{name:?} is {shape:?}, with no dimension {dim}"));
+            };
+            let part = match *narrowing {
+                Narrowing::Slice(ref part) => part.clone(),
+                Narrowing::Share(rank, ranks) => {
+                    check_rank(rank, ranks).map(|()| share(range.len(), rank, ranks))?
+                }
+            };
+            if part.start > part.end || part.end > range.len() {
+                return mismatch(format!("dimension {dim} of {name:?} has no range {part:?}"));
+            }
+            *range = range.start + part.start..range.start + part.end;
+        }
+        Ok(block)
+    }
+
+    /// Where something of this shape goes in the buffer.
+    pub(super) fn place(&self, shape: &[usize]) -> Result<Block> {
+        let mut offsets = vec![0; shape.len()];
+        for &(dim, offset) in &self.offsets {
+            match offsets.get_mut(dim) {
+                Some(known) => *known = offset,
+                None => return mismatch(format!("{:?} has no dimension {dim}", self.buffer)),
+            }
+        }
+        Ok(Block::at(&offsets, shape))
+    }
+}
