@@ -1,6 +1,7 @@
 //! The device tests. The same binary runs on a real driver and on the test double.
 
 mod actor;
+mod budgets;
 #[path = "../collectives/mod.rs"]
 mod collectives;
 #[cfg(feature = "dlpack")]

@@ -16,6 +16,8 @@ macro_rules! over_each_transport {
     };
 }
 
+mod broadcast;
+mod budgets;
 mod buffers;
 mod deaths;
 mod files;
@@ -24,11 +26,15 @@ mod interop;
 mod memory;
 mod node;
 mod pages;
+mod partial;
 mod refs;
+mod resharding;
 mod soak;
+mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod unified;
 mod values;
+mod versions;
 mod waiting;
 mod writes;

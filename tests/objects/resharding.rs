@@ -1,0 +1,189 @@
+//! Reading sharded tensors under another layout.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use fastrand::Rng;
+use stayput::prelude::*;
+use stayput::reshard::{Move, Piece, Pieces, Plan, ReshardError, Sharded, share};
+use stayput::{bf16, local_store_stats};
+
+use crate::support::{stats, until_empty};
+
+over_each_transport! {
+    random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move,
+}
+
+fn whole(shape: &[usize], step: u32) -> Tensor {
+    Tensor::from_fn(shape, |i| i as f32 * 1.001 + step as f32).unwrap()
+}
+
+/// For each dimension, a rank and how many there are.
+type Grid = Vec<(usize, usize)>;
+
+fn cell(tensor: &Tensor, grid: &Grid) -> (Tensor, Vec<usize>) {
+    let (mut part, mut offsets) = (tensor.clone(), Vec::new());
+    for (dim, &(rank, ranks)) in grid.iter().enumerate() {
+        let range = share(tensor.shape()[dim], rank, ranks);
+        offsets.push(range.start);
+        part = part.slice(dim, range).unwrap();
+    }
+    (part, offsets)
+}
+
+#[derive(Default)]
+struct Holder;
+
+#[stayput::actor]
+impl Holder {
+    fn pieces(&self, shape: Vec<usize>, grid: Grid, step: u32) -> Result<Pieces, ReshardError> {
+        let (part, offsets) = cell(&whole(&shape, step), &grid);
+        Ok([("w".to_owned(), Piece::new(part, &shape, &offsets)?)].into())
+    }
+}
+
+fn cells(ranks: &[usize]) -> Vec<Grid> {
+    ranks.iter().fold(vec![Vec::new()], |cells, &ranks| {
+        let extend =
+            |cell: Grid| (0..ranks).map(move |rank| [&cell[..], &[(rank, ranks)]].concat());
+        cells.into_iter().flat_map(extend).collect()
+    })
+}
+
+async fn received_bytes() -> u64 {
+    local_store_stats().await.unwrap().moved.values().map(|moved| moved.received_bytes).sum()
+}
+
+async fn random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move(path: &str) {
+    let holders = [Holder::spawn().await.unwrap(), Holder::spawn().await.unwrap()];
+    let mut rng = Rng::with_seed(8);
+    for _ in 0..60 {
+        let shape: Vec<_> = (0..rng.usize(..4)).map(|_| rng.usize(..14)).collect();
+        let mut sources = cells(&shape.iter().map(|_| rng.usize(1..3)).collect::<Vec<_>>());
+        // Some parts are held twice, and one holder may have all.
+        sources.extend(sources.clone().into_iter().filter(|_| rng.u8(..4) == 0));
+        sources.extend((rng.u8(..8) == 0).then(|| vec![(0, 1); shape.len()]));
+        rng.shuffle(&mut sources);
+        let version = |step: u32| -> Sharded {
+            let holders = holders.iter().cycle().map(|holder| stayput::via(holder, path));
+            holders.zip(&sources).map(|(holder, grid)| holder.pieces(&shape, grid, step)).collect()
+        };
+
+        let ranks = shape.iter().map(|_| rng.usize(1..4)).collect::<Vec<_>>();
+        let mine: Grid = ranks.into_iter().map(|ranks| (rng.usize(..ranks), ranks)).collect();
+        let dtype = [DType::F32, DType::BF16, DType::F16][rng.usize(..3)];
+        let narrow = |step: Move, (dim, &(rank, ranks))| step.share(dim, rank, ranks);
+        let mut plan = Plan::with_scratch(version(0).layout().await.unwrap(), 4096 << rng.u8(..3));
+        plan.add(mine.iter().enumerate().fold(Move::of("w").cast(dtype), narrow)).unwrap();
+
+        let mut buffers = plan.buffers(Device::CPU).unwrap();
+        for step in 1..3 {
+            let before = received_bytes().await;
+            plan.run(&version(step), &mut buffers).await.unwrap();
+            let expected = cell(&whole(&shape, step), &mine).0.to_dtype(dtype).unwrap();
+            assert_eq!(buffers["w"], expected, "{shape:?} from {sources:?} to {mine:?}");
+            let needed_bytes = expected.len_bytes() as u64;
+            assert_eq!(
+                (received_bytes().await - before, plan.len_bytes()),
+                (needed_bytes, needed_bytes)
+            );
+        }
+    }
+    for holder in &holders {
+        until_empty(holder).await;
+    }
+}
+
+fn by_rows(tensors: &[(&str, Tensor)], ranks: usize) -> Sharded {
+    let piece = |rank, (name, tensor): &(&str, Tensor)| {
+        (name.to_string(), Piece::share_of(tensor, 0, rank, ranks).unwrap())
+    };
+    let pieces = |rank| tensors.iter().map(|named| piece(rank, named)).collect::<Pieces>();
+    (0..ranks).map(|rank| stayput::put(pieces(rank)).unwrap()).collect()
+}
+
+#[stayput::test]
+async fn a_plan_fuses_projections_repeats_heads_casts_and_transforms() {
+    let [q, k] = [0, 100].map(|step| whole(&[8, 5], step));
+    let version = by_rows(&[("q", q.clone()), ("k", k.clone())], 3);
+    let mut plan = Plan::new(version.layout().await.unwrap());
+    plan.add(Move::of("q").share(0, 1, 2).to("fused")).unwrap();
+    for offset in [4, 6] {
+        plan.add(Move::of("k").slice(0, 2..4).to("fused").at(0, offset)).unwrap();
+    }
+    let transposed = Move::of("k").cast(DType::BF16).transform(&[5, 8], |it| it.transpose(0, 1));
+    plan.add(transposed.to("turned").at(1, 1)).unwrap();
+
+    let mut buffers = plan.buffers(Device::CPU).unwrap();
+    let place = buffers["fused"].as_bytes().unwrap().as_ptr();
+    plan.run(&version, &mut buffers).await.unwrap();
+    let rows = |tensor: &Tensor, range| tensor.slice(0, range).unwrap().to_vec::<f32>().unwrap();
+    assert_eq!(
+        rows(&buffers["fused"], 0..8),
+        [rows(&q, 4..8), rows(&k, 2..4), rows(&k, 2..4)].concat()
+    );
+    assert_eq!(buffers["fused"].as_bytes().unwrap().as_ptr(), place);
+    let turned = buffers["turned"].slice(1, 1..).unwrap().transpose(0, 1).unwrap();
+    let rounded: Vec<_> = rows(&k, 0..8).into_iter().map(bf16::from_f32).collect();
+    assert_eq!(turned.to_vec::<bf16>().unwrap(), rounded);
+}
+
+struct Consumer(Plan, BTreeMap<String, Tensor>);
+
+#[stayput::actor]
+impl Consumer {
+    async fn new(first: Sharded) -> Result<Self, ReshardError> {
+        let mut plan = Plan::with_scratch(first.layout().await?, 1 << 20);
+        plan.add(Move::of("w").share(1, 0, 2))?;
+        let buffers = plan.buffers(Device::CPU)?;
+        Ok(Self(plan, buffers))
+    }
+
+    async fn load(&mut self, version: Sharded) -> Result<(), ReshardError> {
+        self.0.run(&version, &mut self.1).await
+    }
+}
+
+#[stayput::test]
+async fn a_run_stays_within_its_scratch_memory() {
+    let holder = Holder::spawn().memory_limit_bytes(9 << 20).await.unwrap();
+    let version = Sharded::from_iter([holder.pieces(&[2048, 1024], vec![(0, 1); 2], 0)]);
+    let consumer = Consumer::spawn(&version).memory_limit_bytes(5 << 20).transport("stream");
+    let consumer = consumer.await.unwrap();
+    consumer.load(&version).await.unwrap();
+    let stats = stats(&consumer).await;
+    assert_eq!((stats.moved["stream"].received_bytes, stats.copies_on_write), (4 << 20, 0));
+}
+
+#[track_caller]
+fn assert_refused<T: Debug>(result: Result<T, ReshardError>, text: &str) {
+    let error = result.unwrap_err().to_string();
+    assert!(error.contains(text), "{error}");
+}
+
+#[stayput::test]
+async fn what_does_not_fit_is_refused_with_the_reason() {
+    let tensor = whole(&[64, 32], 0);
+    let version = by_rows(&[("w", tensor.clone())], 2);
+    let mut plan = Plan::with_scratch(version.layout().await.unwrap(), 0);
+    assert_refused(plan.add(Move::of("v")), r#"no holder has a tensor "v""#);
+    assert_refused(plan.add(Move::of("w").slice(1, 0..33)), "has no range 0..33");
+    assert_refused(plan.add(Move::of("w").share(2, 0, 1)), "no dimension 2");
+    assert_refused(plan.add(Move::of("w").share(0, 0, 0)), "no rank 0");
+    assert_refused(plan.add(Move::of("w").cast(DType::I8)), "not i8");
+    assert_refused(plan.add(Move::of("w").transform(&[1], Ok)), "use with_scratch()");
+    plan.add(Move::of("w")).unwrap();
+    assert_refused(plan.add(Move::of("w").slice(0, 0..1)), "the same part");
+
+    assert_refused(plan.run(&version, &mut BTreeMap::new()).await, r#"buffer "w" must hold"#);
+    let buffers = &mut plan.buffers(Device::CPU).unwrap();
+    assert_refused(plan.run(&by_rows(&[("w", tensor.clone())], 3), buffers).await, "for 2 holders");
+    let longer = by_rows(&[("w", whole(&[66, 32], 0))], 2);
+    assert_refused(plan.run(&longer, buffers).await, "make a new one");
+
+    let half = Pieces::from([("w".into(), Piece::share_of(&tensor, 0, 0, 2).unwrap())]);
+    let half = Sharded::from_iter([stayput::put(half).unwrap()]);
+    let mut plan = Plan::new(half.layout().await.unwrap());
+    assert_refused(plan.add(Move::of("w")), "no holder has [32..64, 0..32]");
+    assert_refused(Piece::new(tensor, &[64, 32], &[1, 0]), "lies outside");
+}
