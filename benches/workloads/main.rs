@@ -1,6 +1,7 @@
 //! Stayput's side of the benchmarks. `benches/run` runs it beside the peers.
 
 mod actors;
+mod broadcast;
 mod cluster;
 mod collectives;
 mod cuda;
@@ -36,6 +37,9 @@ async fn main() -> Result<()> {
         worker.nothing().await?;
         println!("replied");
         return Ok(());
+    }
+    if args == ["broadcast"] {
+        return broadcast::run().await;
     }
     // A process of its own for each workload, so that none inherits another's memory.
     if let [workload] = &args[..] {

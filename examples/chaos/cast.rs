@@ -1,20 +1,19 @@
-//! The actors, the payloads that they check, and the cluster that they run on.
+//! The actors, and the payloads that they check.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use stayput::cluster::{LocalNode, this_node};
+use stayput::cluster::this_node;
 use stayput::prelude::*;
-use stayput::{Error, Result, Spawn};
-use tempfile::TempDir;
+use stayput::reshard::{Move, Piece, Pieces, Plan, ReshardError, Sharded};
+use stayput::versions::{Publisher, Reader, VersionError};
+use stayput::{Error, Result, Yield};
 use tokio::task::JoinHandle;
 
 use crate::journal::{Call, Entry, Journal, Life};
 
-/// The nodes that faults hit. The driver's own is spared.
-pub const NODES: [&str; 3] = ["a", "b", "c"];
 /// Those of [`Worker::again`].
 pub const RETRIES: u32 = 2;
 const BEAT: Duration = Duration::from_millis(40);
@@ -59,7 +58,7 @@ pub struct Worker {
 
 #[stayput::actor(lane(waits, limit = 64, unordered))]
 impl Worker {
-    fn new(worker: usize, journal: Journal, witness: WitnessHandle) -> Self {
+    pub fn new(worker: usize, journal: Journal, witness: WitnessHandle) -> Self {
         let life = Life { worker, incarnation: stayput::incarnation() };
         let node = this_node().unwrap_or_default();
         journal.write(&Entry::Started { life, pid: std::process::id(), node });
@@ -140,6 +139,68 @@ impl Worker {
         filled.map(|tensor| payload.check(&tensor, &self.journal)).err().map(Error::from)
     }
 
+    #[stayput(lane = waits)]
+    pub async fn read_part(&self, object: ObjectRef<Tensor>, payload: Payload) -> Trouble {
+        let first = Payload { len: payload.len / 3, ..payload };
+        let part = async { object.outline().await?.fetch_slice("", 0, ..first.len).await };
+        part.await.map(|tensor| first.check(&tensor, &self.journal)).err()
+    }
+
+    pub fn half(&self, payload: Payload, rank: usize) -> Result<Pieces, ReshardError> {
+        Ok([("all".into(), Piece::share_of(&payload.tensor(), 0, rank, 2)?)].into())
+    }
+
+    #[stayput(lane = waits)]
+    pub async fn join(&self, halves: Sharded, payload: Payload) -> Result<Trouble, ReshardError> {
+        let joined = async {
+            let mut plan = Plan::with_scratch(halves.layout().await?, 4 << 20);
+            plan.add(Move::of("all"))?;
+            let mut buffers = plan.buffers(Device::CPU)?;
+            plan.run(&halves, &mut buffers).await?;
+            payload.check(&buffers["all"], &self.journal);
+            Ok(None)
+        };
+        joined.await.or_else(|error| {
+            if let ReshardError::Runtime(it) = error { Ok(Some(it)) } else { Err(error) }
+        })
+    }
+
+    #[stayput(lane = waits)]
+    pub async fn repeat(&self, payload: Payload, mut out: Yield<Tensor>) {
+        out.set_limit(2);
+        while out.send(payload.tensor()).await.is_ok() {}
+    }
+
+    /// Publishes versions while the other reads one.
+    #[stayput(lane = waits)]
+    pub async fn publish(&self, payload: Payload, reader: WorkerHandle) -> Trouble {
+        let name = payload.seed.to_string();
+        let publish = async {
+            let (mut publisher, mut read) = (Publisher::open(&name).await?, None);
+            for step in 0..3 {
+                let payload = Payload { seed: payload.seed ^ step, ..payload };
+                publisher.publish(&(payload, [payload.tensor(), payload.tensor()])).await?;
+                read.get_or_insert_with(|| reader.read_latest(&name));
+            }
+            read.expect("it was just made").await
+        };
+        publish.await.unwrap_or_else(Some)
+    }
+
+    #[stayput(lane = waits)]
+    pub async fn read_latest(&self, name: String) -> Trouble {
+        let read = async { Reader::<(Payload, [Tensor; 2])>::open(&name).await?.latest().await };
+        match read.await {
+            Ok(version) => {
+                let (payload, tensors) = version?.value;
+                tensors.iter().for_each(|tensor| payload.check(tensor, &self.journal));
+                None
+            }
+            Err(VersionError::Runtime(error)) => Some(error),
+            Err(_) => None,
+        }
+    }
+
     pub fn let_go(&self) {
         self.beat.abort();
         if let Some((tensor, payload)) = self.kept.lock().unwrap().take() {
@@ -162,7 +223,7 @@ pub struct Witness {
 
 #[stayput::actor(lane(waits, limit = 64, unordered))]
 impl Witness {
-    fn new(journal: Journal) -> Self {
+    pub fn new(journal: Journal) -> Self {
         Self { journal, met: Mutex::default() }
     }
 
@@ -180,41 +241,13 @@ impl Witness {
     }
 }
 
-/// What lasts through all rounds. No fault is aimed at its actors, so they must never die.
-pub struct Stage {
-    pub detection: Duration,
-    pub journal: Journal,
-    pub witness: WitnessHandle,
-    pub bystander: WorkerHandle,
-    transport: Option<String>,
-    _folder: TempDir,
-}
+/// It is given less memory than its objects take.
+#[derive(Default)]
+pub struct Hoarder;
 
-fn spawn(
-    number: usize,
-    journal: &Journal,
-    witness: &WitnessHandle,
-    transport: &Option<String>,
-) -> Spawn<WorkerHandle> {
-    Worker::spawn(number, journal, witness).transport(transport.as_deref().unwrap_or("auto"))
-}
-
-impl Stage {
-    pub async fn set(detection: Duration, transport: Option<String>) -> anyhow::Result<Self> {
-        stayput::chaos::set_detection(detection)?;
-        let folder = TempDir::new()?;
-        let journal = Journal(folder.path().join("journal"));
-        let witness = Witness::spawn(&journal).await?;
-        let bystander = spawn(0, &journal, &witness, &transport).await?;
-        for name in NODES {
-            LocalNode::new(name).start()?;
-        }
-        Ok(Self { detection, journal, witness, bystander, transport, _folder: folder })
-    }
-
-    /// A worker that is always restarted, on whichever node has the fewest.
-    pub async fn worker(&self, number: usize) -> Result<WorkerHandle> {
-        let spawn = spawn(number, &self.journal, &self.witness, &self.transport);
-        spawn.spread().max_restarts(u32::MAX).restart_backoff(Duration::ZERO).await
+#[stayput::actor]
+impl Hoarder {
+    pub fn make(&self, payload: Payload) -> Tensor {
+        payload.tensor()
     }
 }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use stayput::{DeathCause, Error, StoreStats};
 
-use crate::cast::{Stage, WorkerHandle};
+use crate::cast::WorkerHandle;
 use crate::faults::Fault;
 use crate::journal::{Call, Entry};
+use crate::stage::Stage;
 
 /// How long what must come about is waited for.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -6,7 +6,8 @@ use fastrand::Rng;
 use stayput::Result;
 use stayput::chaos::{Effect, Point, Process, crash_node, cut_node, freeze_node};
 
-use crate::cast::{NODES, WorkerHandle};
+use crate::cast::WorkerHandle;
+use crate::stage::NODES;
 
 /// Longer than any round, so that nothing but detection can end what waits on it.
 const FOR_GOOD: Duration = Duration::from_secs(3600);

@@ -14,15 +14,16 @@ mod check;
 mod faults;
 mod journal;
 mod round;
+mod stage;
 mod workload;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cast::Stage;
 use clap::Parser;
 use round::Tally;
+use stage::Stage;
 
 /// Kills, freezes and cuts off actors and nodes while they work, and checks what they did.
 #[derive(Parser)]

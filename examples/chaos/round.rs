@@ -14,10 +14,11 @@ use stayput::Error;
 use stayput::chaos::Process;
 use tokio::time::sleep;
 
-use crate::cast::{Stage, WorkerHandle};
+use crate::cast::WorkerHandle;
 use crate::check;
 use crate::faults::{Fault, Kind};
-use crate::workload::{Job, KINDS, Workload};
+use crate::stage::Stage;
+use crate::workload::{self, Job, KINDS, Workload};
 
 const VICTIMS: usize = 5;
 const FAULTS: usize = 100;
@@ -123,7 +124,7 @@ impl Round<'_> {
         let (detection, is_over) = (self.workload.stage.detection, &Cell::new(false));
         let work = (0..JOBS_AT_ONCE).map(|_| rng.fork()).map(|mut rng| async move {
             while !is_over.get() {
-                let kind = KINDS[rng.usize(..KINDS.len())];
+                let kind = workload::Kind::pick(&mut rng);
                 self.work(Job::pick(kind, self.workload.workers.len(), &mut rng)).await?;
                 sleep(Duration::from_millis(rng.u64(..8))).await;
             }

@@ -4,11 +4,14 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures::StreamExt;
 use futures::future::join_all;
+use stayput::reshard::Sharded;
 use stayput::{Error, Result};
 
-use crate::cast::{Payload, RETRIES, Stage, Trouble, WorkerHandle, compute};
+use crate::cast::{Payload, RETRIES, Trouble, WorkerHandle, compute};
 use crate::journal::Call;
+use crate::stage::Stage;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -27,6 +30,12 @@ pub enum Kind {
     Cancel,
     Lease,
     Meet,
+    ReadPart,
+    Reshard,
+    Stream,
+    Versions,
+    Broadcast,
+    Spill,
 }
 
 pub const KINDS: &[Kind] = {
@@ -47,8 +56,23 @@ pub const KINDS: &[Kind] = {
         Cancel,
         Lease,
         Meet,
+        ReadPart,
+        Reshard,
+        Stream,
+        Versions,
+        Broadcast,
+        Spill,
     ]
 };
+
+impl Kind {
+    /// Those that start a process, or move a lot, come seldom.
+    pub fn pick(rng: &mut Rng) -> Self {
+        let kind = KINDS[rng.usize(..KINDS.len())];
+        let is_heavy = matches!(kind, Self::Versions | Self::Broadcast | Self::Spill);
+        if is_heavy && rng.u8(..8) > 0 { Self::pick(rng) } else { kind }
+    }
+}
 
 #[derive(Debug)]
 pub struct Job {
@@ -121,6 +145,35 @@ impl Workload<'_> {
                 other => other,
             },
             Kind::Meet => flatten(self.stage.witness.meet(a).await?),
+            Kind::ReadPart => flatten(b.read_part(a.make(payload), payload).await?),
+            Kind::Reshard => {
+                let version =
+                    Sharded::from_iter([a.half(payload, 0usize), b.half(payload, 1usize)]);
+                flatten(c.join(version, payload).await?)
+            }
+            Kind::Stream => {
+                // It ends only when it is dropped, or its producer loses the driver.
+                let mut stream = a.repeat(payload).take(5);
+                while let Some(item) = stream.next().await {
+                    b.check(item?, payload).await?;
+                }
+                Ok(())
+            }
+            Kind::Versions => flatten(a.publish(payload, b).await?),
+            Kind::Broadcast => {
+                let payload = Payload { len: 17 << 20, ..payload };
+                let object = a.make(payload);
+                let reads = [b, c, &self.stage.bystander].map(|each| each.check(&object, payload));
+                join_all(reads.map(IntoFuture::into_future)).await.into_iter().collect()
+            }
+            Kind::Spill => {
+                let payload = Payload { len: 1 << 20, ..payload };
+                let hoarder = self.stage.hoarder(3 << 20).await?;
+                let objects = [(); 6].map(|()| hoarder.make(payload));
+                stayput::wait(objects.clone(), objects.len(), None).await;
+                let reads = objects.map(|object| a.check(object, payload).into_future());
+                join_all(reads).await.into_iter().collect()
+            }
         }
     }
 

@@ -31,9 +31,31 @@ impl Weights {
 }
 
 /// Four elements from each end, which is a whole number of bytes for every type.
-fn ends(tensor: &Tensor) -> Result<[Tensor; 2]> {
+pub fn ends(tensor: &Tensor) -> Result<[Tensor; 2]> {
     let (len, flat) = (tensor.numel(), tensor.reshape(&[tensor.numel()])?);
     Ok([flat.slice(0, ..len.min(4))?, flat.slice(0, len.saturating_sub(4)..)?])
+}
+
+/// A file's tensors, or made-up ones with GPT-2's shapes.
+pub fn load(model: Option<PathBuf>) -> Result<BTreeMap<String, Tensor>> {
+    let made_up = |(name, shape): (String, Vec<usize>)| {
+        Ok((name, Tensor::from_fn(&shape, |i| (i % 251) as f32 / 251.0)?))
+    };
+    match model {
+        Some(path) => Ok(stayput::safetensors::load(path)?),
+        None => gpt2::shapes().into_iter().map(made_up).collect(),
+    }
+}
+
+/// Stands in for an optimizer: it changes the lowest bit of the first element.
+pub async fn train(tensor: &mut Tensor) -> Result<()> {
+    if tensor.numel() > 0 {
+        // Once the last version's readers are done, the write needs no copy.
+        tensor.unique(Duration::from_secs(60)).await?;
+        let first = ends(tensor)?[0].to_device(Device::CPU)?.as_bytes()?[0];
+        tensor.write_bytes(0, &[first ^ 1])?;
+    }
+    Ok(())
 }
 
 pub struct Trainer {
@@ -43,13 +65,7 @@ pub struct Trainer {
 #[stayput::actor]
 impl Trainer {
     pub fn new(model: Option<PathBuf>) -> Result<Self> {
-        let made_up = |(name, shape): (String, Vec<usize>)| {
-            Ok((name, Tensor::from_fn(&shape, |i| (i % 251) as f32 / 251.0)?))
-        };
-        let mut layers = match model {
-            Some(path) => stayput::safetensors::load(path)?,
-            None => gpt2::shapes().into_iter().map(made_up).collect::<Result<_>>()?,
-        };
+        let mut layers = load(model)?;
         for tensor in layers.values_mut() {
             *tensor = tensor.to_device(Device::current())?;
         }
@@ -61,13 +77,9 @@ impl Trainer {
         (self.weights.layers.len(), self.weights.layers.values().map(Tensor::len_bytes).sum())
     }
 
-    /// Stands in for an optimizer: it changes the lowest bit of each tensor's first element.
     pub async fn step(&mut self) -> Result<()> {
-        for tensor in self.weights.layers.values_mut().filter(|tensor| tensor.numel() > 0) {
-            // Once the last version's readers are done, the write needs no copy.
-            tensor.unique(Duration::from_secs(60)).await?;
-            let first = ends(tensor)?[0].to_device(Device::CPU)?.as_bytes()?[0];
-            tensor.write_bytes(0, &[first ^ 1])?;
+        for tensor in self.weights.layers.values_mut() {
+            train(tensor).await?;
         }
         self.weights.step += 1;
         Ok(())

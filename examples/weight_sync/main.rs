@@ -15,6 +15,7 @@
 mod actors;
 mod gpt2;
 mod model;
+mod resharded;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -25,8 +26,8 @@ use actors::{Generator, GeneratorHandle, Trainer, TrainerHandle};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use futures::future::try_join_all;
-use stayput::StoreStats;
 use stayput::cluster::LocalNode;
+use stayput::{ActorHandle, Spawn, StoreStats};
 
 /// Syncs a model's weights from a trainer actor to generator actors.
 #[derive(Parser)]
@@ -40,6 +41,13 @@ struct Options {
     /// How many generators take them
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=1024))]
     consumers: u16,
+    /// Split the weights by rows over the trainers, and by columns over the generators
+    #[arg(long)]
+    reshard: bool,
+    /// How many trainers hold them
+    #[arg(long, default_value_t = 1, requires = "reshard")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
+    trainers: u16,
     /// Where the weights live: cpu, or cuda to put every actor on a share of one GPU
     #[arg(long, default_value = "cpu")]
     device: String,
@@ -65,37 +73,60 @@ async fn main() -> ExitCode {
     }
 }
 
+/// Gives each actor its node, its share of the device and its transport.
+struct Seats {
+    nodes: Vec<String>,
+    device: String,
+    share: f64,
+    transport: Option<String>,
+}
+
+impl Seats {
+    fn new(options: &Options) -> Result<Self> {
+        let mut nodes = Vec::from_iter(options.nodes.and_then(|_| stayput::cluster::this_node()));
+        while nodes.len() < options.nodes.unwrap_or(0).into() {
+            nodes.push(LocalNode::new(&format!("node-{}", nodes.len())).start()?);
+        }
+        let share = 1.0 / f64::from(options.consumers + options.trainers);
+        Ok(Self {
+            nodes,
+            device: options.device.clone(),
+            share,
+            transport: options.transport.clone(),
+        })
+    }
+
+    fn trainer<H: ActorHandle>(&self, spawn: Spawn<H>) -> Spawn<H> {
+        let spawn = spawn.accelerator(&self.device, self.share);
+        self.nodes.iter().take(1).fold(spawn, Spawn::on_node)
+    }
+
+    fn generator<H: ActorHandle>(&self, k: usize, spawn: Spawn<H>) -> Spawn<H> {
+        let mut spawn = spawn.accelerator(&self.device, self.share);
+        if let [_trainers, others @ ..] = &self.nodes[..]
+            && !others.is_empty()
+        {
+            spawn = spawn.on_node(&others[k % others.len()]);
+        }
+        self.transport.iter().fold(spawn, Spawn::transport)
+    }
+}
+
 async fn run(options: Options) -> Result<()> {
     if let Some(folder) = &options.save {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot save to {folder:?}"))?;
     }
-    let share = 1.0 / f64::from(options.consumers + 1);
-    let mut nodes = Vec::from_iter(options.nodes.and_then(|_| stayput::cluster::this_node()));
-    while nodes.len() < options.nodes.unwrap_or(0).into() {
-        nodes.push(LocalNode::new(&format!("node-{}", nodes.len())).start()?);
-    }
-    let generator = |k: u16| {
-        let mut spawn = Generator::spawn().accelerator(&options.device, share);
-        if let [_trainers, others @ ..] = &nodes[..]
-            && !others.is_empty()
-        {
-            spawn = spawn.on_node(&others[usize::from(k) % others.len()]);
-        }
-        match &options.transport {
-            Some(name) => spawn.transport(name).into_future(),
-            None => spawn.into_future(),
-        }
+    let seats = Seats::new(&options)?;
+    let locate = async || match &options.model {
+        Some(model) => model::locate(model).await.map(Some),
+        None => Ok(None),
     };
-    let generators = try_join_all((0..options.consumers).map(generator)).await?;
-    let model = match &options.model {
-        Some(model) => Some(model::locate(model).await?),
-        None => None,
-    };
-    let mut trainer = Trainer::spawn(model).accelerator(&options.device, share);
-    if let Some(first) = nodes.first() {
-        trainer = trainer.on_node(first);
+    if options.reshard {
+        return resharded::run(&options, &seats, locate().await?).await;
     }
-    let trainer = trainer.await?;
+    let generator = |k| seats.generator(k, Generator::spawn()).into_future();
+    let generators = try_join_all((0..options.consumers.into()).map(generator)).await?;
+    let trainer = seats.trainer(Trainer::spawn(locate().await?)).await?;
     let (tensors, bytes) = trainer.size().await?;
     println!("model: {tensors} tensors, {:.1} MB", bytes as f64 / 1e6);
 
@@ -114,8 +145,7 @@ async fn run(options: Options) -> Result<()> {
         }
         println!("saved to {}", folder.display());
     }
-    times.sort();
-    report(&trainer, &generators, times[(times.len() - 1) / 2]).await
+    report(&[trainer], &generators, times).await
 }
 
 /// Delivers the trainer's current weights to every generator, and checks that they arrived.
@@ -130,15 +160,17 @@ async fn sync(trainer: &TrainerHandle, generators: &[GeneratorHandle]) -> Result
 }
 
 async fn report(
-    trainer: &TrainerHandle,
-    generators: &[GeneratorHandle],
-    median: Duration,
+    trainers: &[impl ActorHandle],
+    generators: &[impl ActorHandle],
+    mut times: Vec<Duration>,
 ) -> Result<()> {
+    times.sort();
+    let median = times[(times.len() - 1) / 2];
     // Releases travel in batches, so the last ones may take a moment.
     let deadline = Instant::now() + Duration::from_secs(10);
     let (stats, alive) = loop {
         let mut stats = try_join_all(generators.iter().map(stayput::store_stats)).await?;
-        stats.push(stayput::store_stats(trainer).await?);
+        stats.extend(try_join_all(trainers.iter().map(stayput::store_stats)).await?);
         let alive: usize = stats.iter().map(|s| s.objects + s.views).sum();
         if alive == 0 || Instant::now() > deadline {
             break (stats, alive);

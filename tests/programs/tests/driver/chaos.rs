@@ -21,7 +21,7 @@ fn chaos(arguments: &str) -> Command {
 
 #[test]
 fn the_promises_hold_over_shared_memory_and_streams() {
-    let mut command = chaos("--seed 1 --seconds 0 --faults 120");
+    let mut command = chaos("--seed 1 --seconds 0");
     keeps_its_promises(command.env("STAYPUT_NIXL_LIBRARY", "/nonexistent"));
 }
 

@@ -1,6 +1,7 @@
 //! What the generators end up with.
 
 use std::fs;
+use std::path::Path;
 
 use safetensors::SafeTensors;
 
@@ -101,4 +102,51 @@ fn the_multi_node_example_reaches_every_node() {
         "{output:?}"
     );
     assert!(!report.contains("shm"), "{report}");
+}
+
+/// Checks that the generators' tensors, joined along the last dimension, are the model's.
+fn assert_resharded(example: &Example, report: &str, model: &Path) {
+    let counts = report.lines().find_map(|line| line.strip_prefix("bytes per sync: ")).unwrap();
+    let counts: Vec<f64> = counts.split(' ').filter_map(|word| word.parse().ok()).collect();
+    assert!((1.0..1.02).contains(&(counts[0] / counts[1])), "{report}");
+
+    let saved = [0, 1, 2].map(|k| example.path(&format!("out/generator-{k}.safetensors")));
+    let saved = saved.map(|path| stayput::safetensors::load(path).unwrap());
+    for (name, whole) in stayput::safetensors::load(model).unwrap() {
+        let parts = saved.iter().map(|tensors| &tensors[&name]);
+        let Some(last) = whole.shape().len().checked_sub(1).filter(|_| whole.dtype().bits() >= 8)
+        else {
+            assert!(parts.into_iter().all(|part| *part == whole), "{name}");
+            continue;
+        };
+        let joined = parts.fold(0, |start, part| {
+            let end = start + part.shape()[last];
+            assert!(*part == whole.slice(last, start..end).unwrap(), "{name}");
+            end
+        });
+        assert_eq!(joined, whole.shape()[last], "{name}");
+    }
+}
+
+const RESHARD: &str = "--trainers 4 --consumers 3 --reshard --save out";
+
+#[tokio::test]
+async fn row_shards_become_column_shards() {
+    for option in ["", " --nodes 3"] {
+        let example = Example::new();
+        let report =
+            example.succeeds(&format!("--model model.safetensors {RESHARD}{option}")).await;
+        assert_resharded(&example, &report, &example.path("model.safetensors"));
+    }
+}
+
+#[tokio::test]
+async fn gpt2_goes_from_row_shards_to_column_shards() {
+    const ID: &str = "openai-community/gpt2";
+    if has_models() {
+        let example = Example::new();
+        let report = example.succeeds(&format!("--model {ID} --steps 0 {RESHARD}")).await;
+        let cached = hf_hub::Cache::from_env().model(ID.to_owned()).get("model.safetensors");
+        assert_resharded(&example, &report, &cached.unwrap());
+    }
 }

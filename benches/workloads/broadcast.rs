@@ -1,0 +1,64 @@
+//! One object to every other node of the cluster that `benches/broadcast` makes, beside one copy.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use stayput::prelude::*;
+
+use crate::actors::{PAGE_BYTES, Worker, WorkerHandle};
+use crate::measure::median;
+
+const LEN_BYTES: usize = 256 << 20;
+
+#[derive(Default)]
+struct Meter;
+
+#[stayput::actor]
+impl Meter {
+    /// What the kernel has sent on this node's link, headers and all.
+    fn sent_bytes(&self) -> Result<u64> {
+        let table = std::fs::read_to_string("/proc/net/dev")?;
+        let counts = table.lines().find_map(|line| line.trim().strip_prefix("wire:"));
+        Ok(counts.and_then(|it| it.split_whitespace().nth(8)).context("it has no link")?.parse()?)
+    }
+}
+
+async fn seconds(producer: &WorkerHandle, consumers: &[WorkerHandle]) -> Result<f64> {
+    let object: ObjectRef<Tensor> = producer.produce(LEN_BYTES, 1.0);
+    stayput::wait([object.clone()], 1, None).await;
+    let start = Instant::now();
+    let sums = try_join_all(consumers.iter().map(|it| it.consume(&object).into_future())).await?;
+    ensure!(sums.iter().all(|&sum| sum == (LEN_BYTES / PAGE_BYTES) as f64), "wrong sums {sums:?}");
+    Ok(start.elapsed().as_secs_f64())
+}
+
+pub async fn run() -> Result<()> {
+    let nodes = stayput::cluster::nodes().await?;
+    ensure!(nodes.len() > 1, "run benches/broadcast, which makes the cluster");
+    let workers = nodes.iter().map(|node| Worker::spawn().on_node(&node.name).into_future());
+    let workers = try_join_all(workers).await?;
+    let (producer, consumers) = (&workers[0], &workers[1..]);
+    let meter = Meter::spawn().on_node(&nodes[0].name).await?;
+
+    let one = median(async || seconds(producer, &consumers[..1]).await).await?;
+    let mut most_bytes = 0;
+    let all = median(async || {
+        let before = meter.sent_bytes().await?;
+        let seconds = seconds(producer, consumers).await?;
+        most_bytes = most_bytes.max(meter.sent_bytes().await? - before);
+        Ok(seconds)
+    });
+    let all = all.await?;
+    let (version, sent) = (env!("CARGO_PKG_VERSION"), most_bytes as f64 / LEN_BYTES as f64);
+    for (workload, value, unit) in [
+        ("one_copy_256m", one, "s"),
+        ("broadcast_256m", all, "s"),
+        ("broadcast_sent", sent, "copies"),
+    ] {
+        println!(
+            r#"{{"system": "stayput", "version": "{version}", "workload": "{workload}", "value": {value:.4}, "unit": "{unit}"}}"#
+        );
+    }
+    Ok(())
+}

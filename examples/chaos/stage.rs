@@ -1,0 +1,58 @@
+//! The cluster, and the actors that no fault is aimed at.
+
+use std::time::Duration;
+
+use stayput::cluster::LocalNode;
+use stayput::{Result, Spawn};
+use tempfile::TempDir;
+
+use crate::cast::{Hoarder, HoarderHandle, Witness, WitnessHandle, Worker, WorkerHandle};
+use crate::journal::Journal;
+
+/// The nodes that faults hit. The driver's own is spared.
+pub const NODES: [&str; 3] = ["a", "b", "c"];
+
+/// What lasts through all rounds. No fault is aimed at its actors, so they must never die.
+pub struct Stage {
+    pub detection: Duration,
+    pub journal: Journal,
+    pub witness: WitnessHandle,
+    pub bystander: WorkerHandle,
+    transport: Option<String>,
+    folder: TempDir,
+}
+
+fn spawn(
+    number: usize,
+    journal: &Journal,
+    witness: &WitnessHandle,
+    transport: &Option<String>,
+) -> Spawn<WorkerHandle> {
+    Worker::spawn(number, journal, witness).transport(transport.as_deref().unwrap_or("auto"))
+}
+
+impl Stage {
+    pub async fn set(detection: Duration, transport: Option<String>) -> anyhow::Result<Self> {
+        stayput::chaos::set_detection(detection)?;
+        let folder = TempDir::new()?;
+        let journal = Journal(folder.path().join("journal"));
+        let witness = Witness::spawn(&journal).await?;
+        let bystander = spawn(0, &journal, &witness, &transport).await?;
+        for name in NODES {
+            LocalNode::new(name).start()?;
+        }
+        Ok(Self { detection, journal, witness, bystander, transport, folder })
+    }
+
+    /// One that spills, on a node that may be lost.
+    pub async fn hoarder(&self, limit_bytes: u64) -> Result<HoarderHandle> {
+        let spawn = Hoarder::spawn().memory_limit_bytes(limit_bytes).spill_to(&self.folder);
+        spawn.memory_wait(self.detection * 40).spread().await
+    }
+
+    /// A worker that is always restarted, on whichever node has the fewest.
+    pub async fn worker(&self, number: usize) -> Result<WorkerHandle> {
+        let spawn = spawn(number, &self.journal, &self.witness, &self.transport);
+        spawn.spread().max_restarts(u32::MAX).restart_backoff(Duration::ZERO).await
+    }
+}
