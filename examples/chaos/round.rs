@@ -172,10 +172,14 @@ impl Round<'_> {
                 self.kill(victim).await?;
             }
         }
-        let sweep = async || match self.sweep(rng).await {
-            Ok(errors) => errors.into_iter().next().map_or(Ok(Ok(())), Err),
-            Err(broken) => Ok(Err(broken)),
+        let works = async |(kind, mut rng): (workload::Kind, Rng)| {
+            let workers = self.workload.workers.len();
+            let attempt = async || match self.work(Job::pick(kind, workers, &mut rng)).await {
+                Ok(error) => error.map_or(Ok(Ok(())), Err),
+                Err(broken) => Ok(Err(broken)),
+            };
+            check::until(&format!("{kind:?} works again"), attempt).await?
         };
-        check::until("every job works again", sweep).await?
+        try_join_all(KINDS.iter().map(|&kind| (kind, rng.fork())).map(works)).await.map(drop)
     }
 }

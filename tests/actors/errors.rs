@@ -68,7 +68,10 @@ async fn an_error_that_a_method_passes_up_keeps_its_first_cause_in_the_text() {
     let (log, relay) = (Log::spawn().await.unwrap(), Relay::spawn().await.unwrap());
     stayput::kill(&log).await;
     let error = promptly(relay.push(&log, 1)).await.unwrap_err();
-    assert_eq!(error.to_string(), "Relay#0.push failed: Log#0 is gone: it was killed on request");
+    // Between the two it names the call's result, if that was sent before the relay heard.
+    let text = error.to_string();
+    assert!(text.starts_with("Relay#0.push failed: Log#0 is gone"), "{text}");
+    assert!(text.ends_with(": it was killed on request"), "{text}");
 }
 
 #[derive(Default)]

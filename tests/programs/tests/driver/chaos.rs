@@ -1,10 +1,14 @@
 //! Short runs of the `chaos` example, which checks the promises itself.
 
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 const CHAOS: &str = env!("CARGO_BIN_EXE_chaos-example");
 
 fn keeps_its_promises(command: &mut Command) -> String {
+    // Several at once would keep each other's processes silent.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let output = command.output().unwrap();
     let (report, errors) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
@@ -21,7 +25,7 @@ fn chaos(arguments: &str) -> Command {
 
 #[test]
 fn the_promises_hold_over_shared_memory_and_streams() {
-    let mut command = chaos("--seed 1 --seconds 0");
+    let mut command = chaos("--seed 1 --seconds 0 --detection-ms 500");
     keeps_its_promises(command.env("STAYPUT_NIXL_LIBRARY", "/nonexistent"));
 }
 
