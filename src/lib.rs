@@ -6,12 +6,9 @@
 //!
 //! Start at [`actor`] and [`main`]. The README has a whole program, and `docs/` the manual.
 
-/// Runs the README's program as a test.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
 mod library;
+#[cfg(doctest)]
+mod manual;
 
 pub use half::{bf16, f16};
 pub use library::*;
