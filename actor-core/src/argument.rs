@@ -15,7 +15,7 @@ use crate::{ObjectRef, Result};
 /// or not, whose value the actor fetches before the method runs.
 ///
 /// A `&str` also stands for a `String`, a `&Path` for a `PathBuf`, and a borrowed slice or array for
-/// a `Vec`.
+/// a `Vec`. The trait is sealed.
 #[diagnostic::on_unimplemented(
     message = "this parameter takes a `{T}`, not a `{Self}`",
     label = "expected a `{T}`, a `&{T}` or an `ObjectRef<{T}>`"

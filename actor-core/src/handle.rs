@@ -25,6 +25,8 @@ use crate::{Error, ObjectRef, Result, host};
 ///
 /// A handle can be cloned, stored and sent to other actors. The actor stops once the last is gone
 /// and its queued calls have run.
+///
+/// Only the macro may implement this trait.
 pub trait ActorHandle: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
     #[doc(hidden)]
     fn __spec() -> &'static ActorSpec;
@@ -185,12 +187,13 @@ impl<'de> Deserialize<'de> for RawHandle {
 ///
 /// It outranks a method's own `#[stayput(transport = "...")]`. If the transport cannot work, the
 /// fetch fails and says why.
+#[must_use = "only calls on the new handle use the transport"]
 pub fn via<H: ActorHandle>(actor: &H, transport: &str) -> H {
     H::__from_raw(RawHandle { transport: Some(transport.into()), ..actor.__raw().clone() })
 }
 
 /// Whether an actor can use a transport: it has the library and the device. That starts the
-/// transport there, and the actor may be busy. An unknown name is an error.
+/// transport there, and the actor may be busy. An unknown name is an error. Cancel safe.
 pub async fn has_transport(actor: &impl ActorHandle, transport: &str) -> Result<bool> {
     let slot @ Slot { runtime, .. } = &*actor.__raw().slot;
     runtime.courier.check_name(transport).map_err(Error::usage)?;
@@ -212,7 +215,7 @@ pub async fn room<H: ActorHandle>(actor: &H) {
     actor.__raw().room(H::__spec()).until_free(0).await;
 }
 
-/// Like [`room`], for the lane with the given name.
+/// Like [`room`], for the lane with the given name. Cancel safe.
 pub async fn room_in<H: ActorHandle>(actor: &H, lane: &str) -> Result<()> {
     let spec = H::__spec();
     let Some(position) = spec.lanes.iter().position(|known| known.name == lane) else {

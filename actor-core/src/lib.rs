@@ -18,6 +18,7 @@ mod group;
 mod handle;
 mod host;
 mod inspection;
+pub mod internal;
 mod journal;
 mod names;
 mod needs;

@@ -46,7 +46,8 @@ impl<T> ObjectRef<T> {
         self.slot.object
     }
 
-    /// A fetch with options: a timeout, a transport, or buffers to fill.
+    /// A fetch with options: a timeout, a transport, or buffers to fill. Awaiting it is cancel
+    /// safe.
     pub fn fetch(&self) -> Fetch<T> {
         Fetch::new(self.slot.clone())
     }

@@ -34,7 +34,7 @@ pub async fn wait<T>(
 }
 
 /// Ends after `timeout`, under any executor.
-pub(crate) async fn expiry(timeout: Option<Duration>) {
+pub async fn expiry(timeout: Option<Duration>) {
     // A timer cannot count further than this, and nobody waits that long.
     const FOREVER: Duration = Duration::from_secs(1 << 32);
     match timeout {

@@ -1,0 +1,3 @@
+//! What the library builds on, and `stayput` does not re-export.
+
+pub use crate::wait::expiry;
