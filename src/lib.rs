@@ -9,6 +9,7 @@
 mod library;
 #[cfg(doctest)]
 mod manual;
+mod registration;
 
 pub use half::{bf16, f16};
 pub use library::*;
@@ -144,52 +145,4 @@ pub mod device {
 pub mod cuda {
     pub use cudarc;
     pub use stayput_gpu_objects::cuda::stream;
-}
-
-/// Registers a [`Transport`](transport::Transport), given its constant
-/// [`TransportSpec`](transport::TransportSpec).
-///
-/// Write it outside any function. It takes effect at link time, so every actor has it.
-#[macro_export]
-macro_rules! register_transport {
-    ($spec:expr) => {
-        $crate::__register!(STAYPUT_TRANSPORTS, $crate::transport::TransportSpec, $spec);
-    };
-}
-
-/// Registers a [`DeviceBackend`](device::DeviceBackend), given the name of its kind and a constant.
-///
-/// Write it outside any function. It takes effect at link time, so every actor has it.
-#[macro_export]
-macro_rules! register_device {
-    ($kind:expr, $backend:expr) => {
-        $crate::__register!(
-            STAYPUT_DEVICE_KINDS,
-            $crate::__generated::DeviceKind,
-            $crate::__generated::DeviceKind::new($kind, &$backend)
-        );
-    };
-}
-
-/// Has every process of the program, driver and workers, run a `fn()` before anything else.
-///
-/// Workers never run `main`, so this is where to set up logging or `tracing`. Write it outside any
-/// function.
-#[macro_export]
-macro_rules! on_start {
-    ($function:expr) => {
-        $crate::__register!(STAYPUT_START_HOOKS, fn(), $function);
-    };
-}
-
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __register {
-    ($registry:ident, $type:ty, $entry:expr) => {
-        const _: () = {
-            #[$crate::__generated::linkme::distributed_slice($crate::__generated::$registry)]
-            #[linkme(crate = $crate::__generated::linkme)]
-            static __ENTRY: $type = $entry;
-        };
-    };
 }

@@ -277,7 +277,7 @@ impl Group {
         &self,
         ops: impl IntoIterator<Item = P2pOp>,
     ) -> Result<Vec<Task<Tensor>>, GroupError> {
-        self.member()?.batch(ops.into_iter().collect())
+        member_of(self)?.batch(ops.into_iter().collect())
     }
 
     fn runtime(&self) -> Result<Runtime, GroupError> {
@@ -287,15 +287,15 @@ impl Group {
         }
     }
 
-    #[doc(hidden)]
-    pub fn member(&self) -> Result<Member, GroupError> {
-        let token = self.token.as_ref().map(|token| Hold::new(token.slot.clone()));
-        self.runtime()?.courier.groups().member(&self.roster, token)
-    }
-
     fn issue<T>(&self, operation: impl FnOnce(&Member) -> Task<T>) -> Task<T> {
-        self.member().map_or_else(Task::refused, |member| operation(&member))
+        member_of(self).map_or_else(Task::refused, |member| operation(&member))
     }
+}
+
+/// The calling process's part in a group.
+pub fn member_of(group: &Group) -> Result<Member, GroupError> {
+    let token = group.token.as_ref().map(|token| Hold::new(token.slot.clone()));
+    group.runtime()?.courier.groups().member(&group.roster, token)
 }
 
 impl fmt::Debug for Group {

@@ -14,6 +14,8 @@ mod errand;
 mod error;
 mod fetch;
 mod gang;
+#[doc(hidden)]
+pub mod generated;
 mod group;
 mod handle;
 mod host;
@@ -59,7 +61,6 @@ pub use offload::Offloadable;
 pub use outline::{Outline, TensorInfo};
 pub use placement_group::PlacementGroup;
 pub use pool::Pool;
-#[doc(hidden)]
 pub use protocol::skip_message;
 pub use spawn::Spawn;
 pub use stats::{StoreStats, local_store_stats, store_stats};
@@ -69,23 +70,3 @@ pub use stopping::{kill, stop, watch};
 pub use stream::{RefStream, Yield};
 pub use supervision::{checkpoint, incarnation, restored};
 pub use wait::wait;
-
-/// What the macros' output refers to.
-#[doc(hidden)]
-pub mod generated {
-    pub use stayput_gpu_objects::{DeviceKind, Envelope, STAYPUT_DEVICE_KINDS};
-    pub use stayput_transports::STAYPUT_TRANSPORTS;
-    pub use {linkme, serde};
-
-    pub use crate::actor::{
-        ActorSpec, Dispatch, Failure, Fallible, LaneSpec, MethodSpec, NotResult, Probe,
-        STAYPUT_ACTORS, State, into_value, local, publish, shared,
-    };
-    pub use crate::argument::{Arguments, Inputs};
-    pub use crate::entry::{STAYPUT_START_HOOKS, run_main, run_test, run_test_as_main};
-    pub use crate::handle::RawHandle;
-    pub use crate::service::{Address, STAYPUT_SERVICES, Service};
-    pub use crate::spawn::spawn;
-    pub use crate::stream::Yields;
-    pub use crate::task::run_task;
-}

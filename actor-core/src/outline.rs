@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{CodecError, DType, Envelope, Skeleton, Tensor};
+use stayput_gpu_objects::{DType, Envelope, Skeleton, Tensor};
 
 use crate::service::Service;
 use crate::{Error, ObjectRef, Result};
@@ -56,7 +56,7 @@ fn describe(value: &Envelope, _: &[u8]) -> Result<Envelope> {
 }
 
 fn pick(value: &Envelope, argument: &[u8]) -> Result<Envelope> {
-    let picks: Vec<Pick> = postcard::from_bytes(argument).map_err(CodecError::from)?;
+    let picks: Vec<Pick> = Service::argument(argument)?;
     let take = |(position, slice): Pick| {
         let tensor = value.value_tensors().get(position);
         let tensor =
@@ -73,7 +73,7 @@ impl<T: Serialize + DeserializeOwned> ObjectRef<T> {
     /// Waits for the object, and gives the names, types and shapes of its tensors. None of them moves.
     pub async fn outline(&self) -> Result<Outline> {
         let (skeleton, infos): (Skeleton, Vec<TensorInfo>) =
-            self.derive(&DESCRIBE, Vec::new()).await?.await?;
+            DESCRIBE.call(self, &()).await?.await?;
         let mut tensors = BTreeMap::new();
         for (name, position) in skeleton.names::<T>(infos.len())? {
             if tensors.contains_key(&name) {
@@ -130,7 +130,6 @@ impl Outline {
     }
 
     async fn pick(&self, picks: Vec<Pick>) -> Result<Vec<Tensor>> {
-        let argument = postcard::to_stdvec(&picks).expect("numbers serialize");
-        self.object.derive(&PICK, argument).await?.await
+        PICK.call(&self.object, &picks).await?.await
     }
 }

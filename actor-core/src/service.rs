@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{Envelope, ObjectId};
+use stayput_gpu_objects::{CodecError, Envelope, ObjectId};
 use stayput_transports::link::Peer;
 
 use crate::host::note_wait;
@@ -34,37 +35,47 @@ pub struct Address {
 }
 
 impl Address {
+    /// An object's.
+    pub fn of<T>(object: &ObjectRef<T>) -> Self {
+        Self { object: object.slot.object, keeper: object.slot.keeper.clone() }
+    }
+
     /// A new ref to the object, or [`Error::Lost`] if it has been freed.
     pub async fn hold<T>(&self) -> Result<ObjectRef<T>> {
         ask(&Runtime::current()?, &self.keeper, self.object, None).await
     }
 }
 
-#[doc(hidden)]
-impl<T> ObjectRef<T> {
-    pub fn address(&self) -> Address {
-        Address { object: self.slot.object, keeper: self.slot.keeper.clone() }
-    }
+/// Ends when an object's keeper is dead.
+pub async fn keeper_death<T>(object: &ObjectRef<T>) -> Error {
+    object.slot.runtime.death_of(&object.slot.keeper).await
+}
 
-    /// Ends when the keeper is dead.
-    pub async fn keeper_death(&self) -> Error {
-        self.slot.runtime.death_of(&self.slot.keeper).await
-    }
-
-    /// Has the keeper run `service` on the value, and keep the result.
-    pub async fn derive<R>(&self, service: &Service, argument: Vec<u8>) -> Result<ObjectRef<R>> {
-        let Slot { runtime, keeper, object, .. } = &*self.slot;
-        let call = (service.name.to_owned(), bytes::Bytes::from(argument));
-        let _wait = note_wait(&self.slot);
-        match ask(runtime, keeper, *object, Some(call.clone())).await {
+impl Service {
+    /// Has an object's keeper run this on its value, and keep the result. `argument` is plain data.
+    pub async fn call<T, R>(
+        &self,
+        object: &ObjectRef<T>,
+        argument: &(impl Serialize + ?Sized),
+    ) -> Result<ObjectRef<R>> {
+        let slot @ Slot { runtime, keeper, .. } = &*object.slot;
+        let argument = postcard::to_stdvec(argument).expect("plain data serializes");
+        let call = (self.name.to_owned(), bytes::Bytes::from(argument));
+        let _wait = note_wait(&object.slot);
+        match ask(runtime, keeper, slot.object, Some(call.clone())).await {
             // A copy, or a rebuild, is brought here whole.
             Err(error) if fetch::is_loss(&error) => {
-                apply(runtime, fetch::value(&self.slot, None).await?, call)
-                    .await
-                    .map(ObjectRef::new)
+                let value = fetch::value(&object.slot, None).await?;
+                apply(runtime, value, call).await.map(ObjectRef::new)
             }
             other => other,
         }
+    }
+
+    /// At the keeper, the argument that [`call`](Self::call) was given.
+    pub fn argument<A: DeserializeOwned>(bytes: &[u8]) -> Result<A> {
+        let unreadable = |cause| format!("the argument of a service does not decode ({cause})");
+        Ok(postcard::from_bytes(bytes).map_err(|cause| CodecError::custom(unreadable(cause)))?)
     }
 }
 

@@ -8,17 +8,6 @@ extern crate self as stayput;
 
 use stayput_actor_core::{ActorHandle, Arg, ObjectRef, Spawn, generated as __generated};
 
-macro_rules! __register {
-    ($registry:ident, $type:ty, $entry:expr) => {
-        const _: () = {
-            #[$crate::__generated::linkme::distributed_slice($crate::__generated::$registry)]
-            #[linkme(crate = $crate::__generated::linkme)]
-            static __ENTRY: $type = $entry;
-        };
-    };
-}
-use __register;
-
 pub mod pages;
 pub mod pipeline;
 pub mod reshard;

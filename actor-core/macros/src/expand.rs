@@ -25,7 +25,7 @@ pub fn actor(actor: &Actor) -> TokenStream {
             use ::stayput::__generated as __rt;
 
             #spec
-            ::stayput::__register!(STAYPUT_ACTORS, &'static __rt::ActorSpec, &__SPEC);
+            __rt::register!(STAYPUT_ACTORS, &'static __rt::ActorSpec, &__SPEC);
             #(#checks)*
 
             impl #ty { #spawn }

@@ -79,7 +79,7 @@ pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<
             use ::stayput::__generated as __rt;
 
             #spec
-            ::stayput::__register!(STAYPUT_ACTORS, &'static __rt::ActorSpec, &__SPEC);
+            __rt::register!(STAYPUT_ACTORS, &'static __rt::ActorSpec, &__SPEC);
             #check
             #block
             #dispatch

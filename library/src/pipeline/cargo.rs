@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
+use stayput_actor_core::internal::member_of;
 use stayput_actor_core::{Error, ObjectRef, put};
 use stayput_gpu_objects::{DType, Device, Tensor, TensorError};
 use stayput_transports::group::{P2pOp, Task};
@@ -56,7 +57,7 @@ impl Cargo {
     ) -> Result<()> {
         if let Self::Sends(_) = self {
             let sends = tensors.iter().map(|tensor| P2pOp::send(tensor, to)).collect();
-            drop(pipeline.0.group.member()?.tagged(sends, number)?);
+            drop(member_of(&pipeline.0.group)?.tagged(sends, number)?);
         }
         Ok(())
     }
@@ -141,7 +142,7 @@ impl Delivery<'_> {
 
     fn receive(&self, buffers: Vec<Tensor>) -> Result<Vec<Task<Tensor>>> {
         let receives = buffers.into_iter().map(|buffer| P2pOp::recv(buffer, self.header.source));
-        Ok(self.pipeline.0.group.member()?.tagged(receives.collect(), self.number)?)
+        Ok(member_of(&self.pipeline.0.group)?.tagged(receives.collect(), self.number)?)
     }
 
     /// The sender's death reads the same on both backends.

@@ -24,6 +24,7 @@ pub use receive::{Incoming, Receiving};
 pub use send::{Sending, Sent};
 use serde::{Deserialize, Serialize};
 use station::{Endpoint, Frame, StationHandle};
+use stayput_actor_core::internal::member_of;
 use stayput_actor_core::{ActorHandle, Group, kill};
 
 /// What carries a pipeline's messages. Both behave the same.
@@ -109,7 +110,7 @@ impl Pipeline {
             // A receipt needs no order, and as a letter it wakes no lane and gets no reply.
             _ => {
                 let letter = postcard::to_stdvec(&frame).expect("such a frame has no ref");
-                self.0.group.member()?.mail(to, letter.into());
+                member_of(&self.0.group)?.mail(to, letter.into());
             }
         }
         Ok(())

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use stayput_actor_core::generated::RawHandle;
+use stayput_actor_core::internal::member_of;
 use stayput_actor_core::{ActorHandle, Error, Group, this};
 use stayput_transports::group::{GroupError, Listener};
 use tokio::sync::Notify;
@@ -146,7 +147,7 @@ impl Station {
     ) -> Result<Self, GroupError> {
         let state = Mutex::new(State { queues: Queues::new(capacity), end: None });
         let endpoint = Arc::new(Endpoint { rank: group.rank()?, state, changed: Notify::new() });
-        group.member()?.listen(endpoint.clone())?;
+        member_of(&group)?.listen(endpoint.clone())?;
         ENDPOINTS.lock().insert(id, Arc::downgrade(&endpoint));
         Ok(Self { id, endpoint, group, stage, following: OnceLock::new() })
     }
@@ -162,7 +163,7 @@ impl Station {
                 Error::Died { cause, .. } => cause.to_string(),
                 other => other.to_string(),
             };
-            if let Ok(member) = group.member() {
+            if let Ok(member) = member_of(&group) {
                 member.die(cause);
             }
             stop.await;

@@ -1,17 +1,18 @@
 //! What a holder's system lane does for a consumer: describe its pieces, and cut blocks from them.
 
 use serde::{Deserialize, Serialize};
-use stayput_actor_core::generated::Service;
+use stayput_actor_core::generated::register;
+use stayput_actor_core::internal::Service;
 use stayput_actor_core::{Error, ObjectRef};
-use stayput_gpu_objects::{CodecError, DType, Envelope, Tensor};
+use stayput_gpu_objects::{DType, Envelope, Tensor};
 
 use super::block::Block;
 use super::{Pieces, Result, mismatch};
 
 const DESCRIBE: Service = Service { name: "stayput::reshard::describe", run: serve_description };
 const CUT: Service = Service { name: "stayput::reshard::cut", run: serve_cuts };
-crate::__register!(STAYPUT_SERVICES, Service, DESCRIBE);
-crate::__register!(STAYPUT_SERVICES, Service, CUT);
+register!(STAYPUT_SERVICES, Service, DESCRIBE);
+register!(STAYPUT_SERVICES, Service, CUT);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Description {
@@ -31,12 +32,12 @@ pub(super) struct Cut {
 }
 
 pub(super) async fn describe(holder: &ObjectRef<Pieces>) -> Result<Vec<Description>> {
-    Ok(holder.derive(&DESCRIBE, Vec::new()).await?.await?)
+    Ok(DESCRIBE.call(holder, &()).await?.await?)
 }
 
 pub(super) async fn cut(holder: &ObjectRef<Pieces>, cuts: &[Cut]) -> Result<Vec<Tensor>> {
-    let argument = postcard::to_stdvec(cuts).expect("it is plain data");
-    holder.derive::<Result<Vec<Tensor>>>(&CUT, argument).await?.await?
+    let blocks: ObjectRef<Result<Vec<Tensor>>> = CUT.call(holder, cuts).await?;
+    blocks.await?
 }
 
 fn serve_description(pieces: &Envelope, _: &[u8]) -> Result<Envelope, Error> {
@@ -50,7 +51,7 @@ fn serve_description(pieces: &Envelope, _: &[u8]) -> Result<Envelope, Error> {
 }
 
 fn serve_cuts(value: &Envelope, argument: &[u8]) -> Result<Envelope, Error> {
-    let cuts: Vec<Cut> = postcard::from_bytes(argument).map_err(CodecError::from)?;
+    let cuts: Vec<Cut> = Service::argument(argument)?;
     let pieces: Pieces = value.decode()?;
     let take = |Cut { name, whole, block, dtype }| {
         let piece = pieces.get(&name).filter(|it| it.whole == whole && it.block().contains(&block));

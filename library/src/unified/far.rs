@@ -4,7 +4,8 @@ use futures::future::try_join_all;
 use rustc_hash::FxHashMap;
 use serde::de::Error as _;
 use stayput_actor_core::Error;
-use stayput_actor_core::generated::Service;
+use stayput_actor_core::generated::register;
+use stayput_actor_core::internal::Service;
 use stayput_gpu_objects::gather::{GatherError, Ids, Shard, Table};
 use stayput_gpu_objects::{CodecError, Device, Envelope, Tensor, cuda};
 
@@ -16,7 +17,7 @@ use super::{Plan, ShardInfo, TableError};
 const BATCH_LIMIT_ROWS: usize = 1 << 24;
 
 const ROWS: Service = Service { name: "stayput::unified::rows", run: serve };
-crate::__register!(STAYPUT_SERVICES, Service, ROWS);
+register!(STAYPUT_SERVICES, Service, ROWS);
 
 /// The distinct rows that are wanted of one shard.
 #[derive(Default)]
@@ -73,14 +74,13 @@ async fn fetch(info: &ShardInfo, batch: &Batch, reader: Device) -> Result<Option
             "one gather takes at most {BATCH_LIMIT_ROWS} rows of a shard on another node; split it"
         )));
     }
-    let argument = postcard::to_stdvec(&batch.rows).expect("numbers serialize");
-    let rows: Tensor = info.tensor.derive(&ROWS, argument).await?.await?;
+    let rows: Tensor = ROWS.call(&info.tensor, &batch.rows).await?.await?;
     Ok(Some(Shard::new(rows.to_device(reader)?, reader)?))
 }
 
 /// The keeper's side.
 fn serve(shard: &Envelope, argument: &[u8]) -> Result<Envelope, Error> {
-    let rows: Vec<i64> = postcard::from_bytes(argument).map_err(CodecError::from)?;
+    let rows: Vec<i64> = Service::argument(argument)?;
     match select(&shard.decode()?, &rows) {
         Ok(rows) => Envelope::encode(&rows),
         Err(GatherError::Tensor(error)) => Err(error.into()),

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use stayput_actor_core::Error;
-use stayput_actor_core::generated::Address;
+use stayput_actor_core::internal::Address;
 
 use super::error::Result;
 use super::{TableError, UnifiedTensor};
@@ -16,7 +16,7 @@ impl UnifiedTensor {
     /// can be stored anywhere, and does not keep the table alive.
     pub fn export(&self) -> Result<String> {
         let empty = || TableError::usage("a table with no shards has no handle; append one first");
-        let address = self.root.as_ref().ok_or_else(empty)?.address();
+        let address = Address::of(self.root.as_ref().ok_or_else(empty)?);
         let mut handle = format!("{PREFIX}{VERSION}:");
         for byte in postcard::to_stdvec(&address).expect("an address serializes") {
             write!(handle, "{byte:02x}").expect("a string takes it");

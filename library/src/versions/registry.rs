@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use stayput_actor_core::ObjectRef;
+use stayput_actor_core::internal::keeper_death;
 use stayput_gpu_objects::{Skeleton, Tensor};
 use tokio::sync::watch;
 
@@ -47,7 +48,7 @@ impl Registry {
     pub(super) async fn attend(&self, token: ObjectRef<()>) {
         self.0.send_modify(|state| state.publishers += 1);
         let _presence = Presence(self);
-        token.keeper_death().await;
+        keeper_death(&token).await;
     }
 
     #[stayput(lane = all)]
