@@ -102,7 +102,7 @@ pub mod prelude {
 /// The nodes that a program runs on.
 pub mod cluster {
     pub use stayput_actor_core::cluster::{LocalNode, drain, nodes, this_node};
-    pub use stayput_actor_core::{NodeInfo, Usage};
+    pub use stayput_actor_core::{NodeInfo, ResourceUsage};
 }
 
 /// Faults on request, for your own tests: crashes, freezes, partitions, loss, delay, lost nodes, and

@@ -64,7 +64,7 @@ pub use pool::Pool;
 pub use protocol::skip_message;
 pub use spawn::Spawn;
 pub use stats::{StoreStats, local_store_stats, store_stats};
-pub use stayput_scheduler::placement::{Packing, Usage};
+pub use stayput_scheduler::placement::{Packing, ResourceUsage};
 pub use stayput_scheduler::{DeathCause, NodeInfo};
 pub use stopping::{kill, stop, watch};
 pub use stream::{RefStream, Yield};

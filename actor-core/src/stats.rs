@@ -46,11 +46,12 @@ pub struct StoreStats {
     pub moved: BTreeMap<String, Moved>,
     /// How it last fetched from each live producer, and why.
     pub paths: Vec<PathChoice>,
-    /// The bytes that its link has sent, with QUIC's own.
+    /// The bytes that its link has sent, headers included.
     pub link_sent_bytes: u64,
     /// The bytes that its link has received, likewise.
     pub link_received_bytes: u64,
     /// How many of those two went over QUIC, and not through a Unix socket.
+    #[doc(hidden)]
     pub link_quic_bytes: u64,
     /// The host memory in its live tensors, published or not.
     pub host_used_bytes: u64,

@@ -120,12 +120,14 @@ impl<T> Yield<T> {
     }
 }
 
+#[doc(hidden)]
 impl<T> Serialize for Yield<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.stream.serialize(serializer)
     }
 }
 
+#[doc(hidden)]
 impl<'de, T> Deserialize<'de> for Yield<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         ObjectRef::deserialize(deserializer).map(Self::new)

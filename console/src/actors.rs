@@ -95,7 +95,7 @@ pub async fn find(
     // Only its process knows a packed actor, or which of its actors has a registered name.
     let may_host = |process: &ProcessInfo| {
         hosts.contains(&process.id)
-            || text.parse::<ObjectId>().is_ok()
+            || ObjectId::parse(text).is_ok()
             || text.rsplit_once('@').is_some_and(|(_, host)| host == process.name)
     };
     let survey = Survey::take(console, snapshot, every_actor(), timeout, may_host).await;

@@ -102,7 +102,7 @@ impl DType {
 /// A Rust type that views the elements of one [`DType`].
 ///
 /// Floats of eight bits or fewer have none; read those with
-/// [`Tensor::as_bytes`](crate::Tensor::as_bytes).
+/// [`Tensor::as_bytes`](crate::Tensor::as_bytes). The trait is sealed.
 pub trait Element: sealed::Cast + Copy + Send + Sync + 'static {
     /// The element type that this Rust type views.
     const DTYPE: DType;

@@ -69,22 +69,8 @@ impl ObjectId {
         self.sequence
     }
 
-    /// The id that the same origin made `steps` later.
-    pub fn after(self, steps: usize) -> Self {
-        Self::new(self.origin, self.sequence.wrapping_add(steps as u64))
-    }
-}
-
-impl fmt::Display for ObjectId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.origin, self.sequence)
-    }
-}
-
-impl std::str::FromStr for ObjectId {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
+    /// Reads what `Display` wrote.
+    pub fn parse(text: &str) -> Result<Self, String> {
         let parse = |(origin, sequence): (&str, &str)| {
             Some(Self::new(
                 ProcessId(u64::from_str_radix(origin, 16).ok()?),
@@ -95,6 +81,17 @@ impl std::str::FromStr for ObjectId {
         parsed.ok_or_else(|| {
             format!("{text:?} is no object's id, which looks like 00c0ffee00c0ffee-7")
         })
+    }
+
+    /// The id that the same origin made `steps` later.
+    pub fn after(self, steps: usize) -> Self {
+        Self::new(self.origin, self.sequence.wrapping_add(steps as u64))
+    }
+}
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.origin, self.sequence)
     }
 }
 

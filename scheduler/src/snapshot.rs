@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
 
-use crate::placement::{Packing, Usage};
+use crate::placement::{Packing, ResourceUsage};
 use crate::{Channel, DeathCause, Name, Named, QueryId};
 
 /// Numbers a cluster's jobs, from 1.
@@ -53,7 +53,7 @@ pub struct NodeInfo {
     pub labels: BTreeMap<String, String>,
     /// What it has, and how much is taken: `cpu`, `memory` in bytes, its own resources, and its
     /// kinds of accelerator.
-    pub resources: Vec<Usage>,
+    pub resources: Vec<ResourceUsage>,
     /// How many workers run on it.
     pub workers: usize,
     /// Whether it takes nothing new.

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 use stayput_actor_core::console::{ObjectInfo, ObjectState};
-use stayput_scheduler::placement::Usage;
+use stayput_scheduler::placement::ResourceUsage;
 use stayput_scheduler::{NodeInfo, ProcessInfo};
 
 use crate::survey::Survey;
@@ -24,7 +24,7 @@ pub struct Amount {
 pub struct Resources(BTreeMap<String, Amount>);
 
 impl Resources {
-    pub fn sum<'a>(usages: impl IntoIterator<Item = &'a Usage>) -> Self {
+    pub fn sum<'a>(usages: impl IntoIterator<Item = &'a ResourceUsage>) -> Self {
         let mut sum = Self::default();
         for usage in usages {
             let amount = sum.0.entry(usage.name.clone()).or_default();

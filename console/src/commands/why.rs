@@ -35,8 +35,8 @@ pub struct Options {
 
 fn parse_ref(text: &str) -> Result<ObjectId, String> {
     match text.trim().strip_prefix("ObjectRef(") {
-        Some(rest) => rest.split([' ', ')']).next().unwrap_or(rest).parse(),
-        None => text.parse(),
+        Some(rest) => ObjectId::parse(rest.split([' ', ')']).next().unwrap_or(rest)),
+        None => ObjectId::parse(text),
     }
 }
 

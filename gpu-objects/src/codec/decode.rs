@@ -37,7 +37,7 @@ struct Decoder<'de> {
 impl<'de> Decoder<'de> {
     #[inline]
     fn leaf<T: Deserialize<'de>>(&mut self) -> Result<T> {
-        Ok(T::deserialize(&mut self.leaves)?)
+        T::deserialize(&mut self.leaves).map_err(CodecError::of_leaf)
     }
 
     #[inline]

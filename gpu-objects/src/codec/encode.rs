@@ -63,7 +63,7 @@ struct Encoder {
 impl Encoder {
     #[inline]
     fn leaf(&mut self, value: impl Serialize) -> Result {
-        Ok(value.serialize(&mut self.leaves)?)
+        value.serialize(&mut self.leaves).map_err(CodecError::of_leaf)
     }
 
     #[inline]
@@ -90,7 +90,7 @@ macro_rules! leaves {
     ($($method:ident($leaf:ty))*) => {$(
         #[inline]
         fn $method(self, value: $leaf) -> Result {
-            Ok(self.leaves.$method(value)?)
+            self.leaves.$method(value).map_err(CodecError::of_leaf)
         }
     )*};
 }

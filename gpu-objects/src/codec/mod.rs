@@ -38,6 +38,11 @@ impl CodecError {
         Self(Box::new(Details { type_name: String::new(), reason: reason.to_string() }))
     }
 
+    #[cold]
+    fn of_leaf(error: postcard::Error) -> Self {
+        Self::new(format!("it does not read what it wrote ({error})"))
+    }
+
     /// Names `T` as the type at fault, unless one inside it has been named.
     #[cold]
     pub(crate) fn within<T: ?Sized>(mut self) -> Self {
@@ -79,12 +84,5 @@ impl serde::ser::Error for CodecError {
 impl serde::de::Error for CodecError {
     fn custom<T: Display>(reason: T) -> Self {
         Self::new(reason)
-    }
-}
-
-impl From<postcard::Error> for CodecError {
-    #[cold]
-    fn from(error: postcard::Error) -> Self {
-        Self::new(format!("it does not read what it wrote ({error})"))
     }
 }

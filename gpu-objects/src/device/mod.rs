@@ -84,6 +84,7 @@ impl Device {
     }
 
     /// The backend of an accelerator's kind.
+    #[doc(hidden)]
     pub fn backend(self) -> Option<&'static dyn DeviceBackend> {
         registry::entry(self).map(|(kind, _)| kind.backend())
     }

@@ -5,17 +5,17 @@ use super::placer::{Placer, Pool};
 use super::plan::Planner;
 use super::queue::{Ask, Layout, Scope, Shape};
 use super::room::{Need, Parts, Room, WHOLE, to_amount};
-use super::types::{NodeId, Packing, ReservationId, Subject, Usage, quantity};
+use super::types::{NodeId, Packing, ReservationId, ResourceUsage, Subject, quantity};
 
 /// How many nodes or bundles a message names.
 const LISTED: usize = 4;
 
 impl Placer {
     /// The node's resources and then its kinds of device, each by name.
-    pub fn usage(&self, id: NodeId) -> Vec<Usage> {
+    pub fn usage(&self, id: NodeId) -> Vec<ResourceUsage> {
         let Some(node) = self.nodes.get(id) else { return Vec::new() };
         let rows = sums(node.room(View::Total)).zip(sums(node.room(View::Free)));
-        rows.map(|((name, total), (_, free))| Usage {
+        rows.map(|((name, total), (_, free))| ResourceUsage {
             name: name.clone(),
             total: to_amount(total),
             used: to_amount(total - free),

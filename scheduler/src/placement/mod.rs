@@ -26,5 +26,6 @@ mod types;
 
 pub use placer::Placer;
 pub use types::{
-    Capacity, ClaimId, Decision, Demand, NodeId, Packing, ReservationId, Strategy, Subject, Usage,
+    Capacity, ClaimId, Decision, Demand, NodeId, Packing, ReservationId, ResourceUsage, Strategy,
+    Subject,
 };

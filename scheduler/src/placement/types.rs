@@ -154,7 +154,8 @@ pub enum Decision {
 
 /// How much of one resource or kind of device is taken on a node. Bundles count as taken.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
+#[non_exhaustive]
+pub struct ResourceUsage {
     /// The resource or kind.
     pub name: String,
     /// How much the node has.
