@@ -1,5 +1,6 @@
 //! Ranked actors that start together, with their collective group.
 
+use std::fmt;
 use std::future::IntoFuture;
 use std::time::Duration;
 
@@ -125,5 +126,11 @@ impl<H: ActorHandle> IntoFuture for SpawnGang<H> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(self.start())
+    }
+}
+
+impl<H: ActorHandle> fmt::Debug for SpawnGang<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SpawnGang({} of {})", self.spawns.len(), H::__spec().name)
     }
 }

@@ -304,3 +304,9 @@ impl fmt::Debug for Group {
         f.debug_list().entries(self.roster.members.iter().map(|member| &member.name)).finish()
     }
 }
+
+impl fmt::Debug for FormGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FormGroup").finish_non_exhaustive()
+    }
+}

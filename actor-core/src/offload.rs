@@ -1,5 +1,7 @@
 //! An actor's state that can leave its accelerators for a while.
 
+use std::fmt;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use stayput_gpu_objects::Envelope;
@@ -62,5 +64,14 @@ impl<T: Serialize + DeserializeOwned> Offloadable<T> {
             self.0 = State::Resident(parked.restore()?.decode()?);
         }
         self.get_mut()
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Offloadable<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            State::Resident(value) => f.debug_tuple("Offloadable").field(value).finish(),
+            State::Offloaded(_) => f.write_str("Offloadable(offloaded)"),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Starting an actor: its name, a process, then a call to its constructor.
 
+use std::fmt;
 use std::future::IntoFuture;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -320,5 +321,14 @@ impl<H: ActorHandle> IntoFuture for Spawn<H> {
     fn into_future(self) -> Self::IntoFuture {
         let runtime = Runtime::current();
         Box::pin(async { self.start(runtime?).await })
+    }
+}
+
+impl<H: ActorHandle> fmt::Debug for Spawn<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Spawn")
+            .field("actor", &H::__spec().name)
+            .field("needs", &self.needs)
+            .finish_non_exhaustive()
     }
 }

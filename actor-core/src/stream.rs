@@ -120,6 +120,12 @@ impl<T> Yield<T> {
     }
 }
 
+impl<T> fmt::Debug for Yield<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Yield({} of {} untaken)", self.untaken.len(), self.limit)
+    }
+}
+
 #[doc(hidden)]
 impl<T> Serialize for Yield<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -143,8 +149,8 @@ pub struct RefStream<T> {
     token: Arc<Slot>,
     items: mpsc::UnboundedReceiver<Item>,
     call: ObjectRef<()>,
-    /// Until the call has ended.
-    ending: Option<BoxFuture<'static, Result<()>>>,
+    /// Until the call has ended. The lock is never taken, and only makes the stream `Sync`.
+    ending: Option<Mutex<BoxFuture<'static, Result<()>>>>,
     error: Option<Error>,
     item: PhantomData<fn() -> T>,
 }
@@ -168,7 +174,7 @@ impl RawHandle {
         token.is_token.store(true, std::sync::atomic::Ordering::Relaxed);
         runtime.streams.0.lock().insert(token.object, sender);
         let call = call(Yield::new(ObjectRef::new(token.clone())));
-        let ending = Some((&call).into_future());
+        let ending = Some(Mutex::new((&call).into_future()));
         RefStream { token, items, call, ending, error: None, item: PhantomData }
     }
 }
@@ -185,7 +191,8 @@ impl<T> Stream for RefStream<T> {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         // First, since every item has come by the time that the call has ended.
-        if let Some(Poll::Ready(ended)) = self.ending.as_mut().map(|it| it.poll_unpin(context)) {
+        let ending = self.ending.as_mut().map(|it| it.get_mut().poll_unpin(context));
+        if let Some(Poll::Ready(ended)) = ending {
             (self.ending, self.error) = (None, ended.err());
             self.token.runtime.streams.0.lock().remove(&self.token.object);
         }

@@ -199,6 +199,7 @@ pub(crate) enum Starter {
 
 /// A transport's entry in the registry. Pass one to `stayput::register_transport!`.
 #[derive(Clone, Copy)]
+#[must_use = "a transport is known once it is registered"]
 pub struct TransportSpec {
     pub(crate) name: &'static str,
     pub(crate) two_sided: bool,

@@ -16,6 +16,7 @@ const CAPACITY_LIMIT: usize = 1 << 16;
 /// A pipeline about to be formed. Set its options, then await it.
 ///
 /// Each stage must have a process of its own, and forming waits while one blocks in a method.
+#[derive(Debug)]
 #[must_use = "the pipeline forms when this is awaited"]
 pub struct FormPipeline {
     group: FormGroup,

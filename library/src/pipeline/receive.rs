@@ -18,6 +18,7 @@ use super::{Header, Pipeline, PipelineError, Received, block_on, timed_out};
 ///
 /// Dropped while it waits for a message, it takes none. Dropped while the tensors are moving, it
 /// loses that message, so give up by [`timeout`](Self::timeout).
+#[derive(Debug)]
 #[must_use = "nothing is received until this is awaited"]
 pub struct Receiving<'a> {
     pipeline: &'a Pipeline,

@@ -17,6 +17,7 @@ use super::{Message, Pipeline, PipelineError, block_on, timed_out};
 ///
 /// Awaited, it waits for room in the queue and not for the receiver. That is cancel safe: nothing
 /// is sent unless it ends well.
+#[derive(Debug)]
 #[must_use = "nothing is sent until this is awaited"]
 pub struct Sending<'a> {
     pipeline: &'a Pipeline,

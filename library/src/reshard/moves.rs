@@ -1,5 +1,6 @@
 //! One line of a plan: a slice of a source, and where it goes.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -110,5 +111,11 @@ impl Move {
             }
         }
         Ok(Block::at(&offsets, shape))
+    }
+}
+
+impl fmt::Debug for Move {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Move({:?} to {:?})", self.source, self.buffer)
     }
 }

@@ -4,6 +4,7 @@
 //! is given.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -230,5 +231,11 @@ impl Reads {
                 buffers.get_mut(buffer).expect("it was checked").write_block(offsets, block)?;
             }
         }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({} bytes to {} buffers)", self.len_bytes, self.buffers.len())
     }
 }

@@ -5,6 +5,7 @@
 
 mod registry;
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use futures::future::try_join_all;
@@ -80,6 +81,12 @@ impl<T: Serialize + DeserializeOwned> Publisher<T> {
     }
 }
 
+impl<T> fmt::Debug for Publisher<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publisher").finish_non_exhaustive()
+    }
+}
+
 /// One whole version.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -137,5 +144,11 @@ impl<T: DeserializeOwned> Reader<T> {
         let value = skeleton.decode(fetched?).map_err(Error::from)?;
         self.held = tensors;
         Ok(Version { number, value })
+    }
+}
+
+impl<T> fmt::Debug for Reader<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reader").field("name", &self.name).finish_non_exhaustive()
     }
 }

@@ -28,6 +28,7 @@ const TAGGED: u64 = 1 << 63;
 
 /// One send or receive of a batch.
 #[derive(Clone, Debug)]
+#[must_use = "give it to Group::batch_isend_irecv"]
 pub struct P2pOp {
     action: Action,
     peer: usize,
