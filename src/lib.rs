@@ -107,6 +107,8 @@ pub mod cluster {
 
 /// Faults on request, for your own tests: crashes, freezes, partitions, loss, delay, lost nodes, and
 /// named points of the object protocol. Start at [`Process`](chaos::Process).
+///
+/// A fault may still happen if the future that asks for it is dropped.
 pub mod chaos {
     pub use stayput_actor_core::chaos::{
         Effect, Point, Process, crash_node, cut_node, freeze_node, set_detection,

@@ -7,7 +7,7 @@ use crate::needs::{CPU, MEMORY};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
-/// The cluster's nodes, in the order in which they joined.
+/// The cluster's nodes, in the order in which they joined. Cancel safe.
 pub async fn nodes() -> Result<Vec<NodeInfo>> {
     Ok(Runtime::current()?.snapshot().await?.nodes)
 }
@@ -17,7 +17,8 @@ pub fn this_node() -> Option<String> {
     Runtime::current().ok()?.context.node.clone()
 }
 
-/// Places nothing more on a node. What runs there goes on.
+/// Places nothing more on a node. What runs there goes on. If the wait is dropped, the node may
+/// still be drained.
 pub async fn drain(node: &str) -> Result<()> {
     Runtime::current()?.query(Query::Drain(node.to_owned())).reply().await.map(drop)
 }

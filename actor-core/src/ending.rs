@@ -48,7 +48,8 @@ impl<T> ObjectRef<T> {
     /// [`Error::Revoked`](crate::Error::Revoked). Its memory comes back once no tensor that was read
     /// from it, and no read under way, uses it.
     ///
-    /// It returns when the keeper has done so; other holders hear a moment later.
+    /// It returns when the keeper has done so; other holders hear a moment later. If the wait is
+    /// dropped, the object is still revoked.
     pub async fn revoke(&self) -> Result<()> {
         let Slot { runtime, keeper, .. } = &*self.slot;
         self.slot.end(Ending::Lease(Duration::ZERO));

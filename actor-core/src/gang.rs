@@ -18,7 +18,9 @@ pub struct Gang<H> {
     group: Group,
 }
 
-/// A gang about to be started. Set its options, then await it. If any member fails, the others are dropped.
+/// A gang about to be started. Set its options, then await it.
+///
+/// If a member fails to start, or the wait is dropped, the members that have started are dropped.
 #[must_use = "the gang starts when this is awaited"]
 pub struct SpawnGang<H> {
     spawns: Vec<Spawn<H>>,
@@ -41,7 +43,8 @@ impl<H: ActorHandle> Gang<H> {
         self.members.iter().map(call).collect()
     }
 
-    /// Calls every member, and gives their results by rank, or the first error.
+    /// Calls every member, and gives their results by rank, or the first error. Neither an error
+    /// nor dropping this cancels the calls.
     pub async fn all<T>(&self, call: impl FnMut(&H) -> ObjectRef<T>) -> Result<Vec<T>>
     where
         T: serde::de::DeserializeOwned + 'static,
@@ -59,7 +62,8 @@ impl<H: ActorHandle> Gang<H> {
         &self.group
     }
 
-    /// Their collective group now, which is a new one after each [restart](SpawnGang::max_restarts).
+    /// Their collective group now, which is a new one after each
+    /// [restart](SpawnGang::max_restarts). Cancel safe.
     pub async fn current_group(&self) -> Result<Group> {
         Group::default_of(&self.members[0].__raw().slot).await
     }

@@ -44,6 +44,9 @@ pub struct Group {
 }
 
 /// A group about to be formed. Set its options, then await it.
+///
+/// If the wait is dropped the group may still form, and is then as one whose last clone has been
+/// dropped.
 #[must_use = "the group forms when this is awaited"]
 pub struct FormGroup {
     formation: Result<Formation>,
@@ -198,7 +201,8 @@ impl Group {
         &self.backend.reason
     }
 
-    /// Ends the group, and returns when every member has left it. Pending operations fail.
+    /// Ends the group, and returns when every member has left it. Pending operations fail. If the
+    /// wait is dropped, the group may still end.
     pub async fn destroy(&self) {
         let Ok(runtime) = self.runtime() else { return };
         let leave = |member| runtime.ask(member, Request::Leave(self.roster.id));

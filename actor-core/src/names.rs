@@ -22,12 +22,13 @@ const NAME_BYTES: std::ops::RangeInclusive<usize> = 1..=256;
 /// A handle to the actor with this name in this job's namespace, or `None`. If one is being
 /// started under the name, it waits for that.
 ///
-/// The actor may be another program's, if both have the same methods with the same types.
+/// The actor may be another program's, if both have the same methods with the same types. Cancel
+/// safe.
 pub async fn named<H: ActorHandle>(name: &str) -> Result<Option<H>> {
     named_in(&Runtime::current()?.context.namespace, name).await
 }
 
-/// Like [`named`], in any namespace.
+/// Like [`named`], in any namespace. Cancel safe.
 pub async fn named_in<H: ActorHandle>(namespace: &str, name: &str) -> Result<Option<H>> {
     let (runtime, name) = (Runtime::current()?, checked(namespace, name).map_err(Error::usage)?);
     let _blocked = note_blocked(&runtime);

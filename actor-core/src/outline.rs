@@ -70,7 +70,8 @@ fn pick(value: &Envelope, argument: &[u8]) -> Result<Envelope> {
 }
 
 impl<T: Serialize + DeserializeOwned> ObjectRef<T> {
-    /// Waits for the object, and gives the names, types and shapes of its tensors. None of them moves.
+    /// Waits for the object, and gives the names, types and shapes of its tensors. None of them
+    /// moves. Cancel safe.
     pub async fn outline(&self) -> Result<Outline> {
         let (skeleton, infos): (Skeleton, Vec<TensorInfo>) =
             DESCRIBE.call(self, &()).await?.await?;
@@ -98,7 +99,7 @@ impl Outline {
         self.tensors.get(name).map(|(_, info)| info)
     }
 
-    /// Fetches these tensors, in this order, and no others.
+    /// Fetches these tensors, in this order, and no others. Cancel safe.
     pub async fn fetch<S: AsRef<str>>(
         &self,
         names: impl IntoIterator<Item = S>,
@@ -108,6 +109,7 @@ impl Outline {
     }
 
     /// Fetches the positions in `range` along dimension `dim` of one tensor, and no other bytes.
+    /// Cancel safe.
     pub async fn fetch_slice(
         &self,
         name: &str,

@@ -36,7 +36,7 @@ impl<H> Member<H> {
 }
 
 impl<H: ActorHandle> Pool<H> {
-    /// Starts `size` actors, each from a call of `spawn`.
+    /// Starts `size` actors, each from a call of `spawn`. If this fails or is dropped, so are they.
     pub async fn new(
         size: usize,
         spawn: impl Fn() -> Spawn<H> + Send + Sync + 'static,
@@ -71,7 +71,7 @@ impl<H: ActorHandle> Pool<H> {
     /// Starts actors, or lets the least busy go, until `size` are alive.
     ///
     /// A new one takes calls as soon as it is ready, and one that goes first finishes those that it
-    /// has. After an error, those that did start stay.
+    /// has. If this fails or is dropped, those that did start stay.
     pub async fn resize(&self, size: usize) -> Result<()> {
         let _resizing = self.resizing.lock().await;
         let missing = {

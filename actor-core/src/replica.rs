@@ -21,6 +21,8 @@ impl<T> ObjectRef<T> {
     ///
     /// They last as long as this ref, and the refs that are passed on from this process afterwards.
     /// Device tensors are kept in host memory, and arrive on a device as usual.
+    ///
+    /// If this fails or is dropped, the copies that have been made stay.
     pub async fn replicate(&self, count: usize) -> Result<()> {
         if count > REPLICAS_LIMIT {
             return Err(Error::usage(format!("an object has at most {REPLICAS_LIMIT} replicas")));
@@ -52,7 +54,7 @@ impl<T> ObjectRef<T> {
     }
 
     /// Like [`replicate`](Self::replicate), with one copy in this actor's process. The actor may be
-    /// busy.
+    /// busy. Cancel safe.
     pub async fn replicate_to(&self, actor: &impl ActorHandle) -> Result<()> {
         let actor = &actor.__raw().slot;
         actor.check_runtime(&self.slot.runtime)?;

@@ -63,13 +63,13 @@ pub struct StoreStats {
     pub copies_on_write: u64,
 }
 
-/// The state of an actor's store. The system lane answers, so the actor may be busy.
+/// The state of an actor's store. The system lane answers, so the actor may be busy. Cancel safe.
 pub async fn store_stats(actor: &impl ActorHandle) -> Result<StoreStats> {
     let slot = &actor.__raw().slot;
     ask(&slot.runtime, &slot.process().await?).await
 }
 
-/// The state of this process's store.
+/// The state of this process's store. Cancel safe.
 pub async fn local_store_stats() -> Result<StoreStats> {
     let runtime = Runtime::current()?;
     ask(&runtime, &runtime.me).await

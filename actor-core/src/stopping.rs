@@ -17,6 +17,8 @@ use crate::{ActorHandle, Error};
 ///
 /// An actor that was packed [beside](crate::Spawn::beside) another leaves the process running. Its
 /// waiting and later calls fail; those that run go on to their end, and its objects stay.
+///
+/// If the wait is dropped, the actor may still end.
 pub async fn kill(actor: &impl ActorHandle) {
     let Slot { runtime, keeper, object, .. } = &*actor.__raw().slot;
     if actor.__raw().is_packed {
@@ -30,6 +32,8 @@ pub async fn kill(actor: &impl ActorHandle) {
 ///
 /// The calls that it has got by then run, this process's earlier ones among them, and then its
 /// `on_stop` hook. Later calls fail. Its objects stay readable until they are released.
+///
+/// If the wait is dropped, the actor may still end.
 pub async fn stop(actor: &impl ActorHandle) {
     let slot @ Slot { runtime, keeper, object, follower, .. } = &*actor.__raw().slot;
     if follower.is_none() {

@@ -82,7 +82,8 @@ impl<T: Serialize + DeserializeOwned> Yield<T> {
 
     /// Publishes an item, and waits while the limit is reached. Its tensors stay where they are.
     ///
-    /// It fails with [`Error::Cancelled`] once the stream has been dropped.
+    /// It fails with [`Error::Cancelled`] once the stream has been dropped. If the wait is dropped,
+    /// the item is still sent.
     pub async fn send(&mut self, item: T) -> Result<()> {
         let Slot { runtime, keeper, object: stream, .. } = &*self.stream.slot;
         let envelope = Envelope::encode::<T, Error>(&item)?;

@@ -25,7 +25,7 @@ use crate::link::Secret;
 ///    calls [`send`](Self::send) at the same time.
 /// 4. The producer calls [`release`](Self::release), however the transfer ended.
 ///
-/// The async methods run on the system lane's tokio threads, many at once. The runtime drops their
+/// The async methods run on tokio threads of their own, many at once. The runtime drops their
 /// futures when the fetch is dropped, the peer dies or the transfer stalls. An error or a panic
 /// sends the fetch to the next best transport. The other methods must not block.
 #[async_trait]

@@ -15,7 +15,8 @@ const CAPACITY_LIMIT: usize = 1 << 16;
 
 /// A pipeline about to be formed. Set its options, then await it.
 ///
-/// Each stage must have a process of its own, and forming waits while one blocks in a method.
+/// Each stage must have a process of its own, and forming waits while one blocks in a method. If
+/// the wait is dropped, no pipeline is left.
 #[derive(Debug)]
 #[must_use = "the pipeline forms when this is awaited"]
 pub struct FormPipeline {

@@ -85,6 +85,8 @@ impl Pipeline {
     }
 
     /// Ends the pipeline at every stage, and lets go of the stages. What waits on it fails.
+    ///
+    /// If the wait is dropped the pipeline may have ended and kept its stages, so close it again.
     pub async fn close(&self) {
         self.0.group.destroy().await;
         futures::future::join_all(self.0.stations.iter().map(kill)).await;

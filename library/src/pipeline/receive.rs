@@ -74,7 +74,8 @@ impl<'a> Receiving<'a> {
         block_on(self)
     }
 
-    /// The message if it has come, and otherwise `None` at once.
+    /// The message if it has come, and otherwise `None` at once. If this is dropped while the
+    /// tensors are moving, so is the message.
     pub async fn now(self) -> Result<Option<Received>> {
         match self.header_now()? {
             Some(incoming) => incoming.tensors().await.map(Some),
@@ -96,7 +97,8 @@ impl<'a> Receiving<'a> {
     }
 
     /// Receives a message, with or without a header, [into buffers](Incoming::into_buffers). If
-    /// they do not fit it, it stays queued and they are as they were.
+    /// they do not fit it, it stays queued and they are as they were. Dropped while it waits for a
+    /// message, it takes none.
     pub async fn into_buffers(self, buffers: &mut [Tensor]) -> Result<Header> {
         self.claim(Some(layouts_of(buffers))).await?.into_buffers(buffers).await
     }

@@ -25,7 +25,7 @@ pub struct Layout {
 }
 
 impl Sharded {
-    /// Asks every holder what it has. No tensor moves.
+    /// Asks every holder what it has. No tensor moves. Cancel safe.
     pub async fn layout(&self) -> Result<Layout> {
         let mut tensors = BTreeMap::<String, Whole>::new();
         let described = try_join_all(self.0.iter().map(describe)).await?;

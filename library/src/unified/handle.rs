@@ -24,7 +24,8 @@ impl UnifiedTensor {
         Ok(handle)
     }
 
-    /// The table that a handle names, or [`TableError::Gone`] if its last holder has gone.
+    /// The table that a handle names, or [`TableError::Gone`] if its last holder has gone. Cancel
+    /// safe.
     pub async fn open(handle: &str) -> Result<Self> {
         let root = parse(handle)?.hold().await.map_err(|error| match error {
             Error::Lost { .. } | Error::Died { .. } => TableError::Gone { cause: error.into() },

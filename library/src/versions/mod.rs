@@ -56,7 +56,7 @@ pub struct Publisher<T> {
 
 impl<T: Serialize + DeserializeOwned> Publisher<T> {
     /// Starts publishing under a name in the job's namespace. The numbers go on from any earlier
-    /// publisher's, as long as a reader has kept the name open.
+    /// publisher's, as long as a reader has kept the name open. Cancel safe.
     pub async fn open(name: &str) -> Result<Self, Error> {
         let registry = registry(name).await?;
         let _presence = Attended(registry.attend(put(())?));
@@ -64,6 +64,8 @@ impl<T: Serialize + DeserializeOwned> Publisher<T> {
     }
 
     /// Makes this the latest version, and gives its number. The first is 1. No tensor moves.
+    ///
+    /// If the wait is dropped, the version is still published.
     pub async fn publish(&mut self, value: &T) -> Result<u64, Error> {
         let (skeleton, tensors) = Skeleton::of(&Envelope::encode::<T, Error>(value)?)?;
         let (mut kept, mut refs) = (FxHashMap::default(), Vec::new());
@@ -110,7 +112,7 @@ pub struct Reader<T> {
 }
 
 impl<T: DeserializeOwned> Reader<T> {
-    /// Opens a name in the job's namespace, whether or not it has a publisher yet.
+    /// Opens a name in the job's namespace, whether or not it has a publisher yet. Cancel safe.
     pub async fn open(name: &str) -> Result<Self, Error> {
         let (name, registry) = (name.to_owned(), registry(name).await?);
         Ok(Self { name, registry, held: Vec::new(), tried: 0, departures: 0, value: PhantomData })
