@@ -5,7 +5,8 @@ use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
-use crate::model::{Actor, Lane, Method, Parameter};
+use crate::model::{Actor, Method, Parameter};
+use crate::options::Lane;
 
 pub fn actor(actor: &Actor) -> TokenStream {
     let Actor { ty, name, .. } = actor;

@@ -4,7 +4,10 @@ mod entry;
 mod expand;
 mod interface;
 mod model;
+mod options;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use proc_macro::TokenStream;
 use syn::parse_macro_input;

@@ -2,14 +2,14 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident};
-use syn::meta::ParseNestedMeta;
-use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{
-    Attribute, Error, ExprPath, FnArg, Ident, ImplItem, ImplItemFn, ItemImpl, LitInt, Pat, Result,
+    Attribute, Error, ExprPath, FnArg, Ident, ImplItem, ImplItemFn, ItemImpl, Pat, Result,
     ReturnType, Type, Visibility, parse_quote, parse_quote_spanned,
 };
+
+use crate::options::{Lane, Options, parse_lanes};
 
 pub struct Actor {
     pub ty: Type,
@@ -23,15 +23,10 @@ pub struct Actor {
     pub on_stop: Option<Method>,
 }
 
+pub const ONLY_METHODS_YIELD: &str = "only an actor's method can take a `Yield`";
+
 /// How often a call that is safe to run again is, unless it says.
 const DEFAULT_RETRIES: u32 = 3;
-
-pub struct Lane {
-    pub name: String,
-    pub limit: usize,
-    pub threads: Option<usize>,
-    pub ordered: bool,
-}
 
 pub struct Method {
     pub name: Ident,
@@ -66,7 +61,7 @@ impl Parameter {
     }
 }
 
-fn fault<T>(at: impl ToTokens, message: impl std::fmt::Display) -> Result<T> {
+pub fn fault<T>(at: impl ToTokens, message: impl std::fmt::Display) -> Result<T> {
     Err(Error::new_spanned(at, message))
 }
 
@@ -120,7 +115,11 @@ impl Actor {
             } else if let Some(attr) = attrs.first() {
                 return fault(attr, "only a method that takes `self` can have options");
             } else if name == "new" {
-                actor.constructor = Some(actor.method(function, &[])?);
+                let new = actor.method(function, &[])?;
+                if let Some(out) = new.parameters.iter().find(|parameter| parameter.is_yield()) {
+                    return fault(&out.name, ONLY_METHODS_YIELD);
+                }
+                actor.constructor = Some(new);
             }
         }
         Ok(actor)
@@ -173,48 +172,8 @@ impl Actor {
         }
         let exclusive = receiver.is_some_and(|receiver| receiver.mutability.is_some());
 
-        let (mut lane, mut transport, mut retries, mut rebuilds, mut hook) = Default::default();
-        for attr in attrs {
-            attr.parse_nested_meta(|meta| {
-                if meta.path.is_ident("transport") {
-                    transport = Some(meta.value()?.parse::<syn::LitStr>()?.value());
-                    return Ok(());
-                }
-                if meta.path.is_ident("retries") {
-                    retries = Some(meta.value()?.parse::<LitInt>()?.base10_parse()?);
-                    return Ok(());
-                }
-                if meta.path.is_ident("rebuild") {
-                    rebuilds = true;
-                    return Ok(());
-                }
-                if meta.path.is_ident("on_start") || meta.path.is_ident("on_stop") {
-                    hook = meta.path.get_ident().cloned();
-                    return Ok(());
-                }
-                if !meta.path.is_ident("lane") {
-                    return Err(meta.error(
-                        "a method's options are `lane = NAME`, `transport = \"NAME\"`, `retries = N`, \
-                         `rebuild`, `on_start` and `on_stop`",
-                    ));
-                }
-                let name: Ident = meta.value()?.parse()?;
-                let Some(position) = self.lanes.iter().position(|lane| name == lane.name) else {
-                    return fault(
-                        &name,
-                        format!("declare this lane: #[stayput::actor(lane({name}, limit = N))]"),
-                    );
-                };
-                if exclusive && position > 0 {
-                    return fault(
-                        name,
-                        "a `&mut self` method runs alone, on the default lane; take `&self` here",
-                    );
-                }
-                lane = position;
-                Ok(())
-            })?;
-        }
+        let Options { lane, transport, retries, rebuilds, hook } =
+            Options::parse(attrs, &self.lanes, exclusive)?;
 
         let typed = sig
             .inputs
@@ -244,7 +203,7 @@ impl Actor {
             exclusive,
             lane,
             transport,
-            retries: Option::unwrap_or(retries, if rebuilds { DEFAULT_RETRIES } else { 0 }),
+            retries: retries.unwrap_or(if rebuilds { DEFAULT_RETRIES } else { 0 }),
             rebuilds,
             hook,
             parameters: typed.enumerate().map(parameter).collect::<Result<_>>()?,
@@ -286,7 +245,7 @@ impl Actor {
     }
 }
 
-fn ends_in(ty: &Type, name: &str) -> bool {
+pub fn ends_in(ty: &Type, name: &str) -> bool {
     match ty {
         Type::Group(group) => ends_in(&group.elem, name),
         Type::Path(ty) => ty.path.segments.last().is_some_and(|segment| segment.ident == name),
@@ -310,53 +269,4 @@ fn owned(ty: &Type) -> Result<(Type, bool)> {
         elem => elem.clone(),
     };
     Ok((owned, true))
-}
-
-fn parse_lanes(options: TokenStream) -> Result<Vec<Lane>> {
-    let mut lanes =
-        vec![Lane { name: "default".into(), limit: 1, threads: Some(1), ordered: true }];
-    let parser = syn::meta::parser(|meta| {
-        if meta.path.is_ident("unordered") {
-            lanes[0].ordered = false;
-        } else if meta.path.is_ident("lane") {
-            let lane = parse_lane(&meta)?;
-            if lanes.iter().any(|other| other.name == lane.name) {
-                return Err(meta.error(format!("there is already a lane `{}`", lane.name)));
-            }
-            lanes.push(lane);
-        } else {
-            return Err(meta.error("an actor's options are `lane(NAME, ...)` and `unordered`"));
-        }
-        Ok(())
-    });
-    parser.parse2(options)?;
-    Ok(lanes)
-}
-
-fn parse_lane(outer: &ParseNestedMeta<'_>) -> Result<Lane> {
-    let mut lane = Lane { name: String::new(), limit: 1, threads: None, ordered: true };
-    outer.parse_nested_meta(|meta| {
-        let count = || {
-            let literal: LitInt = meta.value()?.parse()?;
-            literal.base10_parse().and_then(|n| {
-                if n > 0 { Ok(n) } else { fault(&literal, "this must be at least 1") }
-            })
-        };
-        match meta.path.require_ident()?.to_string().as_str() {
-            _ if lane.name.is_empty() && meta.input.peek(syn::Token![=]) => {
-                return Err(meta.error("a lane starts with its name: `lane(NAME, limit = N)`"));
-            }
-            name if lane.name.is_empty() => lane.name = name.to_owned(),
-            "limit" => lane.limit = count()?,
-            "threads" => lane.threads = Some(count()?),
-            "unordered" => lane.ordered = false,
-            _ => {
-                return Err(
-                    meta.error("a lane's options are `limit = N`, `threads = N` and `unordered`")
-                );
-            }
-        }
-        Ok(())
-    })?;
-    Ok(lane)
 }

@@ -4,42 +4,49 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::parse::Parser;
 use syn::spanned::Spanned;
-use syn::{Error, Expr, FnArg, ItemFn, ItemImpl, Pat, Result, parse_quote};
+use syn::{Expr, FnArg, ItemFn, ItemImpl, Pat, Result, parse_quote};
 
 use crate::expand::{check_not_aliased_result, dispatch, sending, spec, value};
-use crate::model::Actor;
+use crate::model::{Actor, ONLY_METHODS_YIELD, ends_in, fault};
+use crate::options::Given;
 
 pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<TokenStream> {
     let (mut needs, mut retries) = (Vec::new(), quote!(rebuild));
+    let mut given = Given::default();
     let parser = syn::meta::parser(|meta| {
-        if meta.path.is_ident("retries") {
-            let count: syn::LitInt = meta.value()?.parse()?;
-            retries = quote!(rebuild, retries = #count);
-            return Ok(());
+        match given.add(&meta)?.as_str() {
+            "retries" => {
+                let count: syn::LitInt = meta.value()?.parse()?;
+                retries = quote!(rebuild, retries = #count);
+            }
+            "cpus" | "gpus" => {
+                let (option, amount): (_, Expr) = (&meta.path, meta.value()?.parse()?);
+                let span = amount.span();
+                needs.push(
+                    quote_spanned!(span=> .#option(::core::convert::Into::<f64>::into(#amount))),
+                );
+            }
+            _ => {
+                return Err(
+                    meta.error("a task's options are `cpus = N`, `gpus = N` and `retries = N`")
+                );
+            }
         }
-        let option = meta.path.get_ident().filter(|option| *option == "cpus" || *option == "gpus");
-        let option = option.ok_or_else(|| {
-            meta.error("a task's options are `cpus = N`, `gpus = N` and `retries = N`")
-        })?;
-        let amount: Expr = meta.value()?.parse()?;
-        needs.push(
-            quote_spanned!(amount.span()=> .#option(::core::convert::Into::<f64>::into(#amount))),
-        );
         Ok(())
     });
     parser.parse2(options)?;
     if let Some(generic) = sig.generics.params.first() {
-        return Err(Error::new_spanned(generic, "a task cannot be generic"));
+        return fault(generic, "a task cannot be generic");
     }
 
     let (mut names, mut types) = (Vec::new(), Vec::new());
     for (position, input) in sig.inputs.iter().enumerate() {
         let FnArg::Typed(typed) = input else {
-            return Err(Error::new_spanned(
-                input,
-                "a task is a free function; make the type an actor",
-            ));
+            return fault(input, "a task is a free function; make the type an actor");
         };
+        if ends_in(&typed.ty, "Yield") {
+            return fault(&typed.pat, ONLY_METHODS_YIELD);
+        }
         types.push(&typed.ty);
         names.push(match &*typed.pat {
             Pat::Ident(pattern) => pattern.ident.clone(),
