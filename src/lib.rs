@@ -5,6 +5,24 @@
 //! last ref is dropped.
 //!
 //! Start at [`actor`] and [`main`]. The README has a whole program, and `docs/` the manual.
+//!
+//! # What is promised
+//!
+//! A program that uses only what this documentation shows builds, and does what it says, with every
+//! later release. That covers the types of other crates that appear here, and that `main`, methods
+//! and tasks run inside a tokio 1 runtime.
+//!
+//! A later release may add items, methods and trait implementations, provided methods to any trait,
+//! and variants and fields to whatever is `#[non_exhaustive]`.
+//!
+//! These may change in any release:
+//!
+//! - items that are hidden from this documentation, and the code that the macros write;
+//! - the crates that this one is made of, such as `stayput-actor-core`;
+//! - the text of errors, of reasons and of `Debug`;
+//! - the type of the future behind an `.await`, beyond its output and its being `Send`;
+//! - the serde form of this crate's types, and all else that passes between processes. Every
+//!   process of a cluster must be built with the same release.
 
 mod library;
 #[cfg(doctest)]
@@ -63,6 +81,8 @@ pub use stayput_gpu_objects::{
 /// | `rebuild` | it always gives the same result, so it is also run again for one that is lost; `retries` is then 3 unless given |
 /// | `on_start` | it is not on the handle, and runs after the constructor, at every start |
 /// | `on_stop` | it is not on the handle, and runs before the actor is dropped in good order |
+///
+/// A hook takes no arguments and no other option.
 pub use stayput_macros::actor;
 /// Actors run in this same binary, started again, and never run `main`. When `main` returns they
 /// get a second to finish their calls, and are then killed.

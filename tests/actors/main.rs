@@ -24,3 +24,4 @@ mod pressure;
 mod spawning;
 mod tasks;
 mod traces;
+mod traits;
