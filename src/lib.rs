@@ -29,6 +29,7 @@ mod library;
 mod manual;
 mod registration;
 
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use library::*;
 #[doc(hidden)]
@@ -114,6 +115,7 @@ pub use stayput_macros::test;
 
 /// What most programs need.
 pub mod prelude {
+    #[doc(no_inline)]
     pub use serde::{Deserialize, Serialize};
 
     pub use crate::{DType, Device, ObjectRef, Tensor};
@@ -144,6 +146,7 @@ pub mod collective {
 
 /// Adding a way to move tensors. See [`register_transport!`].
 pub mod transport {
+    #[doc(no_inline)]
     pub use async_trait::async_trait;
     pub use stayput_gpu_objects::{Region, RegionMut};
     pub use stayput_transports::{
@@ -165,6 +168,7 @@ pub mod device {
 /// [`Tensor::device_address_mut`] to the kernel, and return or drop the tensors without waiting.
 /// `Tensor::try_from` takes over a `CudaSlice`.
 pub mod cuda {
+    #[doc(no_inline)]
     pub use cudarc;
     pub use stayput_gpu_objects::cuda::stream;
 }

@@ -3,6 +3,7 @@
 //! candle keeps its elements in vectors of its own, which any clone may write. So they can be
 //! neither shown to another process nor borrowed from one, and each crossing is one copy.
 
+#[doc(no_inline)]
 pub use candle_core;
 use candle_core::{CpuStorage, DType as CandleType, Storage};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};

@@ -1,5 +1,6 @@
 //! Host tensors as [ndarray] views.
 
+#[doc(no_inline)]
 pub use ::ndarray::{self, ArrayViewD, ArrayViewMutD};
 use ::ndarray::{ArrayRef, Dimension, IxDyn, ShapeBuilder};
 use stayput_gpu_objects::{Element, Tensor};

@@ -5,6 +5,7 @@
 mod export;
 mod import;
 
+#[doc(no_inline)]
 pub use dlpark;
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
 pub use dlpark::versioned::Dlpack;
