@@ -189,6 +189,7 @@ impl Transfer {
 }
 
 type Start = fn(&Setup) -> Result<Arc<dyn Transport>, BoxError>;
+type Reaches = fn(&Setup, ProcessId) -> Result<(), String>;
 type StartMapper = fn(&Setup) -> Result<Arc<dyn Mapper>, BoxError>;
 
 #[derive(Clone, Copy)]
@@ -205,6 +206,10 @@ pub struct TransportSpec {
     pub(crate) two_sided: bool,
     pub(crate) remote_memory: bool,
     pub(crate) rank: i32,
+    /// Its rank for an object that other members of a group want too, if that is another.
+    pub(crate) rank_for_many: Option<i32>,
+    /// Why it cannot reach a producer now, whatever its probe found. It is asked for every fetch.
+    pub(crate) reaches: Reaches,
     pub(crate) carries: fn(&str, &str) -> bool,
     pub(crate) starter: Starter,
 }
@@ -228,7 +233,16 @@ impl TransportSpec {
     }
 
     const fn new(name: &'static str, two_sided: bool, starter: Starter) -> Self {
-        Self { name, two_sided, remote_memory: false, rank: 50, carries: |_, _| true, starter }
+        Self {
+            name,
+            two_sided,
+            remote_memory: false,
+            rank: 50,
+            rank_for_many: None,
+            reaches: |_, _| Ok(()),
+            carries: |_, _| true,
+            starter,
+        }
     }
 
     /// Marks a transport that reads by address. Once the producer is dead, another process may be

@@ -11,7 +11,6 @@ use tokio::sync::OnceCell;
 
 use super::path::caught;
 use super::{Courier, Entry, Path};
-use crate::group::transfer as nccl;
 use crate::{Candidate, Pick, Remote, TransportSpec, Trial, pick};
 
 /// How long a failed probe stands, and how long a transport that failed a transfer is avoided for
@@ -72,9 +71,7 @@ impl Courier {
             if let Some((_, reason)) = failed.iter().find(|(name, _)| *name == spec.name) {
                 return Trial::Fails(reason.clone());
             }
-            if spec.name == nccl::NAME
-                && let Err(reason) = self.groups().check_shared(producer)
-            {
+            if let Err(reason) = (spec.reaches)(&self.setup, producer) {
                 return Trial::Fails(reason);
             }
             let mut failures = known.failures.iter();
@@ -89,11 +86,7 @@ impl Courier {
         };
         let candidate = |(index, Entry { spec, .. }): (usize, &Entry)| Candidate {
             name: spec.name,
-            rank: if for_many && spec.name == nccl::NAME {
-                nccl::BROADCAST_RANK
-            } else {
-                spec.rank
-            },
+            rank: spec.rank_for_many.filter(|_| for_many).unwrap_or(spec.rank),
             trial: trial(index, spec),
         };
         match pick(&self.entries.iter().enumerate().map(candidate).collect::<Vec<_>>(), forced) {

@@ -31,9 +31,9 @@ use super::note::{Key, Word};
 use crate::transport::{decode_description, encode_description};
 use crate::{Remote, Setup, Transfer, TransferId, Transport, TransportSpec};
 
-pub(crate) const NAME: &str = "nccl";
+const NAME: &str = "nccl";
 /// Its rank for an object that several members want, where a broadcast beats their separate reads.
-pub(crate) const BROADCAST_RANK: i32 = 90;
+const BROADCAST_RANK: i32 = 90;
 
 /// How long the producer waits for a consumer that has asked for the same tensors to be ready.
 const STRAGGLER_WINDOW: Duration = Duration::from_millis(250);
@@ -42,9 +42,13 @@ const GATHER_BYTES_PER_SECOND: f64 = 50e9;
 /// The library reports no progress, so a transfer is stalled when it is slower than this.
 const SLOWEST_BYTES_PER_SECOND: f64 = 50e6;
 
-pub(crate) const SPEC: TransportSpec = TransportSpec::two_sided(NAME, Nccl::start)
-    .rank(60)
-    .carries(|source, target| source == cuda::KIND && target == source);
+pub(crate) const SPEC: TransportSpec = TransportSpec {
+    rank_for_many: Some(BROADCAST_RANK),
+    reaches: |setup, producer| setup.groups.shared_with(producer).map(drop),
+    ..TransportSpec::two_sided(NAME, Nccl::start)
+        .rank(60)
+        .carries(|source, target| source == cuda::KIND && target == source)
+};
 
 struct Nccl {
     groups: Arc<Groups>,
@@ -82,11 +86,6 @@ impl Groups {
         let largest =
             groups.filter_map(usable).max_by_key(|(group, _)| (group.size(), group.roster.id));
         largest.ok_or(reason)
-    }
-
-    /// Why no group's library can move objects from `peer`, if none can.
-    pub(crate) fn check_shared(&self, peer: ProcessId) -> Result<(), String> {
-        self.shared_with(peer).map(drop)
     }
 
     /// Whether `consumer` and another of `holders` could get an object from here by one broadcast.
