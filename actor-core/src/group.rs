@@ -145,12 +145,8 @@ impl Group {
     /// Forms a group of some of this one's ranks, numbered anew in the order given, with the same
     /// options. One process calls this, and passes the result to the members.
     pub fn subgroup(&self, ranks: impl IntoIterator<Item = usize>) -> FormGroup {
-        let Roster { members, timeout, forced_backend, .. } = &*self.roster;
-        let member = |rank: usize| {
-            let last = members.len() - 1;
-            let missing = || format!("there is no rank {rank}; the group's are 0 to {last}");
-            Ok(members.get(rank).cloned().ok_or_else(|| GroupError::usage(missing()))?)
-        };
+        let Roster { timeout, forced_backend, .. } = &*self.roster;
+        let member = |rank| Ok(self.roster.member(rank).map_err(GroupError::usage)?.clone());
         let members: Result<Vec<Arc<Peer>>> = ranks.into_iter().map(member).collect();
         let (timeout, backend) = (*timeout, forced_backend.clone());
         let formation =

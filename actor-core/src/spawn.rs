@@ -112,7 +112,7 @@ impl<H: ActorHandle> Spawn<H> {
     /// The network devices that the actor's NIXL and NCCL may use, such as `mlx5_0:1` or `eth0`.
     pub fn net_devices<S: AsRef<str>>(self, names: impl IntoIterator<Item = S>) -> Self {
         let names: Vec<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
-        self.env(stayput_scheduler::NET_DEVICES, names.join(","))
+        self.env(stayput_transports::NET_DEVICES, names.join(","))
     }
 
     /// Sets a variable in the actor's process, which otherwise has its node's.

@@ -110,8 +110,7 @@ impl<T: Serialize + DeserializeOwned> Yield<T> {
 
     /// Like [`send`](Self::send), for a method that is not async.
     pub fn blocking_send(&mut self, item: T) -> Result<()> {
-        // The lane's tokio task never yields here, so its budget would run out for good.
-        futures::executor::block_on(tokio::task::coop::unconstrained(self.send(item)))
+        stayput_transports::block_on(self.send(item))
     }
 }
 

@@ -30,7 +30,6 @@ pub use failure::{
     Fault, Incarnation, KEPT_LIMIT_BYTES, Life, Salvage, Supervision, guardian_peer, is_guardian,
 };
 pub use local::LocalCluster;
-pub use net_devices::NET_DEVICES;
 pub use output::plain;
 pub use programs::Program;
 pub use protocol::{

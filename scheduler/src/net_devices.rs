@@ -3,12 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use stayput_transports::Network;
+use stayput_transports::{NET_DEVICES, Network, net_device_names};
 
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
-
-/// Lists the network devices that NIXL and NCCL may use, with commas between.
-pub const NET_DEVICES: &str = "STAYPUT_NET_DEVICES";
 
 /// The variables to set for a worker that has `env` on top of this process's.
 pub(crate) fn for_nccl(
@@ -25,7 +22,7 @@ pub(crate) fn for_nccl(
         entries.flatten().any(|entry| entry.file_name() == name)
     };
     let (mut adapters, mut interfaces) = (Vec::new(), Vec::new());
-    for name in chosen.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+    for name in net_device_names(&chosen) {
         if is_in("infiniband", name.split_once(':').map_or(name, |(adapter, _port)| adapter)) {
             adapters.push(name);
         } else if is_in("net", name) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stayput::collective::Group;
 use stayput::{BoxError, store_stats};
-use stayput_scheduler::NET_DEVICES;
+use stayput_transports::NET_DEVICES;
 
 use super::end::{End, EndHandle, LEN_BYTES, ROUNDS};
 

@@ -3,6 +3,7 @@
 //! This crate knows nothing of actors. Programs use it through `stayput`; what that crate does not
 //! re-export is internal and may change in any release.
 
+mod blocking;
 mod courier;
 mod cuda_ipc;
 mod descriptors;
@@ -17,9 +18,10 @@ mod shm;
 mod stream;
 mod transport;
 
+pub use blocking::block_on;
 pub use courier::{Courier, Moved, Path, PathChoice};
 pub use descriptors::{receive_file, send_file};
-pub use network::Network;
+pub use network::{NET_DEVICES, Network, net_device_names};
 #[cfg(feature = "nixl")]
 pub use nixl::NixlCounts;
 pub use nixl::{NixlStatus, nixl_status};

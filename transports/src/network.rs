@@ -7,6 +7,14 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::random_bytes;
 
+/// The variable that lists the network devices that NIXL and NCCL may use.
+pub const NET_DEVICES: &str = "STAYPUT_NET_DEVICES";
+
+/// The names in a value of [`NET_DEVICES`].
+pub fn net_device_names(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|name| !name.is_empty())
+}
+
 /// The network settings of one process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Network {

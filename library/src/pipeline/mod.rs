@@ -125,11 +125,6 @@ impl fmt::Debug for Pipeline {
     }
 }
 
-/// Blocks this thread, which may be in a tokio task whose budget nothing would renew.
-fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    futures::executor::block_on(tokio::task::coop::unconstrained(future.into_future()))
-}
-
 fn timed_out(what: String, timeout: Option<Duration>) -> PipelineError {
     PipelineError::Timeout { what, timeout: timeout.unwrap_or_default() }
 }

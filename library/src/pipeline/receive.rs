@@ -6,13 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use stayput_gpu_objects::{Device, Tensor};
+use stayput_transports::block_on;
 
 use super::cargo::{Cargo, Delivery};
 use super::error::Result;
 use super::message::{Head, Layouts, hash, layouts_of};
 use super::queues::{Filter, Queued, Queues};
 use super::station::{Frame, Letter};
-use super::{Header, Pipeline, PipelineError, Received, block_on, timed_out};
+use super::{Header, Pipeline, PipelineError, Received, timed_out};
 
 /// A receive, made by [`Pipeline::recv`]. Await it for the whole message.
 ///

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use stayput_transports::block_on;
 
 use super::cargo::Cargo;
 use super::error::Result;
 use super::message::Head;
 use super::queues::Queues;
 use super::station::{Endpoint, Frame, Letter};
-use super::{Message, Pipeline, PipelineError, block_on, timed_out};
+use super::{Message, Pipeline, PipelineError, timed_out};
 
 /// A send, made by [`Pipeline::send`].
 ///

@@ -8,7 +8,7 @@ use std::fmt;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use stayput_gpu_objects::{DType, Device, ProcessId, Tensor};
+use stayput_gpu_objects::{DType, Device, Tensor, random_bytes};
 
 use super::block::Block;
 use super::moves::Hook;
@@ -79,7 +79,7 @@ impl Plan {
     /// holder. The least is 4 KiB.
     pub fn with_scratch(layout: Layout, scratch_bytes: usize) -> Self {
         let scratch_bytes = scratch_bytes.max(LEAST_SCRATCH_BYTES);
-        let turn = ProcessId::random().to_string().bytes().map(usize::from).sum();
+        let turn = usize::from(u16::from_le_bytes(random_bytes()));
         let (reads, transforms, buffers) = Default::default();
         Self { layout, scratch_bytes, turn, reads, transforms, buffers, len_bytes: 0 }
     }

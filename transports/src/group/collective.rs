@@ -78,7 +78,7 @@ fn only(mut results: Vec<Tensor>) -> Tensor {
 
 fn check(group: &Membership, action: Action, inputs: &[Tensor]) -> Result<(), String> {
     if let Action::Broadcast { root } | Action::Reduce { root, .. } = action {
-        group.check_rank(root)?;
+        group.roster.member(root)?;
     }
     if let Action::AllReduce(op) | Action::Reduce { op, .. } | Action::ReduceScatter(op) = action {
         reduce::check(inputs[0].dtype(), op)?;
@@ -110,13 +110,6 @@ pub(super) fn prepare(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Fences), String
 }
 
 impl Membership {
-    pub(super) fn check_rank(&self, rank: usize) -> Result<(), String> {
-        if rank < self.size() {
-            return Ok(());
-        }
-        Err(format!("there is no rank {rank}; the group's are 0 to {}", self.size() - 1))
-    }
-
     pub(super) fn intent(&self, action: Action, tensor: Option<&Tensor>) -> Intent {
         let device = tensor.map_or(Device::CPU, Tensor::device);
         Intent {

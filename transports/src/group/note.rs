@@ -29,6 +29,13 @@ pub struct Roster {
 }
 
 impl Roster {
+    /// The member with a rank, or else which ranks there are.
+    pub fn member(&self, rank: usize) -> Result<&Arc<Peer>, String> {
+        self.members.get(rank).ok_or_else(|| {
+            format!("there is no rank {rank}; the group's are 0 to {}", self.members.len() - 1)
+        })
+    }
+
     /// The rank of a process.
     pub fn rank_of(&self, process: ProcessId) -> Option<usize> {
         self.members.iter().position(|member| member.id == process)

@@ -124,7 +124,9 @@ impl Member {
 
     fn prepare(&self, ops: Vec<P2pOp>) -> Result<Vec<(P2pOp, Fences)>> {
         let group = &self.group;
-        ops.iter().try_for_each(|op| group.check_rank(op.peer)).map_err(GroupError::usage)?;
+        ops.iter()
+            .try_for_each(|op| group.roster.member(op.peer).map(drop))
+            .map_err(GroupError::usage)?;
         let prepared = ops.into_iter().map(|op| op.prepare(group));
         prepared.collect::<Result<_, _>>().map_err(GroupError::usage)
     }

@@ -60,8 +60,7 @@ impl<T> Task<T> {
 
     /// Blocks this thread until it has ended. It is for methods that are not async.
     pub fn wait(self) -> Result<T, GroupError> {
-        // The thread may be inside a tokio task, whose budget nothing would renew.
-        futures::executor::block_on(tokio::task::coop::unconstrained(self))
+        crate::block_on(self)
     }
 }
 

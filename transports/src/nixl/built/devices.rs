@@ -4,9 +4,8 @@ use std::env;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use crate::Network;
+use crate::{NET_DEVICES, Network, net_device_names};
 
-const VARIABLE: &str = "STAYPUT_NET_DEVICES";
 /// UCX's own setting, which stands unless ours is set.
 const UCX_VARIABLE: &str = "UCX_NET_DEVICES";
 /// UCX's own setting, which stands if it is set.
@@ -23,7 +22,7 @@ pub struct NetDevices {
 impl NetDevices {
     /// The user's choice; without one, what goes with the address that listeners bind to.
     pub fn from_env(network: &Network) -> Result<Self, String> {
-        let list = env::var_os(VARIABLE).unwrap_or_default();
+        let list = env::var_os(NET_DEVICES).unwrap_or_default();
         let present = present(Path::new(CLASSES));
         let mut names = parse(&list.to_string_lossy(), &present)?;
         if names.is_empty() && ucx_setting().is_none() {
@@ -59,7 +58,7 @@ fn is_rdma(name: &str) -> bool {
 /// The ports of this machine's RDMA cards that UCX may use between machines.
 pub fn rdma_ports() -> Vec<String> {
     let present = present(Path::new(CLASSES));
-    let list = env::var(VARIABLE).ok().filter(|list| !list.is_empty()).or_else(ucx_setting);
+    let list = env::var(NET_DEVICES).ok().filter(|list| !list.is_empty()).or_else(ucx_setting);
     // UCX's own setting may be no plain list, such as `all`.
     let chosen = list.and_then(|list| parse(&list, &present).ok()).unwrap_or(present);
     chosen.into_iter().filter(|name| is_rdma(name)).collect()
@@ -76,13 +75,13 @@ fn by_default(interface: Option<String>, present: &[String]) -> Vec<String> {
 /// A card's name alone stands for all its ports.
 fn parse(list: &str, present: &[String]) -> Result<Vec<String>, String> {
     let mut chosen = Vec::new();
-    for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+    for name in net_device_names(list) {
         let is_meant = |known: &&String| *known == name || known.split(':').next() == Some(name);
         let before = chosen.len();
         chosen.extend(present.iter().filter(is_meant).cloned());
         if chosen.len() == before {
             let present = present.join(", ");
-            return Err(format!("{VARIABLE} names {name:?}, which is not among {present}"));
+            return Err(format!("{NET_DEVICES} names {name:?}, which is not among {present}"));
         }
     }
     Ok(chosen)
