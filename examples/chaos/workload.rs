@@ -13,57 +13,19 @@ use crate::cast::{Payload, RETRIES, Trouble, WorkerHandle, compute};
 use crate::journal::Call;
 use crate::stage::Stage;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Kind {
-    Calls,
-    CallsAmongWorkers,
-    HandOver,
-    Fetch,
-    FetchIntoBuffers,
-    Forward,
-    KeepView,
-    PassRefOn,
-    Share,
-    Replicate,
-    Rebuild,
-    Task,
-    Cancel,
-    Lease,
-    Meet,
-    ReadPart,
-    Reshard,
-    Stream,
-    Versions,
-    Broadcast,
-    Spill,
+macro_rules! kinds {
+    ($($kind:ident)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub enum Kind { $($kind),* }
+
+        pub const KINDS: &[Kind] = &[$(Kind::$kind),*];
+    };
 }
 
-pub const KINDS: &[Kind] = {
-    use Kind::*;
-    &[
-        Calls,
-        CallsAmongWorkers,
-        HandOver,
-        Fetch,
-        FetchIntoBuffers,
-        Forward,
-        KeepView,
-        PassRefOn,
-        Share,
-        Replicate,
-        Rebuild,
-        Task,
-        Cancel,
-        Lease,
-        Meet,
-        ReadPart,
-        Reshard,
-        Stream,
-        Versions,
-        Broadcast,
-        Spill,
-    ]
-};
+kinds! {
+    Calls CallsAmongWorkers HandOver Fetch FetchIntoBuffers Forward KeepView PassRefOn Share
+    Replicate Rebuild Task Cancel Lease Meet ReadPart Reshard Stream Versions Broadcast Spill
+}
 
 impl Kind {
     /// Those that start a process, or move a lot, come seldom.
