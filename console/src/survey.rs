@@ -12,7 +12,7 @@ use futures::{Stream, StreamExt, stream};
 use futures_timer::Delay;
 use stayput_actor_core::console::{Console, Inspection, Wanted};
 use stayput_gpu_objects::ProcessId;
-use stayput_scheduler::{ProcessInfo, Snapshot};
+use stayput_scheduler::{ProcessInfo, ProcessState, Snapshot};
 
 const ASKED_AT_ONCE: usize = 256;
 
@@ -47,8 +47,19 @@ impl Survey {
     }
 
     /// Whether a process was asked and gave no answer: it is frozen, cut off, or has just ended.
-    pub fn is_silent(&self, process: ProcessId) -> bool {
+    fn is_silent(&self, process: ProcessId) -> bool {
         matches!(self.answers.get(&process), Some(None))
+    }
+
+    /// The word for a process's state, and why it waits or how it ended.
+    pub fn state_of(&self, process: &ProcessInfo) -> (&'static str, Option<String>) {
+        match &process.state {
+            ProcessState::Waiting(reason) => ("waiting", Some(reason.clone())),
+            ProcessState::Starting => ("starting", None),
+            ProcessState::Running if self.is_silent(process.id) => ("no_answer", None),
+            ProcessState::Running => ("running", None),
+            ProcessState::Dead(cause) => ("dead", Some(cause.to_string())),
+        }
     }
 
     pub fn silent(&self) -> impl Iterator<Item = &ProcessInfo> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 use stayput_actor_core::console::{Console, Wanted};
-use stayput_scheduler::{JobInfo, ProcessState, Role, Snapshot};
+use stayput_scheduler::{JobInfo, Role, Snapshot};
 
 use super::rows::{Node, Object};
 use super::{Format, Scope, note_silent};
@@ -77,15 +77,11 @@ impl Actor {
             && survey.answer(process.id).is_some_and(|answer| {
                 answer.actor_count + answer.stats.objects + answer.stats.views > 0
             });
-        let (state, reason) = match &process.state {
-            ProcessState::Waiting(reason) => ("waiting", Some(reason.clone())),
-            ProcessState::Starting => ("starting", None),
-            ProcessState::Running if survey.is_silent(process.id) => ("no_answer", None),
-            ProcessState::Running if lingers => {
+        let (state, reason) = match survey.state_of(process) {
+            ("running", _) if lingers => {
                 ("stopped", Some("its process stays for its objects, or for packed actors".into()))
             }
-            ProcessState::Running => ("running", None),
-            ProcessState::Dead(cause) => ("dead", Some(cause.to_string())),
+            other => other,
         };
         let (namespace, registered_name) =
             actor.registered.clone().map(|n| (n.namespace, n.name)).unzip();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
-use stayput_scheduler::{JobInfo, NodeInfo, ProcessInfo, ProcessState, Role};
+use stayput_scheduler::{JobInfo, NodeInfo, ProcessInfo, Role};
 
 use super::history::{Counts, Transfer};
 use crate::actors::{self, spelled};
@@ -96,7 +96,7 @@ impl<'a> State<'a> {
             BTreeMap::from(["waiting", "starting", "running", "no_answer"].map(|state| (state, 0)));
         for process in snapshot.processes.iter().filter(|process| process.role == Role::Actor) {
             let hosted = survey.answer(process.id).map_or(1, |answer| answer.actor_count);
-            actor_counts.entry(state_of(survey, process).0).and_modify(|count| *count += hosted);
+            actor_counts.entry(survey.state_of(process).0).and_modify(|count| *count += hosted);
         }
         let mut waiting_task_reasons = BTreeMap::new();
         for (_, _, reason) in &snapshot.waiting_tasks {
@@ -126,19 +126,9 @@ impl<'a> State<'a> {
     }
 }
 
-fn state_of(survey: &Survey, process: &ProcessInfo) -> (&'static str, Option<String>) {
-    match &process.state {
-        ProcessState::Waiting(reason) => ("waiting", Some(reason.clone())),
-        ProcessState::Starting => ("starting", None),
-        ProcessState::Running if survey.is_silent(process.id) => ("no_answer", None),
-        ProcessState::Running => ("running", None),
-        ProcessState::Dead(cause) => ("dead", Some(cause.to_string())),
-    }
-}
-
 impl Actor {
     fn new(survey: &Survey, actor: actors::Actor) -> Self {
-        let (state, reason) = state_of(survey, &actor.process);
+        let (state, reason) = survey.state_of(&actor.process);
         Self {
             name: actor.name().into(),
             registered: actor.registered.as_ref().map(spelled),

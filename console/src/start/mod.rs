@@ -1,5 +1,6 @@
 //! `stayput start`: what this machine is to be, and whether in the foreground.
 
+mod announce;
 mod background;
 mod launcher;
 mod report;
