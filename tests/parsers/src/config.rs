@@ -1,3 +1,5 @@
+//! The target for settings and launchers.
+
 use std::io::ErrorKind::NotFound;
 
 use stayput_scheduler::config::{Config, Launcher};

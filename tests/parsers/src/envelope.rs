@@ -1,3 +1,5 @@
+//! The target for manifests and envelopes.
+
 use std::collections::BTreeMap;
 use std::error::Error;
 

@@ -1,3 +1,5 @@
+//! The target for the head's frames.
+
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,3 +1,5 @@
+//! The target for the link's frames.
+
 use stayput_gpu_objects::ledger::Note;
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
