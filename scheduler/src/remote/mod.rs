@@ -14,6 +14,7 @@ macro_rules! log {
 
 mod client;
 mod desk;
+mod download;
 mod member;
 mod node;
 pub mod secret;
@@ -22,6 +23,6 @@ mod server;
 mod tests;
 mod wire;
 
-pub(crate) use node::Downloader;
+pub(crate) use download::Downloader;
 pub use node::{Standing, run_node};
 pub use server::HeadServer;

@@ -1,13 +1,10 @@
 //! A node of a cluster: it joins the head, runs an agent, and joins anew if it is given up.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Kind, ProcessId};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
@@ -16,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::download::Downloader;
 use super::member::{Lost, Member};
 use super::wire::{self, Failure, Hello, Stream, Terms, Welcome, introduce};
 use crate::agent::{Agent, Ended, Site, discover};
@@ -23,60 +21,13 @@ use crate::config::Config;
 use crate::local::capacity;
 use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::placement::Capacity;
-use crate::programs::{Program, Programs};
+use crate::programs::Programs;
 use crate::protocol::ToNode;
 
-const RETRY_DELAY: Duration = Duration::from_millis(250);
+pub(super) const RETRY_DELAY: Duration = Duration::from_millis(250);
 const LEAVE_GRACE: Duration = Duration::from_secs(1);
 /// How many lines of output may be on their way to the head.
 const OUTPUT_LINES: usize = 256;
-
-/// Gets jobs' binaries from the head, each once.
-pub(crate) struct Downloader {
-    config: Config,
-    secret: Secret,
-    programs: Programs,
-    turns: Mutex<FxHashMap<Program, Arc<tokio::sync::Mutex<()>>>>,
-}
-
-impl Downloader {
-    /// It waits for a head that is away.
-    pub async fn fetch(&self, program: &Program) -> Result<PathBuf, String> {
-        let turn = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, turn| Arc::strong_count(turn) > 1);
-            turns.entry(*program).or_default().clone()
-        };
-        let _turn = turn.lock().await;
-        if let Some(path) = self.programs.find(program) {
-            return Ok(path);
-        }
-        let path = loop {
-            match self.download(program).await {
-                Ok(path) => break path,
-                Err(Failure::Absent(_)) => sleep(RETRY_DELAY).await,
-                Err(Failure::Refused(why)) => return Err(format!("fetching its binary: {why}")),
-            }
-        };
-        log!("fetched program {program} ({} bytes)", program.len_bytes());
-        // A running binary outlives its file, and is fetched again if it is needed.
-        self.programs.prune(&[*program]);
-        Ok(path)
-    }
-
-    async fn download(&self, program: &Program) -> Result<PathBuf, Failure> {
-        let (mut stream, _) = wire::dial(&self.config, &self.secret).await?;
-        if let Welcome::Refused(reason) = introduce(&mut stream, &Hello::Download(*program)).await?
-        {
-            return Err(Failure::Refused(reason));
-        }
-        self.programs.store(program, &mut stream).await.map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::TimedOut => cause.into(),
-            _ if wire::is_closed(&cause) => cause.into(),
-            _ => Failure::Refused(cause.to_string()),
-        })
-    }
-}
 
 pub(super) fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -138,10 +89,8 @@ pub async fn run_node(
                     said.clear();
                     former = Some(joined.id);
                     tell(Standing::Joined(&joined.name));
-                    let (config, secret, programs) =
-                        (config.clone(), secret.clone(), programs.clone());
                     let downloader =
-                        Downloader { config, secret, programs, turns: Mutex::default() };
+                        Downloader::new(config.clone(), secret.clone(), programs.clone());
                     if serve(joined, downloader, &stopping).await {
                         break;
                     }
