@@ -9,13 +9,14 @@ use stayput_scheduler::config::Config;
 use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, ToHead, is_worker};
 
 use crate::runtime::Runtime;
-use crate::system::{self, Command, Startup};
+use crate::system::{self, Command, Executor, Startup};
 use crate::worker;
 
 /// The driver's settings that its workers on other machines get too. Any others are the node's.
-const JOB_VARIABLES: [&str; 7] = [
+const JOB_VARIABLES: [&str; 8] = [
     "STAYPUT_TRANSPORT",
     "STAYPUT_LINK",
+    "STAYPUT_SPIN",
     "STAYPUT_MEMORY_LIMIT_BYTES",
     "STAYPUT_DEVICE_MEMORY_LIMIT_BYTES",
     "STAYPUT_MEMORY_WAIT_MS",
@@ -162,6 +163,7 @@ impl Driver {
         }
         Runtime::set_for_thread(Some(self.client.runtime.clone()));
         let current = Current(self);
-        current.0.user.block_on(async { main().await })
+        let Driver { user, client } = &current.0;
+        user.block_on(client.runtime.lingering(Executor::Alone, async { main().await }))
     }
 }

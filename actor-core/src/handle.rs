@@ -85,7 +85,8 @@ impl RawHandle {
                 lineage: host::lineage(),
                 ..CallHeader::new(spec, self.slot.object, method)
             };
-            let slot = self.send(spec, header, arguments.prepare(runtime)?, seat)?;
+            let slot = runtime
+                .helping_with_call(|| self.send(spec, header, arguments.prepare(runtime)?, seat))?;
             tracing::debug!(target: "stayput", actor = actor.name, method = name, call = %slot.object, "call sent");
             Ok(slot)
         };

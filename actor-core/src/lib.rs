@@ -37,7 +37,6 @@ mod runtime;
 mod service;
 mod slot;
 mod spawn;
-mod spin;
 mod stats;
 mod stopping;
 mod stream;

@@ -173,14 +173,18 @@ pub(crate) struct Formation {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WireArgument {
     /// A small value, which takes the message's next `refs` refs.
-    Inline { body: Vec<u8>, refs: usize },
+    Inline {
+        #[serde(with = "serde_bytes")]
+        body: Vec<u8>,
+        refs: usize,
+    },
     /// The value of the message's next ref.
     Object,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WireOutcome {
-    Inline(Vec<u8>),
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     /// `home` has the bytes.
     Stored {
         len_bytes: u64,
@@ -293,6 +297,7 @@ pub(crate) enum Request {
     /// The message's one ref is a stream's next item. Answered when that has been taken.
     Yield {
         stream: ObjectId,
+        #[serde(with = "serde_bytes")]
         inline: Option<Vec<u8>>,
     },
     Trap(Point, Effect),
@@ -340,7 +345,7 @@ pub(crate) enum Response {
     /// The actor has ended, or the object is not to be had.
     Ended,
     /// A small value, with the message's refs.
-    Inline(Vec<u8>),
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     Inspection(Box<Inspection>),
     /// A contact, a description, or nothing after a send; or else what went wrong.
     Transport(Result<Vec<u8>, String>),

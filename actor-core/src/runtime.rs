@@ -6,6 +6,7 @@
 //!    order, as the ledger requires.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::mem;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,7 +32,7 @@ use crate::protocol::{Request, RequestId};
 use crate::slot::Slot;
 use crate::stream::Streams;
 use crate::supervision::Follower;
-use crate::system::{Answer, Ask, Command, LinkPost};
+use crate::system::{Answer, Ask, Command, LinkPost, Turns};
 use crate::{Error, Result};
 
 thread_local! {
@@ -60,6 +61,7 @@ pub(crate) struct Shared {
     pub forced_transport: Option<String>,
     /// The system lane's control thread.
     pub system: Handle,
+    pub turns: Turns,
     pub context: Context,
     /// The cluster, if it is this process's own.
     pub local: Option<LocalCluster>,
@@ -78,21 +80,21 @@ pub(crate) struct Shared {
     detection: Mutex<Duration>,
     pub journal: Mutex<Journal>,
     queue: Mutex<Queue>,
-    submitted: Notify,
+    control: Notify,
     requests_made: AtomicU64,
     this: Weak<Shared>,
 }
 
 #[derive(Default)]
 struct Queue {
-    commands: Vec<Command>,
+    commands: VecDeque<Command>,
     objects_made: u64,
     closed: bool,
     /// Whether some thread is dropping the commands of the closed queue.
     discarding: bool,
-    /// Whether the lane has been woken for the commands.
+    /// Whether the control thread has been woken for the commands.
     announced: bool,
-    /// Whether the lane will look here soon in any case.
+    /// Whether it will look here soon in any case.
     attended: bool,
 }
 
@@ -136,6 +138,7 @@ impl Runtime {
             courier,
             forced_transport,
             system: Handle::current(),
+            turns: Turns::default(),
             detection: Mutex::new(context.detection),
             context,
             local,
@@ -148,7 +151,7 @@ impl Runtime {
             streams: Streams::default(),
             journal: Mutex::default(),
             queue: Mutex::default(),
-            submitted: Notify::new(),
+            control: Notify::new(),
             requests_made: AtomicU64::new(0),
             this: this.clone(),
         });
@@ -216,17 +219,17 @@ impl Runtime {
         let mut queue = self.queue.lock();
         let (command, result) = make(self.take_ids(&mut queue, count));
         if queue.closed {
-            queue.commands.push(command);
+            queue.commands.push_back(command);
             discard(queue);
             return result;
         }
-        let is_covered = queue.attended && command.can_wait();
+        let is_covered = (queue.attended && command.can_wait()) || self.is_on_duty();
         let wake = !queue.announced && !is_covered;
         queue.announced |= wake;
-        queue.commands.push(command);
+        queue.commands.push_back(command);
         drop(queue);
         if wake {
-            self.submitted.notify_one();
+            self.wake_control();
         }
         result
     }
@@ -249,17 +252,28 @@ impl Runtime {
         first
     }
 
-    /// Waits until commands have been submitted. Cancel safe.
-    pub async fn submitted(&self) {
-        self.submitted.notified().await;
+    pub fn wake_control(&self) {
+        self.control.notify_one();
     }
 
-    /// Swaps the submitted commands into `batch`, which is empty. Unless `will_return`, the lane
-    /// is woken for any later one; otherwise only for those that cannot wait.
-    pub fn take_commands(&self, batch: &mut Vec<Command>, will_return: bool) {
+    /// Cancel safe.
+    pub async fn control_woken(&self) {
+        self.control.notified().await;
+    }
+
+    /// Swaps the submitted commands into `batch`, which is empty.
+    pub fn take_commands(&self, batch: &mut VecDeque<Command>) {
         let mut queue = self.queue.lock();
         mem::swap(&mut queue.commands, batch);
-        (queue.announced, queue.attended) = (false, will_return);
+        queue.announced = false;
+    }
+
+    /// If the control thread `will_look` soon, it is woken only for commands that cannot wait. True
+    /// if it will not, and some are waiting.
+    pub fn promise_look(&self, will_look: bool) -> bool {
+        let mut queue = self.queue.lock();
+        queue.attended = will_look;
+        !will_look && !queue.commands.is_empty()
     }
 
     /// Fails what is queued, and all that comes later.

@@ -254,9 +254,10 @@ impl Slot {
             return outcome;
         }
         if !self.subscribed.swap(true, Ordering::Relaxed) {
-            self.runtime
-                .submit(Command::Subscribe { object: self.object, promise: self.promise(None) });
+            let subscribe = Command::Subscribe { object: self.object, promise: self.promise(None) };
+            self.runtime.helping(|| self.runtime.submit(subscribe));
         }
+        self.runtime.end_batch();
         self.told.wait().await;
         self.outcome().expect("it has been told")
     }

@@ -50,7 +50,7 @@ pub struct StoreStats {
     pub link_sent_bytes: u64,
     /// The bytes that its link has received, likewise.
     pub link_received_bytes: u64,
-    /// How many of those two went over QUIC, and not through a Unix socket.
+    /// How many of those two went over QUIC, and not through shared memory.
     #[doc(hidden)]
     pub link_quic_bytes: u64,
     /// The host memory in its live tensors, published or not.

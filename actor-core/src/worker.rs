@@ -11,7 +11,7 @@ use stayput_scheduler::{Boot, Control, DeathCause, attach_to_agent};
 use crate::entry::run_start_hooks;
 use crate::host::MainThread;
 use crate::runtime::Runtime;
-use crate::system::{self, Command, Startup};
+use crate::system::{self, Command, Executor, Startup};
 
 /// The exit code of a Rust program that panicked.
 const CRASHED: i32 = 101;
@@ -61,9 +61,16 @@ fn host_actors(
     }
     let tasks = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
     let lanes = actix::System::with_tokio_rt(|| tasks.clone());
-    let main = lanes.block_on(async { MainThread::here() });
     runtime.runs_tasks.get_or_init(|| spawner.is_none());
-    runtime.submit(Command::Ready { spawner, main });
+    // In a task set of their own, so that the thread can tell when none of them has work.
+    lanes.block_on(runtime.lingering(
+        Executor::Shared,
+        tokio::task::LocalSet::new().run_until(async {
+            let (main, start_lanes) = MainThread::here();
+            runtime.submit(Command::Ready { spawner, main });
+            start_lanes.await;
+        }),
+    ));
     let ended = lanes.run();
     Arc::into_inner(tasks).expect("the lanes have ended").shutdown_timeout(BLOCKING_GRACE);
     Ok(ended?)

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use stayput::Result;
 use stayput::prelude::*;
 
@@ -21,6 +22,35 @@ impl Worker {
     #[stayput(retries = 1)]
     pub fn pid(&self) -> u32 {
         std::process::id()
+    }
+
+    /// Keeps a core busy until this thread has had it for so long.
+    pub fn compute(&self, cpu: Duration) {
+        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let end = used() + cpu;
+        while used() < end {}
+    }
+
+    pub async fn wait_for_ever(&self) {
+        std::future::pending().await
+    }
+
+    pub fn accept(&self, _argument: ()) {}
+
+    pub fn produce_many(&self, count: usize, value: f32) -> Result<Vec<Tensor>> {
+        (0..count).map(|_| self.produce(64, value)).collect()
+    }
+
+    pub fn consume_many(&self, tensors: Vec<Tensor>) -> Result<f64> {
+        tensors.into_iter().map(|tensor| self.consume(tensor)).sum()
+    }
+
+    pub async fn consume_refs(&self, refs: Vec<ObjectRef<Tensor>>) -> Result<f64> {
+        let mut sum = 0.0;
+        for object in &refs {
+            sum += self.consume(object.await?)?;
+        }
+        Ok(sum)
     }
 
     pub fn produce(&self, len_bytes: usize, value: f32) -> Result<Tensor> {

@@ -4,11 +4,13 @@ mod actors;
 mod broadcast;
 mod cluster;
 mod collectives;
+mod crowd;
 mod cuda;
 mod footprint;
 mod gather;
 #[path = "../../examples/weight_sync/gpt2.rs"]
 mod gpt2;
+mod growth;
 #[path = "../../tests/gpu/kernels.rs"]
 mod kernels;
 mod measure;
@@ -49,12 +51,12 @@ async fn main() -> Result<()> {
             return cluster::run_on_nodes(workload, count);
         }
         let (value, unit) = run(workload).await.with_context(|| format!("{workload} failed"))?;
-        let quic_only =
-            std::env::var("STAYPUT_LINK").is_ok_and(|link| link.eq_ignore_ascii_case("quic"));
-        let system = match std::env::var("STAYPUT_TRANSPORT").as_deref() {
-            Ok("nixl") => "stayput-nixl",
-            _ if quic_only => "stayput-quic",
-            _ => "stayput",
+        let is_set = |name, to| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case(to));
+        let system = match () {
+            () if is_set("STAYPUT_TRANSPORT", "nixl") => "stayput-nixl",
+            () if is_set("STAYPUT_LINK", "quic") => "stayput-quic",
+            () if is_set("STAYPUT_SPIN", "false") => "stayput-nospin",
+            () => "stayput",
         };
         let version = env!("CARGO_PKG_VERSION");
         // The GPU's model goes with its figures, so that the driver double's are never taken for real.
@@ -91,6 +93,14 @@ async fn run(workload: &str) -> Result<(f64, &'static str)> {
         "crossnode_512m" | "crossnode_512m_tls" => {
             us(hand_over(cluster::pair().await?, 512 << 20).await?)
         }
+        "crowd_work" => us(crowd::short_calls().await?),
+        "crowd_call" => us(crowd::call_beside().await?),
+        "tensors_10k" => ms(growth::tensors(10_000).await?),
+        "tensors_100k" => ms(growth::tensors(100_000).await?),
+        "refs_10k" => ms(growth::refs(10_000).await?),
+        "refs_100k" => ms(growth::refs(100_000).await?),
+        "queued_10k" => ms(growth::queued(10_000).await?),
+        "queued_100k" => ms(growth::queued(100_000).await?),
         "actors_50" => ms(cluster::actors(50).await?),
         "actors_500" => ms(cluster::actors(500).await?),
         "packed_10k" => ms(cluster::packed(10_000).await?),

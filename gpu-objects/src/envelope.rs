@@ -25,8 +25,8 @@ pub(crate) struct Tables {
 #[derive(Debug)]
 pub(crate) enum Body {
     Inline(Vec<u8>),
-    /// A contiguous host tensor of bytes.
-    Stored(Tensor),
+    /// A contiguous host tensor of bytes. The box keeps every envelope small enough to move cheaply.
+    Stored(Box<Tensor>),
 }
 
 /// An immutable value. It pins its tensors where they lie and keeps the objects it refers to.
@@ -43,7 +43,7 @@ pub struct Envelope {
     /// has the tensor on the host instead.
     pub published_on: Option<Arc<[String]>>,
     /// If it only stands for the object of its one hold: that one's size, and who has its bytes.
-    moved: Option<(u64, ProcessId)>,
+    moved: Option<Box<(u64, ProcessId)>>,
 }
 
 impl Envelope {
@@ -81,7 +81,7 @@ impl Envelope {
         }
         let body = match bytes.len() {
             0..=INLINE_LIMIT_BYTES => Body::Inline(bytes),
-            len => Body::Stored(Tensor::from_slice(&[len], &bytes)?),
+            len => Body::Stored(Box::new(Tensor::from_slice(&[len], &bytes)?)),
         };
         let fences = Fences::record(tables.tensors.iter().map(Tensor::device))?;
         Ok(Self { marks, fences, ..Self::new(body, tables) })
@@ -94,12 +94,15 @@ impl Envelope {
 
     /// Stands for another object, whose `len_bytes` are with `home`.
     pub fn moved(object: Hold, len_bytes: u64, home: ProcessId) -> Self {
-        Self { moved: Some((len_bytes, home)), ..Self::from_inline(Vec::new(), vec![object]) }
+        Self {
+            moved: Some(Box::new((len_bytes, home))),
+            ..Self::from_inline(Vec::new(), vec![object])
+        }
     }
 
     /// What [`moved`](Self::moved) was given, if that made it.
     pub fn as_moved(&self) -> Option<(&Hold, u64, ProcessId)> {
-        self.moved.map(|(len_bytes, home)| (&self.holds()[0], len_bytes, home))
+        self.moved.as_deref().map(|&(len_bytes, home)| (&self.holds()[0], len_bytes, home))
     }
 
     /// The kind of device of each of a manifest's tensors, if one of them cannot arrive on its like.
@@ -166,7 +169,7 @@ impl Envelope {
     /// The value's tensors, then its body if that is stored as one.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let body = match &self.body {
-            Body::Stored(tensor) => Some(tensor),
+            Body::Stored(tensor) => Some(&**tensor),
             Body::Inline(_) => None,
         };
         self.tables.iter().flat_map(|tables| &tables.tensors).chain(body)
@@ -194,7 +197,9 @@ impl Envelope {
                 Body::Stored(tensor) if end.bytes - start.bytes <= INLINE_LIMIT_BYTES => {
                     Body::Inline(tensor.as_bytes().ok()?[start.bytes..end.bytes].to_vec())
                 }
-                Body::Stored(tensor) => Body::Stored(tensor.slice(0, start.bytes..end.bytes).ok()?),
+                Body::Stored(tensor) => {
+                    Body::Stored(Box::new(tensor.slice(0, start.bytes..end.bytes).ok()?))
+                }
             };
             let tables = Tables {
                 tensors: tables.tensors[start.tensors..end.tensors].to_vec(),

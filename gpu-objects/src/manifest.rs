@@ -11,6 +11,7 @@ use crate::{DType, Envelope, Region};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     /// `None` if the body is the last tensor.
+    #[serde(with = "serde_bytes")]
     pub(crate) body: Option<Vec<u8>>,
     pub(crate) first_tensor: usize,
     pub(crate) first_hold: usize,

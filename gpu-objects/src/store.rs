@@ -15,7 +15,7 @@ pub enum Stored<E> {
     /// One that has been spilled.
     Parked(Box<Parked>),
     /// The error of the call that was to make the value.
-    Failed(E),
+    Failed(Box<E>),
     /// Memory that another process has mapped.
     View(Region),
 }

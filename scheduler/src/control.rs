@@ -48,6 +48,11 @@ impl<Out, In> Control<Out, In> {
         self.incoming.recv().await
     }
 
+    /// Gives the messages from the other end to someone else. This end then receives none.
+    pub fn take_incoming(&mut self) -> mpsc::UnboundedReceiver<In> {
+        std::mem::replace(&mut self.incoming, mpsc::unbounded_channel().1)
+    }
+
     /// Waits until all that was queued has been written.
     pub async fn close(self) {
         drop(self.outgoing);

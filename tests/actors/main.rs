@@ -25,3 +25,4 @@ mod spawning;
 mod tasks;
 mod traces;
 mod traits;
+mod waking;

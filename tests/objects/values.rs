@@ -174,17 +174,19 @@ async fn link_bytes(node: &NodeHandle) -> u64 {
 }
 
 #[stayput::test]
-async fn processes_meet_over_quic_and_stay_on_it_when_told_to() {
+async fn processes_of_one_host_use_quic_only_when_told_to() {
     let spawn = |link| Node::spawn().env("STAYPUT_LINK", link);
     let [a, b, quic] =
         [spawn("auto").await, spawn("auto").await, spawn("QUIC").await].map(Result::unwrap);
     quic.echo(a.make(1)).await.unwrap();
-    eventually("a shortcut is taken", async || {
-        b.echo(a.make(1)).await.unwrap();
-        let s = stats(&b).await;
-        (1..s.link_sent_bytes + s.link_received_bytes).contains(&s.link_quic_bytes)
-    })
-    .await;
+    b.echo(a.make(1)).await.unwrap();
+    let s = stats(&b).await;
+    // The driver too may have been told to.
+    let driver = local_store_stats().await.unwrap();
+    let is_driver_on_quic =
+        driver.link_quic_bytes >= driver.link_sent_bytes + driver.link_received_bytes;
+    assert!(s.link_quic_bytes < s.link_sent_bytes + s.link_received_bytes);
+    assert_eq!(s.link_quic_bytes > 0, is_driver_on_quic);
     let s = stats(&quic).await;
     assert_eq!(s.link_quic_bytes, s.link_sent_bytes + s.link_received_bytes);
 }

@@ -1,14 +1,16 @@
 //! How the two ends of a Unix socket prove to each other that they are cluster members.
 //!
-//! A listener's password only travels over the encrypted link.
+//! A listener's password either travels over the link or follows from the cluster's secret.
 
 use std::io;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::random_bytes;
+use stayput_gpu_objects::{ProcessId, random_bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+
+use crate::link::Secret;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Password {
@@ -69,7 +71,18 @@ impl LocalContact {
     pub fn listen() -> io::Result<(Self, UnixListener)> {
         let contact =
             Self { name: u128::from_le_bytes(random_bytes()), password: Password::random() };
-        Ok((contact, UnixListener::bind(contact.path())?))
+        Ok((contact, contact.bind()?))
+    }
+
+    /// That of a process's shortcut, which every member can work out and no one else can guess.
+    pub fn of(secret: &Secret, process: ProcessId) -> Self {
+        let [name, challenge, answer] = ["name", "challenge", "answer"]
+            .map(|part| secret.number(&format!("the {part} of the shortcut to {process}")));
+        Self { name, password: Password { challenge, answer } }
+    }
+
+    pub fn bind(self) -> io::Result<UnixListener> {
+        UnixListener::bind(self.path())
     }
 
     pub async fn connect(self) -> io::Result<UnixStream> {

@@ -193,8 +193,8 @@ impl Incoming {
                 (route, (kind, path, transfer))
             })
             .unzip();
-        let mut lease =
-            ends.runtime.ask(&ends.producer, Request::Fetch { object: slot.object, routes });
+        let request = Request::Fetch { object: slot.object, routes };
+        let mut lease = ends.runtime.helping(|| ends.runtime.ask(&ends.producer, request));
         let (manifest, refs, offers, published_on, mut slots) = match lease.answer().await? {
             Answer::Here(envelope) => return Ok(Opened::Here(envelope)),
             Answer::Response(

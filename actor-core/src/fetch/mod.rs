@@ -72,6 +72,10 @@ impl<T: DeserializeOwned + 'static> IntoFuture for Fetch<T> {
     type IntoFuture = BoxFuture<'static, Result<T>>;
 
     fn into_future(self) -> Self::IntoFuture {
+        // Most results of a batch of calls are here by now, and need none of the large future below.
+        if let Some(known) = self.slot.known().filter(|_| self.transport.is_none()) {
+            return Box::pin(async move { Ok(known?.decode()?) });
+        }
         Box::pin(async move {
             self.check_transport()?;
             let _wait = note_wait(&self.slot);
@@ -106,14 +110,12 @@ pub(crate) async fn value(slot: &Arc<Slot>, transport: Option<&str>) -> Result<A
         }
         let under_way = fetching.as_ref().and_then(|weak| weak.upgrade());
         under_way.filter(|shared| shared.peek().is_none()).unwrap_or_else(|| {
-            let shared = fetch(slot.clone(), transport.map(str::to_owned)).boxed().shared();
+            let (slot, transport) = (slot.clone(), transport.map(str::to_owned));
+            let fetch = async move { sources::obtain(&slot, transport.as_deref()).await };
+            let shared = fetch.boxed().shared();
             *fetching = shared.downgrade();
             shared
         })
     };
     shared.await
-}
-
-async fn fetch(slot: Arc<Slot>, transport: Option<String>) -> Result<Arc<Envelope>> {
-    sources::obtain(&slot, transport.as_deref()).await
 }

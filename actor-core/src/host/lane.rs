@@ -2,54 +2,41 @@
 //!
 //! The default lane is the process's main thread. A user lane's threads start as they are needed.
 
-use std::any::Any;
-use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::panic::{self, AssertUnwindSafe};
-use std::pin::pin;
+use std::panic::AssertUnwindSafe;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use std::task::Poll;
-use std::time::Instant;
 
-use actix::{Actor, ActorContext, Addr, Arbiter, ArbiterHandle, Context, Handler, Message, System};
+use actix::dev::channel::{AddressReceiver, channel};
+use actix::{Actor, ActorContext, Addr, Arbiter, AsyncContext, Context, Handler, Message, System};
 use futures::FutureExt;
-use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
-use stayput_scheduler::DeathCause;
-use tracing::Instrument;
+use tokio::sync::mpsc;
 
-use super::waits::{RUNNING, Running};
+use super::call::{Call, OwnInstance, SharedInstance, note_panic_locations};
 use super::{Host, Job};
-use crate::actor::{ActorSpec, Constructed, Failure, Instance};
-use crate::argument::Inputs;
-use crate::error::bounded;
-use crate::journal::Ran;
-use crate::protocol::CONSTRUCTOR;
+use crate::actor::{ActorSpec, Failure};
 use crate::system::Command;
-use crate::{Error, Result};
 
-thread_local! {
-    static PANIC_LOCATION: Cell<Option<String>> = const { Cell::new(None) };
-}
-
-type SharedInstance = Arc<dyn Instance + Send + Sync>;
+/// How many calls a thread runs before its other tasks, and packed actors, have a turn.
+const CALLS_IN_A_ROW: usize = 256;
 
 struct Thread {
-    lane: Addr<LaneActor>,
+    lane: Arc<Addr<LaneActor>>,
     running: usize,
     /// Started calls, in order, that the thread has yet to pick up.
-    assigned: VecDeque<Job>,
+    assigned: VecDeque<Box<Job>>,
+    /// Whether it is sure to look at those.
+    is_awake: bool,
 }
 
 impl Thread {
     fn new(lane: Addr<LaneActor>) -> Self {
-        Self { lane, running: 0, assigned: VecDeque::new() }
+        Self { lane: Arc::new(lane), running: 0, assigned: VecDeque::new(), is_awake: false }
     }
 }
 
-/// Tells a thread that it has been assigned a call.
-pub(super) struct Wakeup(Addr<LaneActor>);
+/// Tells a thread that it has been assigned a call. To clone the address itself would allocate.
+pub(super) struct Wakeup(Arc<Addr<LaneActor>>);
 
 impl Wakeup {
     pub fn send(self) {
@@ -60,19 +47,30 @@ impl Wakeup {
 /// The process's main thread, which has the default lane of each of its actors.
 pub(crate) struct MainThread {
     system: System,
-    arbiter: ArbiterHandle,
+    lanes: mpsc::UnboundedSender<(Weak<Host>, AddressReceiver<LaneActor>)>,
 }
 
 impl MainThread {
-    /// It must be called once, in an actix system.
-    pub fn here() -> Self {
-        let previous = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            let _ = PANIC_LOCATION
-                .try_with(|location| location.set(info.location().map(ToString::to_string)));
-            previous(info);
-        }));
-        Self { system: System::current(), arbiter: Arbiter::current() }
+    /// It must be called once, in an actix system. The future starts the lanes in the task set that
+    /// polls it, and ends when the thread is to.
+    pub fn here() -> (Self, impl Future<Output = ()>) {
+        note_panic_locations();
+        let (lanes, mut to_start) = mpsc::unbounded_channel();
+        let start = async move {
+            while let Some((host, mailbox)) = to_start.recv().await {
+                actix::spawn(
+                    Context::with_receiver(mailbox).into_future(LaneActor::new(host, (0, 0))),
+                );
+            }
+        };
+        (Self { system: System::current(), lanes }, start)
+    }
+
+    fn start_lane(&self, host: Weak<Host>) -> Addr<LaneActor> {
+        // Wake-ups are sent whatever the capacity.
+        let (address, mailbox) = channel(0);
+        let _ = self.lanes.send((host, mailbox));
+        Addr::new(address)
     }
 
     pub fn end(self) {
@@ -89,16 +87,13 @@ pub(super) struct Lanes {
     arbiters: Vec<Arbiter>,
     system: System,
     /// The actor, if user lanes share it.
-    shared: Option<SharedInstance>,
+    pub shared: Option<SharedInstance>,
 }
 
 impl Lanes {
     pub fn start(host: Weak<Host>, spec: &'static ActorSpec, main: &MainThread) -> Self {
-        let (mut threads, own): (Vec<_>, _) =
-            (spec.lanes.iter().map(|_| Vec::new()).collect(), host.clone());
-        threads[0].push(Thread::new(LaneActor::start_in_arbiter(&main.arbiter, |_| {
-            LaneActor::new(own, (0, 0))
-        })));
+        let mut threads: Vec<_> = spec.lanes.iter().map(|_| Vec::new()).collect();
+        threads[0].push(Thread::new(main.start_lane(host.clone())));
         Self {
             host,
             spec,
@@ -110,7 +105,11 @@ impl Lanes {
     }
 
     /// Hands a call to the least busy thread of its lane. It comes back if the lane can have none.
-    pub fn assign(&mut self, lane: usize, job: Job) -> Result<Wakeup, Box<(Job, std::io::Error)>> {
+    pub fn assign(
+        &mut self,
+        lane: usize,
+        job: Box<Job>,
+    ) -> Result<Option<Wakeup>, (Box<Job>, std::io::Error)> {
         let threads = &mut self.threads[lane];
         if threads.len() < self.spec.lanes[lane].threads
             && threads.iter().all(|thread| thread.running > 0)
@@ -124,7 +123,7 @@ impl Lanes {
                         .push(Thread::new(LaneActor::start_in_arbiter(&arbiter.handle(), start)));
                     self.arbiters.push(arbiter);
                 }
-                Err(cause) if threads.is_empty() => return Err(Box::new((job, cause))),
+                Err(cause) if threads.is_empty() => return Err((job, cause)),
                 Err(_) => {}
             }
         }
@@ -132,7 +131,12 @@ impl Lanes {
             threads.iter_mut().min_by_key(|thread| thread.running).expect("a lane has a thread");
         thread.running += 1;
         thread.assigned.push_back(job);
-        Ok(Wakeup(thread.lane.clone()))
+        Ok((!std::mem::replace(&mut thread.is_awake, true)).then(|| Wakeup(thread.lane.clone())))
+    }
+
+    /// A call that was assigned to this thread has ended.
+    pub fn note_end(&mut self, (lane, thread): (usize, usize)) {
+        self.threads[lane][thread].running -= 1;
     }
 
     pub fn stop(&mut self, host: Arc<Host>, in_good_order: bool) {
@@ -158,13 +162,12 @@ impl Message for Stop {
     type Result = ();
 }
 
-#[derive(Clone)]
 struct LaneActor {
     host: Weak<Host>,
     /// The lane's position, and this thread's in it.
     place: (usize, usize),
     /// On the default lane, the actor.
-    instance: Rc<RefCell<Option<Constructed>>>,
+    instance: OwnInstance,
 }
 
 impl Actor for LaneActor {
@@ -174,16 +177,24 @@ impl Actor for LaneActor {
 impl Handler<RunNext> for LaneActor {
     type Result = ();
 
-    fn handle(&mut self, _: RunNext, _: &mut Context<Self>) {
-        let host = self.host.upgrade().expect("an actor with a call has its host");
+    fn handle(&mut self, _: RunNext, context: &mut Context<Self>) {
+        let Some(host) = self.host.upgrade() else { return };
         let (lane, thread) = self.place;
-        let mut state = host.state.lock();
-        let job =
-            state.lanes.threads[lane][thread].assigned.pop_front().expect("one for each wakeup");
-        let shared = state.lanes.shared.clone().filter(|_| lane > 0);
-        let is_cancelled = !state.cancelled.is_empty() && state.cancelled.contains(&job.object);
-        drop(state);
-        run_from_here(self.clone().run(host, job, shared, is_cancelled));
+        for _ in 0..CALLS_IN_A_ROW {
+            let mut state = host.state.lock();
+            let thread = &mut state.lanes.threads[lane][thread];
+            let Some(job) = thread.assigned.pop_front() else {
+                thread.is_awake = false;
+                return;
+            };
+            let shared = state.lanes.shared.as_ref().filter(|_| lane > 0).cloned();
+            let is_cancelled = !state.cancelled.is_empty() && state.cancelled.contains(&job.object);
+            drop(state);
+            let (host, place, own) = (host.clone(), self.place, self.instance.clone());
+            run_from_here(Call { host, place, own, shared, job, is_cancelled }.run());
+        }
+        let address = context.address();
+        actix::spawn(async move { address.do_send(RunNext) });
     }
 }
 
@@ -219,149 +230,8 @@ fn run_from_here(work: impl Future<Output = ()> + 'static) {
     }
 }
 
-/// Runs a method, unless it is cancelled by the time that it waits, and then waits for its
-/// checkpoints.
-async fn unless_cancelled(
-    host: &Host,
-    call: ObjectId,
-    method: impl Future<Output = Result<Envelope, Failure>>,
-) -> Result<Envelope, Failure> {
-    let mut method = pin!(method);
-    let value = poll_fn(|context| {
-        let polled = method.as_mut().poll(context);
-        if polled.is_pending() {
-            let mut state = host.state.lock();
-            if state.cancelled.contains(&call) {
-                return Poll::Ready(Err(Error::Cancelled { object: call }.into()));
-            }
-            state.suspended.insert(call, context.waker().clone());
-        }
-        polled
-    })
-    .await;
-    for mut saving in RUNNING.with(|running| running.saving.take()) {
-        saving.reply().await?;
-    }
-    value
-}
-
 impl LaneActor {
     fn new(host: Weak<Host>, place: (usize, usize)) -> Self {
         Self { host, place, instance: Rc::default() }
-    }
-
-    async fn run(
-        self,
-        host: Arc<Host>,
-        job: Job,
-        shared: Option<SharedInstance>,
-        is_cancelled: bool,
-    ) {
-        let (spec, start) = (host.method(&job), Instant::now());
-        let Job { object, caller, method, lineage, arguments, fetched, .. } = job;
-        let trace = lineage.map_or(object, |lineage| lineage.trace);
-        let span = tracing::info_span!(
-            target: "stayput", "call", actor = &*host.name, method = spec.name, call = %object,
-            parent = lineage.map(|lineage| display(lineage.parent)), %trace
-        );
-        let running =
-            Running { host: host.clone(), call: object, trace, saving: RefCell::default() };
-        let invoke = async {
-            if is_cancelled {
-                return Err(Error::Cancelled { object }.into());
-            }
-            let invoke =
-                self.invoke(&host, method, Inputs::new(arguments, fetched.into_inner()), shared);
-            unless_cancelled(&host, object, invoke).await
-        };
-        let ended =
-            RUNNING.scope(running, AssertUnwindSafe(invoke).catch_unwind()).instrument(span).await;
-
-        let panicked = ended.is_err();
-        let value = outcome((&host.name, spec.name), ended);
-        host.runtime.journal.lock().note_call(Ran {
-            call: object,
-            lineage,
-            actor: host.name.clone(),
-            method: spec.name,
-            lane: host.spec.lanes[spec.lane].name,
-            start,
-            end: Instant::now(),
-            failed: value.is_err(),
-        });
-        let fatal = value.as_ref().err().filter(|_| panicked || method == CONSTRUCTOR);
-        let cause = if panicked { DeathCause::Panicked } else { DeathCause::Crashed };
-        // A failed device is the first cause of whatever else went wrong.
-        let (value, crash) = match (host.device_failure(), fatal.map(Error::to_string).map(cause)) {
-            (Some((error, cause)), _) => (Err(error), Some(cause)),
-            (None, crash) => (value, crash),
-        };
-        host.update(|state| {
-            if crash.is_some() {
-                state.mailbox.handle_crash();
-                host.close();
-            }
-            if !state.suspended.is_empty() || !state.cancelled.is_empty() {
-                state.suspended.remove(&object);
-                state.cancelled.remove(&object);
-            }
-            state.lanes.threads[self.place.0][self.place.1].running -= 1;
-            state.mailbox.handle_end(object);
-        });
-        match value {
-            Ok(envelope) => return host.finish_after_work(object, caller, envelope),
-            Err(error) => host.finish(object, caller, Err(error)),
-        }
-        if let Some(cause) = crash {
-            host.crash(cause);
-        }
-    }
-
-    async fn invoke(
-        &self,
-        host: &Host,
-        method: u32,
-        inputs: Inputs,
-        shared: Option<SharedInstance>,
-    ) -> Result<Envelope, Failure> {
-        // Work that an earlier call queued may have failed since.
-        check_devices().map_err(Error::from)?;
-        if method == CONSTRUCTOR {
-            let constructed = (host.spec.construct)(inputs).await?;
-            if let Constructed::Shared(shared) = &constructed {
-                host.state.lock().lanes.shared = Some(shared.clone());
-            }
-            self.instance.replace(Some(constructed));
-            return crate::actor::publish(());
-        }
-        let instance = shared.map(Constructed::Shared).or_else(|| self.instance.borrow().clone());
-        instance.expect("the constructor runs first").instance().run(method, inputs).await
-    }
-}
-
-fn outcome(
-    (actor, method): (&str, &str),
-    ended: Result<Result<Envelope, Failure>, Box<dyn Any + Send>>,
-) -> Result<Envelope> {
-    match ended {
-        Ok(Ok(envelope)) => Ok(envelope),
-        Ok(Err(Failure::Runtime(error))) => Err(error),
-        Ok(Err(Failure::Returned(cause))) => Err(Error::Method {
-            actor: actor.to_owned(),
-            method: method.to_owned(),
-            cause: bounded(cause),
-        }),
-        Err(payload) => {
-            let text = payload
-                .downcast_ref::<&str>()
-                .copied()
-                .or(payload.downcast_ref::<String>().map(String::as_str));
-            Err(Error::Panic {
-                actor: actor.to_owned(),
-                method: method.to_owned(),
-                message: bounded(text.unwrap_or("(not text)").to_owned()),
-                location: PANIC_LOCATION.take().unwrap_or_else(|| "an unknown place".to_owned()),
-            })
-        }
     }
 }

@@ -3,6 +3,7 @@
 //! Whichever thread changes the mailbox also carries out its actions. So a lane that ends one call
 //! takes its next without a trip through the system lane.
 
+mod call;
 mod lane;
 mod mailbox;
 mod waits;
@@ -22,7 +23,6 @@ use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
 use stayput_transports::link::Peer;
-use tokio_util::task::AbortOnDropHandle;
 pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_blocked, note_wait};
 
 use crate::actor::{ActorSpec, MethodSpec};
@@ -52,7 +52,7 @@ pub(crate) struct Job {
     pub lineage: Option<Lineage>,
     pub arguments: Vec<Source>,
     /// What sizes or fetches its arguments, and so holds them. It ends with the job.
-    pub preparing: Cell<Option<AbortOnDropHandle<()>>>,
+    pub preparing: Cell<Option<async_task::Task<()>>>,
     /// The values of its objects, whose slots may let go of them.
     pub fetched: Cell<Vec<Arc<Envelope>>>,
 }
@@ -79,7 +79,7 @@ pub(crate) struct Host {
 }
 
 struct State {
-    mailbox: Mailbox<Job>,
+    mailbox: Mailbox<Box<Job>>,
     lanes: Lanes,
     /// How often each running call awaits each object.
     awaited: FxHashMap<(ObjectId, ObjectId), (usize, Weak<Slot>)>,
@@ -131,7 +131,7 @@ impl Host {
         Some(RawHandle::new(slot, self.mailbox_limit, self.is_packed))
     }
 
-    pub fn admit(self: &Arc<Self>, job: Job, overtakes: bool) {
+    pub fn admit(self: &Arc<Self>, job: Box<Job>, overtakes: bool) {
         let has_objects = job.objects().next().is_some();
         let own = job.objects().filter(|slot| slot.keeper.id == self.runtime.me.id);
         let (call, needs) = (job.object, own.map(|slot| slot.call).collect::<Vec<_>>());
@@ -166,7 +166,7 @@ impl Host {
                 state.suspended.remove(&call).into_iter().for_each(Waker::wake);
             }
         });
-        inputs.extend(job.iter().flat_map(Job::objects).cloned());
+        inputs.extend(job.iter().flat_map(|job| job.objects()).cloned());
         inputs.iter().filter(|_| upstream).for_each(|input| input.end(Ending::Unneeded));
         if let Some(job) = job {
             self.finish(call, job.caller, Err(Error::Cancelled { object: call }));
@@ -227,9 +227,8 @@ impl Host {
         while let Some(action) = state.mailbox.poll_action() {
             match action {
                 Action::Start(lane, job) => match state.lanes.assign(lane, job) {
-                    Ok(wakeup) => to_wake.push(wakeup),
-                    Err(failed) => {
-                        let (job, cause) = *failed;
+                    Ok(wakeup) => to_wake.extend(wakeup),
+                    Err((job, cause)) => {
                         let reason = format!(
                             "it cannot start a thread for lane {}: {cause}",
                             self.spec.lanes[lane].name
@@ -269,7 +268,7 @@ impl Host {
     }
 
     fn prepare(&self, job: &Job, work: impl Future<Output = ()> + Send + 'static) {
-        job.preparing.set(Some(AbortOnDropHandle::new(self.runtime.system.spawn(work))));
+        job.preparing.set(Some(self.runtime.spawn_in_turns(work)));
     }
 
     async fn size(self: Arc<Self>, call: ObjectId, objects: Vec<Arc<Slot>>) {
@@ -340,19 +339,27 @@ impl Host {
 
     /// A result is finished when the device work queued before it has ended. The lane does not wait
     /// for that, and no consumer has to.
-    fn finish_after_work(self: Arc<Self>, object: ObjectId, caller: Caller, envelope: Envelope) {
-        self.runtime.clone().after(envelope.fences().clone(), move |ended| {
-            match ended.is_err().then(|| self.device_failure()).flatten() {
-                None => self.finish(object, caller, ended.map(|()| envelope)),
+    fn finish_after_work(self: &Arc<Self>, object: ObjectId, caller: Caller, envelope: Envelope) {
+        if envelope.fences().are_done() {
+            return self.finish(object, caller, Ok(envelope));
+        }
+        let host = self.clone();
+        self.runtime.after(envelope.fences().clone(), move |ended| {
+            match ended.is_err().then(|| host.device_failure()).flatten() {
+                None => host.finish(object, caller, ended.map(|()| envelope)),
                 Some((error, cause)) => {
-                    self.finish(object, caller, Err(error));
-                    self.crash(cause);
+                    host.finish(object, caller, Err(error));
+                    host.crash(cause);
                 }
             }
         });
     }
 
     fn finish(&self, object: ObjectId, caller: Caller, value: Result<Envelope>) {
+        let value = value.map_err(Box::new).map(|mut envelope| {
+            envelope.transport.clone_from(&caller.transport);
+            Arc::new(envelope)
+        });
         self.runtime.submit(Command::Finish { actor: self.id, object, caller, value });
     }
 }

@@ -205,7 +205,7 @@ impl System {
         let caller = Caller { peer: from.clone(), will_ask, transport };
         let (preparing, fetched) = Default::default();
         host.admit(
-            Job { object, caller, method, lineage, arguments, preparing, fetched },
+            Box::new(Job { object, caller, method, lineage, arguments, preparing, fetched }),
             is_rebuild,
         );
     }
@@ -215,12 +215,8 @@ impl System {
         token: ObjectId,
         object: ObjectId,
         caller: &Caller,
-        value: Result<Envelope>,
+        value: Result<Arc<Envelope>>,
     ) {
-        let value = value.map(|mut envelope| {
-            envelope.transport.clone_from(&caller.transport);
-            Arc::new(envelope)
-        });
         self.runtime.traps.pass(Point::Publish);
         self.note_constructed(object, &value);
         if value.is_err() {

@@ -170,7 +170,7 @@ impl System {
     pub(super) fn value_of(&self, object: ObjectId) -> Option<Result<Arc<Envelope>>> {
         match self.store.get(object) {
             Some(Stored::Value(envelope)) => Some(Ok(envelope.clone())),
-            Some(Stored::Failed(error)) => Some(Err(error.clone())),
+            Some(Stored::Failed(error)) => Some(Err(Error::clone(error))),
             Some(Stored::Parked(_)) => None,
             None if self.ledger.keeps(object) => None,
             Some(Stored::View(_)) | None => Some(Err(self.freed(object))),
@@ -211,7 +211,10 @@ impl System {
         }
         self.wake_all(object, &value);
         if self.ledger.keeps(object) {
-            self.store.insert(object, value.map_or_else(Stored::Failed, Stored::Value));
+            self.store.insert(
+                object,
+                value.map_or_else(|error| Stored::Failed(Box::new(error)), Stored::Value),
+            );
         }
     }
 

@@ -10,13 +10,13 @@ use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
 use super::pressure::{Relief, Victim};
-use crate::Result;
 use crate::argument::Source;
 use crate::errand::Errand;
 use crate::host::{Caller, MainThread};
 use crate::protocol::{ActorOptions, CallHeader, Ending, Request, RequestId, Response};
 use crate::query::Queried;
 use crate::slot::{Promise, Slot};
+use crate::{Error, Result};
 
 pub(crate) enum Command {
     Construct {
@@ -161,7 +161,7 @@ pub(crate) enum Command {
         actor: ObjectId,
         object: ObjectId,
         caller: Caller,
-        value: Result<Envelope>,
+        value: Result<Arc<Envelope>, Box<Error>>,
     },
     /// A packed actor has crashed.
     EndPacked(ObjectId, DeathCause),
@@ -169,6 +169,8 @@ pub(crate) enum Command {
     Stopped(ObjectId),
     /// The actors are over. The process ends when that harms no other.
     Retire(DeathCause),
+    /// Poll a task that runs in turns.
+    Run(async_task::Runnable),
     /// The driver is over.
     Shutdown,
 }

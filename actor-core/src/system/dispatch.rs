@@ -149,11 +149,12 @@ impl System {
             }
             Command::Ready { spawner, main } => self.open_for_actors(spawner, main),
             Command::Finish { actor, object, caller, value } => {
-                self.finish_call(actor, object, &caller, value)
+                self.finish_call(actor, object, &caller, value.map_err(|error| *error))
             }
             Command::EndPacked(actor, cause) => self.end_packed(actor, cause),
             Command::Stopped(actor) => self.note_stopped(actor),
             Command::Retire(cause) => self.retire(cause),
+            Command::Run(task) => drop(task.run()),
             Command::Shutdown => self.shut_down = true,
         }
     }

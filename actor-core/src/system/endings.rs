@@ -43,18 +43,13 @@ impl System {
 
     pub(super) fn fail_overdue(&mut self, object: ObjectId, deadline: Duration) {
         let error = Error::Deadline { object, deadline };
-        // With `will_ask`, word of a finished object may still be waiting for a ride; not for long.
         if let Some(promise) = self.promises.remove(&object) {
             promise.keep(Outcome::failed(error));
         }
     }
 
     fn set_timer(&mut self, object: ObjectId, delay: Duration, command: Command) {
-        let runtime = self.runtime.clone();
-        let timer = tokio::spawn(async move {
-            tokio::time::sleep(delay).await;
-            runtime.submit(command);
-        });
+        let timer = self.later(delay, command);
         let timers = self.endings.timers.entry(object).or_default();
         timers.retain(|timer| !timer.is_finished());
         timers.push(AbortOnDropHandle::new(timer));
@@ -143,7 +138,7 @@ impl System {
         }
         match is_unfinished {
             true => self.fail_early(object, error),
-            false => self.store.insert(object, Stored::Failed(error)),
+            false => self.store.insert(object, Stored::Failed(Box::new(error))),
         }
         for holder in self.holders_here(object) {
             self.send(&holder, Message::Revoked(object), Urgency::Now);

@@ -97,7 +97,8 @@ impl System {
                 if was_refused {
                     follower.despair(Error::Refused { reason }, false);
                 }
-                return self.later(self.tick(), Command::FollowAgain(guardian, query));
+                self.later(self.tick(), Command::FollowAgain(guardian, query));
+                return;
             }
         }
         self.ledger.handle_note(guardian, Note::Acquired(handle_object(guardian)));

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use stayput_gpu_objects::{Device, Envelope, Hold, Landing, Manifest, ObjectId, Stored, Tensor};
 use stayput_transports::group::{Backend, Note, Parcel, Post, Roster};
 use stayput_transports::link::{Peer, Urgency};
@@ -23,6 +24,12 @@ use crate::{Error, ObjectRef, Result};
 pub(crate) struct LinkPost(pub WeakRuntime);
 
 impl Post for LinkPost {
+    fn spawn(&self, operation: BoxFuture<'static, ()>) {
+        if let Some(runtime) = self.0.upgrade() {
+            runtime.helping(|| runtime.spawn_in_turns(operation).detach());
+        }
+    }
+
     fn send(&self, to: &Arc<Peer>, note: Note, tensor: Option<Tensor>) -> Result<(), String> {
         let parcel = tensor.map(|tensor| Envelope::encode::<_, Error>(&tensor)).transpose();
         let parcel = parcel.map_err(|cause| cause.to_string())?.map(Arc::new);

@@ -1,13 +1,15 @@
-//! The system lane's control thread: the tokio shell around the link, the ledger and the store.
+//! The system lane: the shell around the link, the ledger and the store.
 //!
-//! User code never runs here, and nothing here waits, so a process serves and frees its objects
-//! whatever its actor is doing. One [`System`] owns all the state; the files beside this one each
-//! add one group of its handlers.
+//! User code never runs in it, and nothing in it waits, so a process serves and frees its objects
+//! whatever its actor is doing. One [`System`] owns all the state, and the files beside this one each
+//! add one group of its handlers. `turn.rs` says which threads run them.
 
 mod actors;
 mod broadcast;
 mod calls;
 mod command;
+mod control;
+mod crowd;
 mod dispatch;
 mod endings;
 mod errands;
@@ -16,45 +18,41 @@ mod groups;
 mod hearing;
 mod holds;
 mod incarnation;
+mod linger;
 mod peers;
 mod pressure;
 mod report;
 mod salvage;
 mod serve;
 mod silence;
+mod spin;
 mod start;
 mod tree;
+mod turn;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::pin::pin;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 pub(crate) use command::{Answer, Ask, Command};
 pub(crate) use groups::LinkPost;
+pub(crate) use linger::Executor;
 use rustc_hash::FxHashMap;
 pub(crate) use start::{Startup, start};
 use stayput_gpu_objects::ledger::Ledger;
 use stayput_gpu_objects::{ObjectId, ProcessId, Store};
 use stayput_scheduler::{Control, DeathCause, FromHead, QueryId, Reply, ToHead};
 use stayput_transports::Path;
-use stayput_transports::link::{Mesh, MeshEvent, Peer, Urgency};
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use stayput_transports::link::{Inbox, Mesh, Peer, Urgency};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+pub(crate) use turn::Turns;
 
 use crate::errand::ERRANDS_LIMIT;
 use crate::protocol::{Message, RequestId};
 use crate::query::Queried;
 use crate::runtime::Runtime;
 use crate::slot::{Promise, Slot};
-use crate::spin::Spinner;
 use crate::{Error, Result};
-
-/// How long a crashed actor's process stays to deliver its last replies.
-const CRASH_GRACE: Duration = Duration::from_secs(1);
-
-/// After any work the lane looks at its queue again this soon, so a dropped ref need not wake it.
-const LOOK_DELAY: Duration = Duration::from_millis(1);
 
 struct System {
     /// First, so that it is dropped before the store is.
@@ -62,6 +60,9 @@ struct System {
     runtime: Runtime,
     mesh: Mesh<Message>,
     head: Control<ToHead, FromHead>,
+    /// Messages and commands that have been taken and not yet handled.
+    inbox: Inbox<Message>,
+    commands: VecDeque<Command>,
     /// Messages to this process itself.
     loopback: VecDeque<Message>,
     peers: peers::Peers,
@@ -98,6 +99,8 @@ struct System {
     /// Why the process is about to end, and since when.
     retiring: Option<(DeathCause, Instant)>,
     shut_down: bool,
+    /// Whether a handler has panicked.
+    is_broken: bool,
 }
 
 type Requests = FxHashMap<RequestId, (Arc<Peer>, oneshot::Sender<Result<Answer>>)>;
@@ -122,65 +125,6 @@ impl Drop for End {
 }
 
 impl System {
-    /// Runs until the process is to end.
-    async fn run(mut self, mut events: mpsc::UnboundedReceiver<MeshEvent<Message>>) {
-        let runtime = self.runtime.clone();
-        let spinner = Spinner::start();
-        let mut commands = Vec::new();
-        let (mut next_look, mut will_look) = (pin!(sleep_until(Instant::now())), true);
-        while !self.shut_down {
-            let crashed_at = self
-                .retiring
-                .as_ref()
-                .filter(|(cause, _)| *cause != DeathCause::Stopped)
-                .map(|r| r.1);
-            let may_end = crashed_at.is_some() || (self.retiring.is_some() && self.is_unneeded());
-            let mut busy = true;
-            tokio::select! {
-                // A reply that has arrived counts for more than the news of its sender's death.
-                biased;
-                Some(event) = events.recv() => self.handle_event(event),
-                news = self.head.receive() => match news {
-                    Some(news) => self.handle_news(news),
-                    None => break,
-                },
-                () = runtime.submitted() => {}
-                () = &mut next_look, if will_look => (will_look, busy) = (false, false),
-                () = self.mesh.flushed(), if may_end => break,
-                () = async { sleep_until(crashed_at.expect("it has crashed") + CRASH_GRACE).await },
-                    if crashed_at.is_some() => break,
-            }
-            self.settle();
-            // Commands are taken on every turn, so that a flood of messages cannot starve them.
-            if busy && !will_look {
-                will_look = true;
-                next_look.as_mut().reset(Instant::now() + LOOK_DELAY);
-            }
-            runtime.take_commands(&mut commands, will_look);
-            for command in commands.drain(..) {
-                self.handle_command(command);
-                self.settle();
-                // Nor may a flood of commands starve the link, whose tasks share this thread.
-                tokio::task::consume_budget().await;
-            }
-            self.keep_ticking();
-            if busy {
-                spinner.note_work();
-            }
-        }
-        if runtime.local.is_none() {
-            // Other jobs' actors may have views of this memory, and this process may run on.
-            std::mem::forget((std::mem::take(&mut self.store), std::mem::take(&mut self.fetches)));
-            std::mem::forget(std::mem::take(&mut self.peers.quarantine));
-        }
-        runtime.close();
-        runtime.courier.shut_down();
-        self.end.cause = self.retiring.map_or(DeathCause::Killed, |(cause, _)| cause);
-        self.runtime.last_words().into_iter().for_each(|words| self.head.send(words));
-        self.head.send(ToHead::Exiting(self.end.cause.clone()));
-        self.head.close().await;
-    }
-
     /// Handles what the last event caused inside this process.
     fn settle(&mut self) {
         loop {
@@ -190,18 +134,6 @@ impl System {
                 self.handle_ledger_action(action);
             } else {
                 return;
-            }
-        }
-    }
-
-    fn handle_event(&mut self, event: MeshEvent<Message>) {
-        match event {
-            MeshEvent::Messages(from, _) if self.meet(&from).is_err() => self.mesh.forget(from.id),
-            MeshEvent::Messages(from, messages) => {
-                for message in messages {
-                    self.handle_message(&from, message);
-                    self.settle();
-                }
             }
         }
     }

@@ -45,7 +45,7 @@ impl Runtime {
         len_bytes: u64,
         may_spill: bool,
     ) -> Result<bool, TensorError> {
-        if std::thread::current().name() == Some(THREAD_NAME) {
+        if self.is_in_turn() || std::thread::current().name() == Some(THREAD_NAME) {
             return Ok(false);
         }
         let (reply, relief) = mpsc::channel();
@@ -71,7 +71,7 @@ impl System {
             return Relief::Evicted;
         }
         let (mut victims, mut freed_bytes) = (Vec::new(), 0);
-        for (used, object) in self.store.coldest().into_iter().take_while(|_| may_spill) {
+        for (used, object) in if may_spill { self.store.coldest() } else { Vec::new() } {
             let freeable = match self.store.get(object) {
                 // Its receiver may have been told where it lies.
                 _ if matches!(self.origins.get(&object), Some(Origin::Parcel)) => continue,

@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_transports::link::{Peer, Urgency};
+use tokio::task::JoinHandle;
 
 use super::hearing::{Action, Hearing, SILENT_TICKS, TICKS_PER_DETECTION};
 use super::{Command, System};
@@ -29,12 +30,12 @@ impl System {
         self.runtime.detection() / TICKS_PER_DETECTION
     }
 
-    pub(super) fn later(&self, delay: Duration, command: Command) {
+    pub(super) fn later(&self, delay: Duration, command: Command) -> JoinHandle<()> {
         let runtime = self.runtime.clone();
         tokio::spawn(async move {
             tokio::time::sleep(delay).await;
             runtime.submit(command);
-        });
+        })
     }
 
     pub(super) fn keep_ticking(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::sync::{Arc, mpsc as std_mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashMap;
@@ -11,11 +11,10 @@ use stayput_gpu_objects::ledger::Ledger;
 use stayput_gpu_objects::{BoxError, ProcessId, Store, host};
 use stayput_scheduler::config::Config;
 use stayput_scheduler::{Context, Control, DeathCause, FromHead, LocalCluster, ToHead};
-use stayput_transports::link::{Link, Mesh, MeshEvent, Peer, QuicLink, Secret};
+use stayput_transports::link::{Inbox, Link, Mesh, Peer, QuicLink, Secret};
 use stayput_transports::{Courier, Network, set_memory_domain};
-use tokio::sync::mpsc;
 
-use super::{End, System, actors, peers};
+use super::{End, System, actors, control, peers};
 use crate::protocol::Message;
 use crate::runtime::Runtime;
 
@@ -39,11 +38,11 @@ pub(crate) fn start(
     startup: Startup,
     open_control: impl FnOnce() -> io::Result<Control<ToHead, FromHead>> + Send + 'static,
 ) -> Result<(Runtime, JoinHandle<()>), String> {
-    let (report, reported) = std_mpsc::channel();
+    let (report, reported) = mpsc::channel();
     let lane = async move || {
         let (head, on_end) = (open_control().map_err(|cause| cause.to_string())?, startup.on_end);
         match connect(startup) {
-            Ok((runtime, mesh, events)) => Ok((System::new(runtime, mesh, head, on_end), events)),
+            Ok((runtime, mesh)) => Ok(Box::new(System::new(runtime, mesh, head, on_end))),
             Err(cause) => {
                 head.send(ToHead::Exiting(DeathCause::Crashed(cause.to_string())));
                 head.close().await;
@@ -55,7 +54,7 @@ pub(crate) fn start(
         let mut builder = tokio::runtime::Builder::new_current_thread();
         let tokio =
             builder.enable_all().build_local(Default::default()).map_err(|cause| cause.to_string());
-        let (tokio, (system, events)) =
+        let (tokio, system) =
             match tokio.and_then(|tokio| tokio.block_on(lane()).map(|started| (tokio, started))) {
                 Ok(started) => started,
                 Err(cause) => return drop(report.send(Err(cause))),
@@ -63,17 +62,16 @@ pub(crate) fn start(
         let runtime = system.runtime.clone();
         let _ = report.send(Ok(runtime.clone()));
         // A broken invariant here must not leave the other threads waiting.
-        let _ = tokio.block_on(tokio.spawn_local(system.run(events)));
+        let _ = tokio.block_on(tokio.spawn_local(control::run(system)));
         runtime.close();
+        drop(runtime.turns.system.lock().take());
     };
     let thread = thread::Builder::new().name(THREAD_NAME.into()).spawn(run);
     let thread = thread.map_err(|cause| cause.to_string())?;
     Ok((reported.recv().map_err(|_| "the system lane panicked")??, thread))
 }
 
-type Connected = (Runtime, Mesh<Message>, mpsc::UnboundedReceiver<MeshEvent<Message>>);
-
-fn connect(startup: Startup) -> Result<Connected, BoxError> {
+fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
     let Startup { id, name, secret, network, context, config, local, .. } = startup;
     let config = config?;
     host::configure(config.memory_limit_bytes, config.arena_idle);
@@ -85,17 +83,21 @@ fn connect(startup: Startup) -> Result<Connected, BoxError> {
     });
     config.memory_domain.iter().for_each(|domain| set_memory_domain(domain));
     let link = QuicLink::bind(&network, &secret)?;
-    let courier = Courier::new(id, network, secret, config.stall_timeout)?;
+    let courier = Courier::new(id, network, secret.clone(), config.stall_timeout)?;
     if let Some(transport) = &config.transport {
         courier.check_name(transport).map_err(|cause| format!("STAYPUT_TRANSPORT: {cause}"))?;
     }
     let me = Arc::new(Peer { id, name, address: link.address() });
-    let (mesh, events) = Mesh::start(Box::new(link), me.clone());
+    let mesh = Mesh::start(Arc::new(link), me.clone());
     if !config.quic_only {
-        mesh.allow_shortcuts()
+        mesh.allow_shortcuts(&secret)
             .map_err(|cause| format!("cannot listen on a Unix socket: {cause}"))?;
     }
-    Ok((Runtime::new(me, courier, config.transport, context, local), mesh, events))
+    let runtime = Runtime::new(me, courier, config.transport, context, local);
+    if config.spin {
+        runtime.turns.polled.get_or_init(|| mesh.clone());
+    }
+    Ok((runtime, mesh))
 }
 
 impl System {
@@ -112,6 +114,8 @@ impl System {
             runtime,
             mesh,
             head,
+            inbox: Inbox::new(),
+            commands: VecDeque::new(),
             loopback: VecDeque::new(),
             store: Store::default(),
             slots: FxHashMap::default(),
@@ -136,6 +140,7 @@ impl System {
             waits: 0,
             retiring: None,
             shut_down: false,
+            is_broken: false,
         }
     }
 }

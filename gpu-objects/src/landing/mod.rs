@@ -159,7 +159,7 @@ impl Landing {
         let count = self.manifest.value_tensors().len();
         let body = match &self.manifest.body {
             Some(bytes) => Body::Inline(bytes.clone()),
-            None => Body::Stored(tensor(count)?),
+            None => Body::Stored(Box::new(tensor(count)?)),
         };
         let tensors = match self.buffers.take() {
             Some(mut buffers) => {

@@ -17,6 +17,8 @@ pub struct Config {
     pub transport: Option<String>,
     /// Whether messages stay on QUIC between processes of one host too.
     pub quic_only: bool,
+    /// Whether threads poll for a moment before they sleep.
+    pub spin: bool,
     /// Host memory for this process's tensors.
     pub memory_limit_bytes: Option<u64>,
     /// Memory for its tensors on each accelerator.
@@ -169,6 +171,7 @@ impl Config {
         Self {
             transport: None,
             quic_only: false,
+            spin: true,
             memory_limit_bytes: None,
             device_memory_limit_bytes: None,
             spill_dir: None,

@@ -93,6 +93,9 @@ pub(super) static SETTINGS: &[Setting] = &[
     Setting::text("link", "auto|quic", |c, text| values::is_quic(text).map(|v| c.quic_only = v))
         .help("With quic, messages stay on QUIC between processes of one host too", "auto")
         .for_workers(|c| Some(if c.quic_only { "quic" } else { "auto" }.into())),
+    Setting::switch("spin", |c, text| values::switch(text).map(|v| c.spin = v))
+        .help("With false, threads sleep at once; calls are slower, and take less CPU", "true")
+        .for_workers(|c| Some(c.spin.to_string())),
     Setting::text("memory_limit_bytes", "BYTES", |c, text| {
         values::positive(text).map(|v| c.memory_limit_bytes = Some(v))
     })

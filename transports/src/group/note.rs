@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ObjectId, ProcessId, Tensor};
 
@@ -105,6 +106,10 @@ pub(crate) enum Word {
 
 /// Carries notes between processes, in order, and tensors by reference.
 pub trait Post: Send + Sync {
+    /// Runs an operation where the notes are handled. That may begin on this thread, so it must hold
+    /// no lock that a [`Listener`](super::Listener) takes.
+    fn spawn(&self, operation: BoxFuture<'static, ()>);
+
     /// Sends a note, which may be to this process. The tensor is contiguous and has no work pending.
     fn send(&self, to: &Arc<Peer>, note: Note, tensor: Option<Tensor>) -> Result<(), String>;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
-use tokio::task::JoinHandle;
+use tokio::sync::oneshot;
 
 use super::error::Result;
 use super::{GroupError, Member};
@@ -22,7 +22,7 @@ pub struct Task<T> {
 }
 
 enum State<T> {
-    Running(JoinHandle<Result<T>>),
+    Running(oneshot::Receiver<Result<T>>),
     Refused(GroupError),
 }
 
@@ -32,15 +32,15 @@ impl<T: Send + 'static> Task<T> {
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let (is_awaited, member) = (Arc::<AtomicBool>::default(), member.clone());
-        let (control, work) =
-            (member.group.engine.control.clone(), work(member.clone(), is_awaited.clone()));
-        let tasks = member.group.tasks.clone();
+        let (is_awaited, (end, ended)) = (Arc::<AtomicBool>::default(), oneshot::channel());
+        let (work, kept) = (work(member.clone(), is_awaited.clone()), member.clone());
         let run = async move {
-            let member = member;
-            member.group.guard(work).await
+            let result = kept.group.guard(work).await;
+            drop(kept);
+            let _ = end.send(result);
         };
-        Self { state: State::Running(tasks.spawn_on(run, &control)), is_awaited }
+        member.group.engine.post.spawn(Box::pin(member.group.tasks.track_future(run)));
+        Self { state: State::Running(ended), is_awaited }
     }
 }
 
@@ -53,7 +53,7 @@ impl<T> Task<T> {
     /// Whether it has ended, well or badly.
     pub fn is_finished(&self) -> bool {
         match &self.state {
-            State::Running(running) => running.is_finished(),
+            State::Running(running) => running.is_terminated() || !running.is_empty(),
             State::Refused(_) => true,
         }
     }

@@ -1,23 +1,24 @@
-//! The tokio shell around one process's sessions. It lives on one thread, where tasks can be spawned locally.
+//! One process's sessions with its peers. Any thread may send and receive; pipes are dialled, and
+//! the link proper is driven, by tasks on the thread that started the mesh.
 //!
 //! A pipe is dialled when there is something to send, and again whenever it breaks, until the peer
 //! is forgotten. If both ends dial at once, both read both pipes and write to the same one.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::io;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use stayput_gpu_objects::ProcessId;
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::task::spawn_local;
-use tokio_util::sync::CancellationToken;
+use tokio::time::{Instant, sleep};
 
-use super::session::Session;
-use super::{Impairment, Link, Peer, Traffic, connection};
+use super::channels::{Channels, Inbox};
+use super::{Impairment, Link, Peer, Secret, Traffic, dial};
 use crate::password::LocalContact;
 
 /// How long a lazy message, or an acknowledgement, waits for a ride.
@@ -29,232 +30,186 @@ const HANDSHAKES_AT_ONCE: usize = 16;
 /// Whether someone is waiting for a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// Send it as soon as this thread is free.
+    /// Send it at the next [`Mesh::transmit`].
     Now,
     /// Send it with the next urgent message, or within a few milliseconds.
     Lazy,
 }
 
-/// What a mesh reports.
-#[derive(Debug)]
-pub enum MeshEvent<M> {
-    /// The next messages from a peer.
-    Messages(Arc<Peer>, Vec<M>),
-}
+/// What a mesh can carry.
+pub trait Mail: Serialize + DeserializeOwned + 'static {}
+
+impl<M: Serialize + DeserializeOwned + 'static> Mail for M {}
 
 /// One process's sessions with its peers, carrying messages of type `M`.
-pub struct Mesh<M>(Rc<Shared<M>>);
+pub struct Mesh<M>(Arc<Shared<M>>);
+
+impl<M> Clone for Mesh<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
 
 pub(super) struct Shared<M> {
-    pub link: Box<dyn Link>,
+    /// The tasks own it, so its socket closes with their thread.
+    pub link: Weak<dyn Link>,
     pub me: Arc<Peer>,
-    pub events: mpsc::UnboundedSender<MeshEvent<M>>,
-    /// How peers on this host can take a shortcut, if they may.
-    pub shortcut: Cell<Option<LocalContact>>,
-    pub shortcut_traffic: Rc<Cell<Traffic>>,
-    /// Signalled when a session may have become flushed.
-    pub acked: Notify,
-    /// One for each handshake that this end may begin.
+    pub channels: Mutex<Channels<M>>,
+    pub stirred: Notify,
+    /// What finds the shortcuts of peers on this host, if they may be taken.
+    pub shortcuts: OnceLock<Secret>,
+    /// One for each handshake that this end may begin on the link proper.
     pub handshakes: Semaphore,
-    /// By sender, each with its end.
-    pub impairments: RefCell<FxHashMap<ProcessId, (Impairment, tokio::time::Instant)>>,
-    channels: RefCell<FxHashMap<ProcessId, Rc<Channel>>>,
-    lazy: RefCell<Vec<Rc<Channel>>>,
-    lazy_added: Notify,
+    acked: Arc<Notify>,
 }
 
-/// Everything about one peer.
-pub(super) struct Channel {
-    pub peer: Arc<Peer>,
-    pub session: RefCell<Session>,
-    pub forgotten: CancellationToken,
-    pub dialling: Cell<bool>,
-    /// How many frames the peer has acknowledged.
-    pub heard: Cell<u64>,
-    /// Ends every pipe and handshake.
-    pub reset: Notify,
-    /// The writers of the open pipes. Only the last one writes.
-    writers: RefCell<Vec<Rc<Writer>>>,
-    /// Since when something has waited for a ride.
-    lazy_since: Cell<Option<Instant>>,
-    /// Whether it is in the list that the timer looks at.
-    is_listed: Cell<bool>,
-}
+/// While it lives, peers on this host do not wake this process. Its owner sees to it that
+/// [`Mesh::receive`] is called instead.
+pub struct Lookout<'a, M: Mail>(&'a Shared<M>);
 
-pub(super) struct Writer {
-    pub wake: Notify,
-    /// Whether it is a shortcut, then whether the end with the lower id dialled it. Both ends write
-    /// to the highest.
-    pub rank: (bool, bool),
-}
-
-impl Channel {
-    pub fn is_current(&self, writer: &Rc<Writer>) -> bool {
-        self.writers.borrow().last().is_some_and(|current| Rc::ptr_eq(current, writer))
-    }
-
-    pub fn has_pipe(&self) -> bool {
-        !self.writers.borrow().is_empty()
-    }
-
-    pub fn add_writer(&self, writer: Rc<Writer>) {
-        let mut writers = self.writers.borrow_mut();
-        let at = writers.partition_point(|other| other.rank <= writer.rank);
-        writers.insert(at, writer);
-        if at + 1 == writers.len() {
-            self.session.borrow_mut().handle_new_pipe();
+impl<M: Mail> Drop for Lookout<'_, M> {
+    fn drop(&mut self) {
+        let has_mail = self.0.channels.lock().remove_lookout();
+        if has_mail {
+            self.0.stirred.notify_one();
         }
-    }
-
-    pub fn remove_writer(&self, writer: &Rc<Writer>) {
-        if self.is_current(writer) {
-            self.session.borrow_mut().handle_new_pipe();
-        }
-        self.writers.borrow_mut().retain(|other| !Rc::ptr_eq(other, writer));
     }
 }
 
-impl<M: Serialize + DeserializeOwned + 'static> Shared<M> {
-    pub fn channel(&self, peer: &Arc<Peer>) -> Rc<Channel> {
-        let new = || Channel {
-            peer: peer.clone(),
-            session: RefCell::default(),
-            forgotten: CancellationToken::new(),
-            dialling: Cell::new(false),
-            heard: Cell::new(0),
-            reset: Notify::new(),
-            writers: RefCell::default(),
-            lazy_since: Cell::new(None),
-            is_listed: Cell::new(false),
-        };
-        self.channels.borrow_mut().entry(peer.id).or_insert_with(|| Rc::new(new())).clone()
-    }
-
-    /// Has whatever the session has ready written, dialling if need be.
-    pub fn transmit(self: &Rc<Self>, channel: &Rc<Channel>) {
-        channel.lazy_since.set(None);
-        if let Some(writer) = channel.writers.borrow().last() {
-            writer.wake.notify_one();
-        } else if !channel.session.borrow().is_flushed() && !channel.dialling.replace(true) {
-            spawn_local(connection::dial(self.clone(), channel.clone()));
-        }
-    }
-
-    pub fn transmit_soon(&self, channel: &Rc<Channel>) {
-        if channel.lazy_since.get().is_none() {
-            channel.lazy_since.set(Some(Instant::now()));
-        }
-        if !channel.is_listed.replace(true) {
-            self.lazy.borrow_mut().push(channel.clone());
-            self.lazy_added.notify_one();
-        }
-    }
-
-    async fn transmit_lazy(self: Rc<Self>) {
-        loop {
-            self.lazy_added.notified().await;
-            tokio::time::sleep(LAZY_DELAY).await;
-            for channel in self.lazy.take() {
-                channel.is_listed.set(false);
-                // In a busy exchange there is always something young waiting, and its ride is near.
-                match channel.lazy_since.get() {
-                    Some(since) if since.elapsed() >= LAZY_DELAY => self.transmit(&channel),
-                    Some(_) => self.transmit_soon(&channel),
-                    None => {}
+impl<M: Mail> Mesh<M> {
+    /// Starts accepting peers. It must be called where tasks can be spawned locally, and runs until
+    /// they are dropped.
+    pub fn start(link: Arc<dyn Link>, me: Arc<Peer>) -> Self {
+        let ((dials, mut to_dial), start_ticking) =
+            (mpsc::unbounded_channel(), Arc::<Notify>::default());
+        let shared = Arc::new(Shared {
+            link: Arc::downgrade(&link),
+            me,
+            channels: Mutex::new(Channels::new(dials, start_ticking.clone())),
+            stirred: Notify::new(),
+            shortcuts: OnceLock::new(),
+            handshakes: Semaphore::new(HANDSHAKES_AT_ONCE),
+            acked: Arc::default(),
+        });
+        spawn_local(dial::accept(shared.clone(), link));
+        let mesh = shared.clone();
+        spawn_local(async move {
+            while let Some(signals) = to_dial.recv().await {
+                spawn_local(dial::dial(mesh.clone(), signals));
+            }
+        });
+        let mesh = shared.clone();
+        spawn_local(async move {
+            loop {
+                start_ticking.notified().await;
+                loop {
+                    mesh.channels.lock().start_tick();
+                    sleep(LAZY_DELAY).await;
+                    if !mesh.channels.lock().tick() {
+                        break;
+                    }
                 }
             }
-        }
-    }
-}
-
-impl<M: Serialize + DeserializeOwned + 'static> Mesh<M> {
-    /// Starts accepting peers. It runs until its thread's tasks are dropped.
-    pub fn start(
-        link: Box<dyn Link>,
-        me: Arc<Peer>,
-    ) -> (Self, mpsc::UnboundedReceiver<MeshEvent<M>>) {
-        let (events, receiver) = mpsc::unbounded_channel();
-        let shared = Rc::new(Shared {
-            link,
-            me,
-            events,
-            shortcut: Cell::new(None),
-            shortcut_traffic: Rc::default(),
-            acked: Notify::new(),
-            handshakes: Semaphore::new(HANDSHAKES_AT_ONCE),
-            impairments: RefCell::default(),
-            channels: RefCell::default(),
-            lazy: RefCell::default(),
-            lazy_added: Notify::new(),
         });
-        spawn_local(connection::accept(shared.clone()));
-        spawn_local(shared.clone().transmit_lazy());
-        (Self(shared), receiver)
+        Self(shared)
     }
 
-    /// Lets sessions with peers on this host, which have done the same, move to a Unix socket.
-    pub fn allow_shortcuts(&self) -> std::io::Result<()> {
-        let (contact, listener) = LocalContact::listen()?;
-        self.0.shortcut.set(Some(contact));
-        spawn_local(connection::accept_shortcuts(self.0.clone(), listener, contact));
+    /// Lets sessions with peers on this host, which have done the same, pass through shared memory.
+    /// It must be called where [`start`](Self::start) was.
+    pub fn allow_shortcuts(&self, secret: &Secret) -> io::Result<()> {
+        let contact = LocalContact::of(secret, self.0.me.id);
+        spawn_local(dial::accept_shortcuts(self.0.clone(), contact.bind()?, contact));
+        self.0.shortcuts.get_or_init(|| secret.clone());
         Ok(())
     }
 
     /// Queues a message. Messages to one peer arrive in order, whatever their urgency.
     pub fn send(&self, to: &Arc<Peer>, message: &M, urgency: Urgency) {
-        let channel = self.0.channel(to);
         let write =
             |frame| postcard::to_extend(message, frame).expect("the link's messages encode");
-        channel.session.borrow_mut().handle_message(write);
-        match urgency {
-            Urgency::Now => self.0.transmit(&channel),
-            Urgency::Lazy => self.0.transmit_soon(&channel),
+        self.0.channels.lock().queue(to, urgency, write);
+    }
+
+    /// Sends the urgent messages, and all that is queued with them.
+    pub fn transmit(&self) {
+        self.0.channels.lock().transmit_urgent();
+    }
+
+    /// Appends the messages that have come.
+    pub fn receive(&self, inbox: &mut Inbox<M>) {
+        let mut channels = self.0.channels.lock();
+        channels.read_hot_rings();
+        match inbox.is_empty() {
+            true => std::mem::swap(inbox, &mut channels.inbox),
+            false => inbox.append(&mut channels.inbox),
         }
+    }
+
+    /// Whether [`receive`](Self::receive) may have something to give.
+    pub fn has_mail(&self) -> bool {
+        self.0.channels.lock().has_mail()
+    }
+
+    /// Waits until there may be messages that no [`Lookout`] is there to find, or the link proper
+    /// has been used. Cancel safe.
+    pub async fn stirred(&self) {
+        self.0.stirred.notified().await;
+    }
+
+    /// See [`Lookout`].
+    pub fn look_out(&self) -> Lookout<'_, M> {
+        self.0.channels.lock().add_lookout();
+        Lookout(&self.0)
+    }
+
+    /// A count that rises with the messages on the link proper, whose sockets no lookout polls.
+    pub fn link_frames(&self) -> u64 {
+        self.0.channels.lock().link_frames
     }
 
     /// A count that rises whenever a peer acknowledges something, which takes both directions.
     pub fn heard(&self, process: ProcessId) -> u64 {
-        self.0.channels.borrow().get(&process).map_or(0, |channel| channel.heard.get())
+        self.0.channels.lock().heard(process)
     }
 
     /// Replaces the pipes to a silent peer. QUIC doubles its wait after each lost packet, so on its
     /// own it may take as long again as an outage has lasted to notice the end of it.
     pub fn redial(&self, process: ProcessId) {
-        if let Some(channel) = self.0.channels.borrow().get(&process) {
-            channel.reset.notify_waiters();
-        }
+        self.0.channels.lock().reset(process);
     }
 
     /// Impairs what comes from a peer, in place of any earlier impairment.
     pub fn impair(&self, from: ProcessId, impairment: Impairment, duration: Duration) {
-        let until = tokio::time::Instant::now() + duration;
-        self.0.impairments.borrow_mut().insert(from, (impairment, until));
+        self.0.channels.lock().impair(from, impairment, Instant::now() + duration);
     }
 
     /// Closes the pipes to a dead peer and drops what was queued for it.
     pub fn forget(&self, process: ProcessId) {
-        self.0.impairments.borrow_mut().remove(&process);
-        if let Some(channel) = self.0.channels.borrow_mut().remove(&process) {
-            channel.forgotten.cancel();
-            self.0.acked.notify_waiters();
-        }
+        self.0.channels.lock().forget(process);
     }
 
     /// Waits until every peer has all that was sent to it, or is forgotten. Cancel safe.
     pub async fn flushed(&self) {
-        let is_flushed = |channel: &Rc<Channel>| channel.session.borrow().is_flushed();
-        while !self.0.channels.borrow().values().all(is_flushed) {
-            self.0.acked.notified().await;
+        loop {
+            let acked = pin!(self.0.acked.notified());
+            {
+                let mut channels = self.0.channels.lock();
+                if channels.is_flushed() {
+                    return;
+                }
+                channels.on_ack = Some(self.0.acked.clone());
+            }
+            acked.await;
         }
     }
 
     /// What the link proper has carried.
     pub fn traffic(&self) -> Traffic {
-        self.0.link.traffic()
+        self.0.link.upgrade().map(|link| link.traffic()).unwrap_or_default()
     }
 
     /// What shortcuts have carried.
     pub fn shortcut_traffic(&self) -> Traffic {
-        self.0.shortcut_traffic.get()
+        self.0.channels.lock().shortcut_traffic
     }
 }

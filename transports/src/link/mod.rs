@@ -2,11 +2,15 @@
 //!
 //! A [`Link`] makes byte pipes. A session above it numbers and acknowledges what is sent, so a pipe
 //! can break and be replaced with nothing lost or repeated. A [`Mesh`] drives one session per peer.
+//! Between processes of one host it takes a *shortcut* through shared memory instead of the link.
 
-mod connection;
+mod carry;
+mod channels;
+mod dial;
 mod impairment;
 mod mesh;
 mod quic;
+mod ring;
 mod secret;
 mod session;
 mod shortcut;
@@ -17,12 +21,14 @@ use std::io;
 use std::net::SocketAddr;
 
 use async_trait::async_trait;
+pub use channels::Inbox;
 use futures::future::LocalBoxFuture;
 pub use impairment::Impairment;
-pub use mesh::{Mesh, MeshEvent, Urgency};
+pub use mesh::{Lookout, Mail, Mesh, Urgency};
 pub use quic::QuicLink;
 pub use secret::{SERVER_NAME, Secret};
 use serde::{Deserialize, Serialize};
+pub use socket::watch_for_reading;
 use stayput_gpu_objects::ProcessId;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -69,7 +75,7 @@ pub struct Pipe {
 
 /// Makes pipes to the processes that share a cluster's secret.
 #[async_trait(?Send)]
-pub trait Link: 'static {
+pub trait Link: Send + Sync + 'static {
     /// Where this end listens.
     fn address(&self) -> SocketAddr;
 

@@ -3,15 +3,14 @@
 //! There are no keep-alives and no idle timeout, so an idle cluster sends nothing. Deaths are
 //! reported by the node agent, not guessed from silence.
 
-use std::cell::RefCell;
 use std::io;
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use quinn::{
     AckFrequencyConfig, AsyncUdpSocket, ClientConfig, Connection, ConnectionError, Endpoint,
     EndpointConfig, RecvStream, SendStream, ServerConfig, TokioRuntime, TransportConfig,
@@ -32,7 +31,7 @@ const UNACKED_PACKETS: u32 = 8;
 pub struct QuicLink {
     endpoint: Endpoint,
     address: SocketAddr,
-    meter: Rc<RefCell<Meter>>,
+    meter: Arc<Mutex<Meter>>,
 }
 
 #[derive(Default)]
@@ -47,13 +46,13 @@ fn add(traffic: Traffic, connection: &Connection) -> Traffic {
 }
 
 struct Guard {
-    meter: Rc<RefCell<Meter>>,
+    meter: Arc<Mutex<Meter>>,
     connection: Connection,
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let mut meter = self.meter.borrow_mut();
+        let mut meter = self.meter.lock();
         meter.open.remove(&self.connection.stable_id());
         meter.closed = add(meter.closed, &self.connection);
         self.connection.close(0u32.into(), b"");
@@ -61,26 +60,27 @@ impl Drop for Guard {
 }
 
 fn pipe(
-    meter: Rc<RefCell<Meter>>,
+    meter: Arc<Mutex<Meter>>,
     connection: Connection,
     streams: (SendStream, RecvStream),
 ) -> Pipe {
-    meter.borrow_mut().open.insert(connection.stable_id(), connection.clone());
+    meter.lock().open.insert(connection.stable_id(), connection.clone());
     let guard = Box::new(Guard { meter, connection });
     Pipe { writer: Box::new(streams.0), reader: Box::new(streams.1), guard }
 }
 
-/// A member that only gives up on a handshake is not logged.
+/// Only TLS refuses a stranger. A member that gives up on a handshake, or dies in it, is not logged.
 fn log_if_refused(from: SocketAddr, cause: &ConnectionError) {
     static REFUSALS: Refusals = Refusals::new("a link");
     /// The codes that stand for TLS alerts (RFC 9001, section 4.8).
     const ALERTS: std::ops::Range<u64> = 0x100..0x200;
-    match cause {
-        ConnectionError::TransportError(_) => REFUSALS.log(from, cause),
-        ConnectionError::ConnectionClosed(close) if ALERTS.contains(&close.error_code.into()) => {
-            REFUSALS.log(from, cause);
-        }
-        _ => {}
+    let code = match cause {
+        ConnectionError::TransportError(error) => error.code,
+        ConnectionError::ConnectionClosed(close) => close.error_code,
+        _ => return,
+    };
+    if ALERTS.contains(&code.into()) {
+        REFUSALS.log(from, cause);
     }
 }
 
@@ -113,7 +113,7 @@ impl QuicLink {
             Arc::new(TokioRuntime),
         )?;
         endpoint.set_default_client_config(client);
-        Ok(Self { endpoint, address, meter: Rc::default() })
+        Ok(Self { endpoint, address, meter: Arc::default() })
     }
 }
 
@@ -142,7 +142,7 @@ impl Link for QuicLink {
     }
 
     fn traffic(&self) -> Traffic {
-        let meter = self.meter.borrow();
+        let meter = self.meter.lock();
         meter.open.values().fold(meter.closed, add)
     }
 }

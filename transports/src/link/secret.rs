@@ -43,9 +43,14 @@ impl Secret {
 
     /// A password for one `purpose`. It tells nothing of the secret, and makes no one a member.
     pub fn token(&self, purpose: &str) -> String {
+        format!("{:032x}", self.number(purpose))
+    }
+
+    /// The [`token`](Self::token) as a number.
+    pub(crate) fn number(&self, purpose: &str) -> u128 {
         let message = format!("stayput token for {purpose}");
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), message.as_bytes());
-        tag.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+        u128::from_be_bytes(*tag.as_ref().first_chunk().expect("a tag is longer"))
     }
 
     pub(super) fn quic(&self) -> Result<(QuicServerConfig, QuicClientConfig), BoxError> {

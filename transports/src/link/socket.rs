@@ -18,9 +18,9 @@ use tokio::io::unix::AsyncFd;
 /// Room for bursts to and from many peers at once. The kernel may grant less.
 const BUFFER_BYTES: usize = 4 << 20;
 
-/// Has tokio report when a socket of the standard library's is readable, and nothing else.
+/// Has tokio report when a descriptor is readable, and nothing else.
 #[allow(unsafe_code)]
-pub(super) fn watch_for_reading<S: AsRawFd + Into<OwnedFd>>(socket: S) -> io::Result<AsyncFd<S>> {
+pub fn watch_for_reading<S: AsRawFd + Into<OwnedFd>>(socket: S) -> io::Result<AsyncFd<S>> {
     // SAFETY: the socket owns its descriptor, and is neither replaced nor closed while watched.
     Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }

@@ -78,17 +78,26 @@ async fn enter(contact: Contact) -> UnixStream {
 /// The greeting of a new process.
 fn hello(to: &End) -> Vec<u8> {
     let from = Peer { id: ProcessId::random(), ..Peer::clone(&to.me) };
-    let bytes = postcard::to_stdvec(&(from, to.me.id, None::<Contact>)).unwrap();
+    let bytes = postcard::to_stdvec(&(from, to.me.id)).unwrap();
     [&(bytes.len() as u16).to_le_bytes(), &bytes[..]].concat()
 }
 
-/// A pipe that has been greeted back, and the shortcut that it was told of.
-async fn greet(link: &QuicLink, to: &End, then: &[u8]) -> (Pipe, Option<Contact>) {
+/// That of an end's shortcut, which follows from the secret.
+fn shortcut_to(end: &End) -> Contact {
+    let number = |part| {
+        let token = secret().token(&format!("the {part} of the shortcut to {}", end.me.id));
+        u128::from_str_radix(&token, 16).unwrap()
+    };
+    (number("name"), number("challenge"), number("answer"))
+}
+
+/// A pipe that has been greeted back.
+async fn greet(link: &QuicLink, to: &End, then: &[u8]) -> Pipe {
     let mut pipe = link.connect(to.me.address).await.unwrap();
     pipe.writer.write_all(&[&hello(to), then].concat()).await.unwrap();
     let mut answer = vec![0; pipe.reader.read_u16_le().await.unwrap().into()];
     pipe.reader.read_exact(&mut answer).await.unwrap();
-    (pipe, postcard::from_bytes::<(Peer, ProcessId, _)>(&answer).unwrap().2)
+    pipe
 }
 
 /// Junk for a greeting and for a frame, and frames that are too large or cut short.
@@ -171,9 +180,8 @@ fn strangers_on_the_link_are_logged_once_in_a_while() {
 #[test]
 fn the_shortcut_outlasts_garbage_and_a_silent_crowd() {
     run(async {
-        let mut end = End::new(&secret());
-        end.mesh.allow_shortcuts().unwrap();
-        let contact = greet(&bind(&secret()), &end, &[]).await.1.unwrap();
+        let mut end = End::with_shortcuts(&secret());
+        let contact = shortcut_to(&end);
         for bytes in junk() {
             assert_eq!(offer(knock(contact).await, &bytes).await, [0u8; 0]);
         }
@@ -181,11 +189,9 @@ fn the_shortcut_outlasts_garbage_and_a_silent_crowd() {
             offer(enter(contact).await, &bytes).await;
         }
         let _crowd = crowd(|| knock(contact)).await;
-        let mut member = End::new(&secret());
-        member.mesh.allow_shortcuts().unwrap();
-        while member.mesh.shortcut_traffic().received_bytes < 1000 {
-            exchange(&mut member, &mut end, 10).await;
-        }
+        let mut member = End::with_shortcuts(&secret());
+        exchange(&mut member, &mut end, 10).await;
+        assert!(member.mesh.shortcut_traffic().received_bytes > 0);
     });
 }
 

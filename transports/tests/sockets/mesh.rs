@@ -1,21 +1,20 @@
 //! The mesh over real QUIC on loopback.
 
-use std::cell::Cell;
 use std::io::{self, Cursor};
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::Network;
 use stayput_transports::link::{
-    Link, Mesh, MeshEvent, Peer, Pipe, QuicLink, Secret, Traffic, Urgency,
+    Impairment, Inbox, Link, Mesh, Peer, Pipe, QuicLink, Secret, Traffic, Urgency,
 };
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::LocalSet;
 
 type Reader = Box<dyn AsyncRead + Unpin>;
@@ -23,8 +22,8 @@ type Reader = Box<dyn AsyncRead + Unpin>;
 /// A link that passes what each pipe reads after its greeting, and the pipe's number, to `tamper`.
 #[derive(Clone)]
 struct Tampered {
-    link: Rc<QuicLink>,
-    pipes: Rc<Cell<u64>>,
+    link: Arc<QuicLink>,
+    pipes: Arc<AtomicU64>,
     tamper: fn(Reader, u64) -> Reader,
 }
 
@@ -45,7 +44,7 @@ impl Link for Tampered {
             let len = pipe.reader.read_u16_le().await?;
             let mut greeting = len.to_le_bytes().to_vec();
             (&mut pipe.reader).take(len.into()).read_to_end(&mut greeting).await?;
-            let rest = (this.tamper)(pipe.reader, this.pipes.replace(this.pipes.get() + 1));
+            let rest = (this.tamper)(pipe.reader, this.pipes.fetch_add(1, Ordering::Relaxed));
             Ok(Pipe { reader: Box::new(Cursor::new(greeting).chain(rest)), ..pipe })
         }))
     }
@@ -62,8 +61,7 @@ pub fn bind(secret: &Secret) -> QuicLink {
 pub struct End {
     pub me: Arc<Peer>,
     pub mesh: Mesh<String>,
-    events: UnboundedReceiver<MeshEvent<String>>,
-    pipes_accepted: Rc<Cell<u64>>,
+    pipes_accepted: Arc<AtomicU64>,
 }
 
 impl End {
@@ -72,24 +70,36 @@ impl End {
     }
 
     fn tampered(secret: &Secret, tamper: fn(Reader, u64) -> Reader) -> Self {
-        let link = Tampered { link: Rc::new(bind(secret)), pipes: Rc::default(), tamper };
+        let link = Tampered { link: Arc::new(bind(secret)), pipes: Arc::default(), tamper };
         let (address, pipes_accepted) = (link.address(), link.pipes.clone());
         let me = Arc::new(Peer { id: ProcessId::random(), name: "end".to_owned(), address });
-        let (mesh, events) = Mesh::start(Box::new(link), me.clone());
-        Self { me, mesh, events, pipes_accepted }
+        Self { mesh: Mesh::start(Arc::new(link), me.clone()), me, pipes_accepted }
+    }
+
+    pub fn with_shortcuts(secret: &Secret) -> Self {
+        let end = Self::new(secret);
+        end.mesh.allow_shortcuts(secret).unwrap();
+        end
+    }
+
+    fn pipes_accepted(&self) -> u64 {
+        self.pipes_accepted.load(Ordering::Relaxed)
     }
 
     fn send(&self, to: &End, message: &str) {
         self.mesh.send(&to.me, &message.to_owned(), Urgency::Now);
+        self.mesh.transmit();
     }
 
+    /// At least `count` messages.
     async fn receive(&mut self, count: usize) -> Vec<String> {
-        let mut received = Vec::new();
-        while received.len() < count {
-            let MeshEvent::Messages(_, messages) = self.events.recv().await.unwrap();
-            received.extend(messages);
+        let mut inbox = Inbox::new();
+        self.mesh.receive(&mut inbox);
+        while inbox.len() < count {
+            self.mesh.stirred().await;
+            self.mesh.receive(&mut inbox);
         }
-        received
+        inbox.into_iter().map(|(_, message)| message).collect()
     }
 }
 
@@ -106,6 +116,8 @@ pub async fn exchange(a: &mut End, b: &mut End, count: usize) {
         let urgency = if number % 3 == 1 { Urgency::Lazy } else { Urgency::Now };
         a.mesh.send(&b.me, message, urgency);
         b.mesh.send(&a.me, message, urgency);
+        a.mesh.transmit();
+        b.mesh.transmit();
         if number % 5 == 0 {
             tokio::task::yield_now().await;
         }
@@ -113,7 +125,7 @@ pub async fn exchange(a: &mut End, b: &mut End, count: usize) {
     tokio::join!(a.mesh.flushed(), b.mesh.flushed());
     for end in [a, b] {
         assert_eq!(end.receive(count).await, messages);
-        assert!(end.events.is_empty());
+        assert!(!end.mesh.has_mail() || end.receive(0).await.is_empty());
     }
 }
 
@@ -133,7 +145,7 @@ fn a_wrong_secret_is_refused_and_members_still_get_through() {
 
         other.send(&member, "hello");
         assert_eq!(member.receive(1).await, ["hello"]);
-        assert_eq!(member.pipes_accepted.get(), 1);
+        assert_eq!(member.pipes_accepted(), 1);
     });
 }
 
@@ -144,8 +156,9 @@ fn a_process_does_not_get_what_was_meant_for_an_earlier_one_at_its_address() {
         let (mut heir, sender) = (End::new(&secret), End::new(&secret));
         let earlier = Arc::new(Peer { id: ProcessId::random(), ..Peer::clone(&heir.me) });
         sender.mesh.send(&earlier, &"stale".to_owned(), Urgency::Now);
+        sender.mesh.transmit();
         // A second pipe means that the first was turned away.
-        while heir.pipes_accepted.get() < 2 {
+        while heir.pipes_accepted() < 2 {
             tokio::task::yield_now().await;
         }
         sender.mesh.forget(earlier.id);
@@ -164,7 +177,7 @@ fn both_ends_dial_at_once() {
             let (mut a, mut b) = (End::new(&secret), End::new(&secret));
             exchange(&mut a, &mut b, 200).await;
             exchange(&mut a, &mut b, 200).await;
-            crossings += a.pipes_accepted.get().min(b.pipes_accepted.get());
+            crossings += a.pipes_accepted().min(b.pipes_accepted());
         }
         assert!(crossings > 0);
     });
@@ -180,7 +193,7 @@ fn pipes_that_are_cut_lose_and_repeat_nothing() {
         for _ in 0..30 {
             exchange(&mut a, &mut b, 100).await;
         }
-        assert!(a.pipes_accepted.get() + b.pipes_accepted.get() > 10);
+        assert!(a.pipes_accepted() + b.pipes_accepted() > 10);
     });
 }
 
@@ -208,25 +221,72 @@ fn a_garbage_frame_costs_one_pipe() {
         sender.send(&receiver, "hello");
         sender.mesh.flushed().await;
         assert_eq!(receiver.receive(1).await, ["hello"]);
-        assert_eq!(receiver.pipes_accepted.get(), 5);
+        assert_eq!(receiver.pipes_accepted(), 5);
     });
 }
 
 #[test]
-fn a_session_moves_to_a_shortcut_in_mid_flow_and_loses_nothing() {
+fn processes_of_one_host_need_no_packet() {
     run(async {
         let secret = Secret::random();
-        let (mut a, mut b) = (End::new(&secret), End::new(&secret));
-        a.mesh.allow_shortcuts().unwrap();
-        b.mesh.allow_shortcuts().unwrap();
-        while [&a, &b].iter().any(|end| end.mesh.shortcut_traffic().received_bytes < 100_000) {
-            exchange(&mut a, &mut b, 500).await;
-        }
-        // Far more than the socket holds, so the writer has to wait for room.
-        let (large, before) = ("x".repeat(20 << 20), a.mesh.traffic().sent_bytes);
+        let (mut a, mut b) = (End::with_shortcuts(&secret), End::with_shortcuts(&secret));
+        exchange(&mut a, &mut b, 5000).await;
+        // Far more than a ring holds, so both writers have to wait for room.
+        let large = "x".repeat(20 << 20);
         a.send(&b, &large);
-        assert!(b.receive(1).await == [large]);
-        assert!(a.mesh.traffic().sent_bytes - before < 1 << 20);
+        b.send(&a, &large);
+        assert!(b.receive(1).await == [&*large] && a.receive(1).await == [large]);
+        assert_eq!([a.mesh.traffic(), b.mesh.traffic()], [Traffic::default(); 2]);
+    });
+}
+
+#[test]
+fn shortcuts_that_break_lose_and_repeat_nothing() {
+    run(async {
+        let secret = Secret::random();
+        let (mut a, mut b) = (End::with_shortcuts(&secret), End::with_shortcuts(&secret));
+        for round in 0..10 {
+            let (end, other) = if round % 2 == 0 { (&a, &b) } else { (&b, &a) };
+            end.mesh.impair(other.me.id, Impairment::Loss(1.0), Duration::from_millis(30));
+            exchange(&mut a, &mut b, 300).await;
+        }
+        assert!(a.mesh.shortcut_traffic().received_bytes > 0);
+    });
+}
+
+#[test]
+fn what_comes_while_a_lookout_does_not_look_is_announced_when_it_leaves() {
+    run(async {
+        let secret = Secret::random();
+        let (mut a, mut b) = (End::with_shortcuts(&secret), End::with_shortcuts(&secret));
+        exchange(&mut a, &mut b, 10).await;
+        let mesh = b.mesh.clone();
+        let lookout = mesh.look_out();
+        while mesh.stirred().now_or_never().is_some() {}
+        a.send(&b, "unseen");
+        assert!(mesh.has_mail() && mesh.stirred().now_or_never().is_none());
+        drop(lookout);
+        assert!(mesh.stirred().now_or_never().is_some());
+        assert_eq!(b.receive(1).await, ["unseen"]);
+    });
+}
+
+#[test]
+fn more_peers_than_are_polled_all_get_through_to_a_lookout() {
+    run(async {
+        let secret = Secret::random();
+        let hub = End::with_shortcuts(&secret);
+        let peers: Vec<_> = (0..40).map(|_| End::with_shortcuts(&secret)).collect();
+        let _lookout = hub.mesh.look_out();
+        for round in 0..20 {
+            peers.iter().for_each(|peer| peer.send(&hub, &round.to_string()));
+            let mut inbox = Inbox::new();
+            while inbox.len() < peers.len() {
+                tokio::task::yield_now().await;
+                hub.mesh.receive(&mut inbox);
+            }
+            assert!(inbox.iter().all(|(_, message)| *message == round.to_string()));
+        }
     });
 }
 
@@ -234,8 +294,7 @@ fn a_session_moves_to_a_shortcut_in_mid_flow_and_loses_nothing() {
 fn a_shortcut_needs_both_ends_to_allow_it() {
     run(async {
         let secret = Secret::random();
-        let (mut a, mut b) = (End::new(&secret), End::new(&secret));
-        a.mesh.allow_shortcuts().unwrap();
+        let (mut a, mut b) = (End::with_shortcuts(&secret), End::new(&secret));
         exchange(&mut a, &mut b, 2000).await;
         assert_eq!([a.mesh.shortcut_traffic(), b.mesh.shortcut_traffic()], [Traffic::default(); 2]);
     });

@@ -56,9 +56,16 @@ enum Stage {
     Ready,
 }
 
+/// What matters here of a call's method.
+#[derive(Clone, Copy)]
+struct Method {
+    lane: usize,
+    exclusive: bool,
+}
+
 struct Waiting<C> {
     payload: C,
-    method: MethodSpec,
+    method: Method,
     stage: Stage,
     /// Whether no earlier call has to start first.
     is_first: bool,
@@ -89,7 +96,7 @@ struct Lane {
 pub(super) struct Mailbox<C> {
     lanes: Vec<Lane>,
     waiting: FxHashMap<ObjectId, Waiting<C>>,
-    running: FxHashMap<ObjectId, MethodSpec>,
+    running: FxHashMap<ObjectId, Method>,
     exclusive_runs: bool,
     /// Sized calls, oldest first. Some may have moved on since.
     sized: VecDeque<ObjectId>,
@@ -155,6 +162,7 @@ impl<C> Mailbox<C> {
         overtakes: bool,
         payload: C,
     ) {
+        let method = Method { lane: method.lane, exclusive: method.exclusive };
         let lane = &mut self.lanes[method.lane];
         let is_first = !lane.ordered || overtakes || {
             let line = lane.lines.entry(call.origin()).or_default();
@@ -184,7 +192,9 @@ impl<C> Mailbox<C> {
             },
         );
         self.waits.note_arrival(call);
-        self.advance(call, |_| {});
+        if is_first {
+            self.advance(call, |_| {});
+        }
     }
 
     pub fn handle_sized(&mut self, call: ObjectId, len_bytes: u64) {
@@ -267,7 +277,8 @@ impl<C> Mailbox<C> {
         lane.unsized_call.take_if(|other| *other == call);
         lane.overdrawn_call.take_if(|other| *other == call);
         if let Some(line) = lane.lines.get_mut(&call.origin())
-            && let Ok(position) = line.binary_search(&call)
+            && let Ok(position) =
+                if line.front() == Some(&call) { Ok(0) } else { line.binary_search(&call) }
         {
             line.remove(position);
             match line.front() {

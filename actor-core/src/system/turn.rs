@@ -1,0 +1,312 @@
+//! Who runs the system lane. A *turn* handles the messages that have come and the commands that
+//! are queued, and sends what follows from them.
+//!
+//! The control thread can take every turn. But waking it takes ten times as long as a turn does, so
+//! a thread that has just made a call, ended one or has nothing to do *helps*: it takes the turn
+//! itself. A call between two such threads wakes nobody.
+//!
+//! Invariants:
+//! 1. A turn runs only the runtime's own code, and only where the thread holds none of its locks.
+//! 2. A helper never waits for a turn. If it cannot have one, or leaves work over, it wakes the
+//!    control thread, unless that naps and so is about to look.
+//! 3. A turn's work is bounded, so that neither a helper nor the link is kept waiting by a flood.
+//! 4. A thread puts a turn off only in a long run of calls, only if it takes one before it waits, and
+//!    only while the control thread naps. So a batch waits for no longer than two naps.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use stayput_transports::link::Mesh;
+use tokio::runtime::Handle;
+
+use super::crowd::Crowd;
+use super::{Command, System};
+use crate::protocol::Message;
+use crate::runtime::Runtime;
+
+/// How many messages, and how many commands, one turn handles at most.
+const TURN_LIMIT: usize = 256;
+/// How many calls a thread makes or ends in a row before it puts turns off, and how many share one then.
+const BATCH_AFTER: u64 = 4;
+const BATCH_CALLS: u64 = 32;
+
+#[derive(Clone, Copy)]
+enum Duty {
+    None,
+    /// The thread is about to help the runtime with this address.
+    Promised(usize),
+    /// It is in a turn of that runtime's.
+    Turn(usize),
+}
+
+thread_local! {
+    static DUTY: Cell<Duty> = const { Cell::new(Duty::None) };
+    /// While this thread [is batching](Runtime::batching): for which runtime, and how many calls it
+    /// has made or ended since it last waited.
+    static RUN: Cell<Option<(usize, u64)>> = const { Cell::new(None) };
+}
+
+/// Puts the thread's earlier duty back.
+struct OnDuty(Duty);
+
+impl Drop for OnDuty {
+    fn drop(&mut self) {
+        DUTY.set(self.0);
+    }
+}
+
+/// What the threads that take turns share.
+#[derive(Default)]
+pub(crate) struct Turns {
+    /// It is here while the lane runs.
+    pub(super) system: Mutex<Option<Box<System>>>,
+    /// The mesh, if threads may poll it while they wait.
+    pub(super) polled: OnceLock<Mesh<Message>>,
+    pub(super) crowd: Mutex<Crowd>,
+    /// Whether the control thread is sure to look within two naps.
+    pub(super) is_napping: AtomicBool,
+    /// Whether the last turn was cut short.
+    has_backlog: AtomicBool,
+    /// How many turns have found work.
+    worked: AtomicU64,
+    /// Roughly how many of those were helpers', with the turns that they put off.
+    helped: AtomicU64,
+    /// How many messages have been handled.
+    messages: AtomicU64,
+}
+
+impl Turns {
+    /// Lets other threads run, unless the cores are [crowded](Crowd). Gives the time if this thread
+    /// may go on polling.
+    pub(super) fn yield_core(&self, now: Instant) -> Option<Instant> {
+        if !self.crowd.lock().may_poll(now) {
+            return None;
+        }
+        std::thread::yield_now();
+        let later = Instant::now();
+        if Crowd::is_crowded(later - now) {
+            self.crowd.lock().handle_loss(later, later - now);
+            return None;
+        }
+        Some(later)
+    }
+
+    pub(super) fn is_napping(&self) -> bool {
+        self.is_napping.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        self.has_backlog.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn worked(&self) -> u64 {
+        self.worked.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn helped(&self) -> u64 {
+        self.helped.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn messages(&self) -> u64 {
+        self.messages.load(Ordering::Relaxed)
+    }
+}
+
+fn count(counter: &AtomicU64, more: usize) {
+    counter.store(counter.load(Ordering::Relaxed) + more as u64, Ordering::Relaxed);
+}
+
+/// What a turn has come to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    Idle,
+    Done,
+    Unfinished,
+}
+
+impl Runtime {
+    fn address(&self) -> usize {
+        std::ptr::from_ref(&self.turns).addr()
+    }
+
+    /// Whether this thread will see to it that a command which it submits now is handled.
+    pub fn is_on_duty(&self) -> bool {
+        matches!(DUTY.get(), Duty::Promised(of) | Duty::Turn(of) if of == self.address())
+    }
+
+    /// Whether this thread is running the lane's handlers, and so must not wait for them.
+    pub fn is_in_turn(&self) -> bool {
+        matches!(DUTY.get(), Duty::Turn(of) if of == self.address())
+    }
+
+    /// Handles what `submit` submits on this thread, if it can. Invariant 1 is the caller's to keep,
+    /// and `submit` must neither wait nor run user code.
+    pub fn helping<R>(&self, submit: impl FnOnce() -> R) -> R {
+        self.promise_help(false, submit)
+    }
+
+    /// Likewise for a call that is made or ended, which may share its turn with the next ones.
+    pub fn helping_with_call<R>(&self, submit: impl FnOnce() -> R) -> R {
+        self.promise_help(true, submit)
+    }
+
+    fn promise_help<R>(&self, is_call: bool, submit: impl FnOnce() -> R) -> R {
+        /// A command is not left behind by a panic either.
+        struct Help<'a>(&'a Runtime, bool);
+        impl Drop for Help<'_> {
+            fn drop(&mut self) {
+                DUTY.set(Duty::None);
+                match self.1.then(|| self.0.count_call()).flatten() {
+                    None => self.0.help(),
+                    Some(calls) if calls % BATCH_CALLS == 0 => _ = self.0.try_to_help(),
+                    Some(_) => count(&self.0.turns.helped, 1),
+                }
+            }
+        }
+        if !matches!(DUTY.get(), Duty::None) {
+            return submit();
+        }
+        DUTY.set(Duty::Promised(self.address()));
+        let _help = Help(self, is_call);
+        submit()
+    }
+
+    /// Counts a call that has been submitted. It gives the count if the turn may wait (invariant 4).
+    fn count_call(&self) -> Option<u64> {
+        let (of, calls) = RUN.get().filter(|run| run.0 == self.address())?;
+        RUN.set(Some((of, calls + 1)));
+        (calls >= BATCH_AFTER && self.turns.is_napping()).then_some(calls)
+    }
+
+    /// Takes any turn that this thread has put off, since it is about to wait.
+    pub fn end_batch(&self) {
+        if let Some((of, calls @ 1..)) = RUN.get().filter(|run| run.0 == self.address())
+            && matches!(DUTY.get(), Duty::None)
+        {
+            RUN.set(Some((of, 0)));
+            if calls > BATCH_AFTER {
+                self.help();
+            }
+        }
+    }
+
+    /// Lets the calls in `poll` share turns.
+    pub(super) fn batching<R>(&self, poll: impl FnOnce() -> R) -> R {
+        struct End<'a>(&'a Runtime, Option<(usize, u64)>);
+        impl Drop for End<'_> {
+            fn drop(&mut self) {
+                self.0.end_batch();
+                RUN.set(self.1);
+            }
+        }
+        let _end = End(self, RUN.replace(Some((self.address(), 0))));
+        poll()
+    }
+
+    /// Takes a turn, or else has the control thread take it.
+    fn help(&self) {
+        match self.try_to_help() {
+            Some(Turn::Idle | Turn::Done) => {}
+            Some(Turn::Unfinished) if self.turns.is_napping() => {}
+            Some(Turn::Unfinished) | None => self.wake_control(),
+        }
+    }
+
+    /// `None` if this thread cannot have a turn now.
+    pub(super) fn try_to_help(&self) -> Option<Turn> {
+        let is_ending = Handle::try_current().is_err_and(|error| error.is_thread_local_destroyed());
+        if is_ending || std::thread::panicking() {
+            return None;
+        }
+        let mut system = self.turns.system.try_lock()?;
+        // The end of a process is the control thread's to watch for.
+        let system = system.as_mut().filter(|system| !system.is_ending())?;
+        let _context = self.system.enter();
+        let turn = system.take_turn(|_| {});
+        if turn != Turn::Idle {
+            count(&self.turns.helped, 1);
+        }
+        if system.is_ending() {
+            self.wake_control();
+        }
+        Some(turn)
+    }
+
+    /// Runs a future in turns, where it wakes no thread. It must keep invariant 1, and not compute.
+    /// Dropping the task cancels it.
+    pub fn spawn_in_turns(
+        &self,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> async_task::Task<()> {
+        let runtime = self.clone();
+        // A helper may be in a task of the user's that has spent its budget.
+        let work = tokio::task::coop::unconstrained(work);
+        let (runnable, task) =
+            async_task::spawn(work, move |runnable| runtime.submit(Command::Run(runnable)));
+        runnable.schedule();
+        task
+    }
+}
+
+impl System {
+    fn is_ending(&self) -> bool {
+        self.shut_down || self.retiring.is_some()
+    }
+
+    /// `between` runs after the messages. A broken invariant ends the lane, not the thread at hand.
+    pub(super) fn take_turn(&mut self, between: impl FnOnce(&mut Self)) -> Turn {
+        let _duty = OnDuty(DUTY.replace(Duty::Turn(self.runtime.address())));
+        catch_unwind(AssertUnwindSafe(|| self.run_turn(between))).unwrap_or_else(|_| {
+            (self.shut_down, self.is_broken) = (true, true);
+            Turn::Done
+        })
+    }
+
+    fn run_turn(&mut self, between: impl FnOnce(&mut Self)) -> Turn {
+        if self.inbox.len() < TURN_LIMIT {
+            self.mesh.receive(&mut self.inbox);
+        }
+        let messages = self.handle_messages(TURN_LIMIT);
+        between(self);
+        let mut commands = 0;
+        while commands < TURN_LIMIT {
+            if self.commands.is_empty() {
+                self.runtime.take_commands(&mut self.commands);
+            }
+            let Some(command) = self.commands.pop_front() else { break };
+            self.handle_command(command);
+            self.settle();
+            commands += 1;
+        }
+        self.keep_ticking();
+        self.mesh.transmit();
+        // What a turn submits wakes nobody, so it is over only once it has seen the queue empty.
+        let has_backlog = commands == TURN_LIMIT || messages == TURN_LIMIT;
+        let turns = &self.runtime.turns;
+        turns.has_backlog.store(has_backlog, Ordering::Relaxed);
+        if messages + commands == 0 {
+            return Turn::Idle;
+        }
+        count(&turns.worked, 1);
+        count(&turns.messages, messages);
+        if has_backlog { Turn::Unfinished } else { Turn::Done }
+    }
+
+    /// Says how many there were.
+    pub(super) fn handle_messages(&mut self, limit: usize) -> usize {
+        let count = self.inbox.len().min(limit);
+        for _ in 0..count {
+            let (from, message) = self.inbox.pop_front().expect("they were counted");
+            match self.meet(&from) {
+                Ok(()) => self.handle_message(&from, message),
+                Err(_) => self.mesh.forget(from.id),
+            }
+            self.settle();
+        }
+        count
+    }
+}
