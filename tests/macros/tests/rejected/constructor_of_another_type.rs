@@ -3,6 +3,7 @@ struct Counter;
 
 #[stayput::actor]
 impl Counter {
+    //~ expected `Counter`, found `Option<Counter>`
     fn new() -> Option<Self> {
         None
     }

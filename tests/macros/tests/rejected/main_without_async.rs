@@ -1,2 +1,3 @@
 #[stayput::main]
+//~ this function must be async
 fn main() {}

@@ -3,6 +3,7 @@ struct Counter;
 
 #[stayput::actor]
 impl Counter {
+    //~ declare this lane: #[stayput::actor(lane(side, limit = N))]
     #[stayput(lane = side)]
     fn count(&self) {}
 }

@@ -7,6 +7,7 @@ impl Counter {
 }
 
 fn call(counter: CounterHandle) {
+    //~ no method named `subtract` found for struct `CounterHandle`
     counter.subtract();
 }
 

@@ -7,6 +7,8 @@ impl Counter {
 }
 
 fn call(counter: CounterHandle) {
+    //~ this parameter takes a `u32`, not a `&str`
+    //~ expected a `u32`, a `&u32` or an `ObjectRef<u32>`
     counter.add("one");
 }
 
