@@ -1,4 +1,7 @@
-//! Runs the programs of the README and the manual as tests.
+//! Runs the whole programs of the README and the manual. `tests/manual` runs the other examples.
 
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[doc = include_str!("../docs/tutorial.md")]
+struct Tutorial;
