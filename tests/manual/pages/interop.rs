@@ -1,0 +1,15 @@
+#![cfg(feature = "candle")]
+
+use stayput::prelude::*;
+
+#[derive(Default)]
+struct Model;
+
+example!(1);
+
+#[stayput::test]
+async fn a_candle_tensor_passes_between_actors() -> stayput::Result<()> {
+    let (first, second) = (Model::spawn().await?, Model::spawn().await?);
+    assert_eq!(second.decode(first.prefill(vec![5u32, 6, 7])).await?, 3);
+    Ok(())
+}

@@ -1,0 +1,20 @@
+use std::collections::BTreeMap;
+
+use stayput::prelude::*;
+
+#[derive(Serialize, Deserialize)]
+struct Weights {
+    layers: BTreeMap<String, Tensor>,
+}
+
+#[stayput::test]
+async fn tensors_are_read_by_name() -> stayput::Result<()> {
+    let mut layers = BTreeMap::from([("wte.weight".into(), Tensor::full(&[4, 768], 1f32)?)]);
+    for name in ["h.0.attn.bias", "h.1.attn.bias"] {
+        layers.insert(name.to_owned(), Tensor::full(&[8], 2f32)?);
+    }
+    let weights = stayput::put(Weights { layers })?;
+    example!(1);
+    assert_eq!((biases.len(), columns.shape()), (2, &[4, 256][..]));
+    Ok(())
+}
