@@ -47,7 +47,7 @@ impl System {
         match (errand.attempt(), self.value_of(object)) {
             (Some(attempt), _) => {
                 let refs = self.lend(holder, vec![Outgoing::Lent(attempt)]);
-                self.send(holder, Message::Spare(object, refs), Urgency::Lazy);
+                self.send(holder, Message::Spare(object, refs), Urgency::Now);
             }
             (None, Some(value)) => self.send_outcome(holder, object, &value, false),
             (None, None) => {}

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
-use stayput_gpu_objects::ledger::Action;
+use stayput_gpu_objects::ledger::{Action, Note};
 use stayput_gpu_objects::{Envelope, ObjectId};
 use stayput_scheduler::{ToHead, is_guardian};
 use stayput_transports::link::{Peer, Urgency};
@@ -157,7 +157,12 @@ impl System {
         match action {
             Action::Send(to, note) => match self.peers.live.get(&to) {
                 Some(peer) if is_guardian(peer) => self.tell_guardian(&peer.clone(), note),
-                Some(peer) => self.mesh.send(peer, &Message::Ledger(note), Urgency::Lazy),
+                Some(peer) => {
+                    // Until the keeper has it, the object would be lost with the ref's sender.
+                    let is_urgent = matches!(note, Note::Acquire(_));
+                    let urgency = if is_urgent { Urgency::Now } else { Urgency::Lazy };
+                    self.mesh.send(peer, &Message::Ledger(note), urgency);
+                }
                 None => {}
             },
             Action::Free(object) => {
