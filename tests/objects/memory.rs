@@ -8,7 +8,7 @@ use stayput::prelude::*;
 use stayput_conformance::Sample;
 
 use crate::node::{Node, finished};
-use crate::soak::status_bytes;
+use crate::soak::{size_bytes, status_bytes};
 use crate::support::{promptly, stats, until_empty, until_stats};
 
 const ROW_BYTES: usize = 1 << 20;
@@ -78,7 +78,10 @@ async fn arenas_stop_growing_as_sizes_change_and_give_memory_back_when_idle() {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     assert_eq!(maps.matches("stayput-arena").count(), 1);
 
-    let shared_bytes = || status_bytes(&format!("/proc/{pid}/status"), "RssShmem:");
+    let shared_bytes = || {
+        let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+        size_bytes(smaps.split_once("stayput-arena").unwrap().1, "Rss:")
+    };
     assert!(shared_bytes() > 0);
     live.clear();
     until_empty(&node).await;

@@ -16,7 +16,10 @@ const SLACK_BYTES: u64 = 2 << 20;
 
 /// A size from a file in the form of `/proc/meminfo`.
 pub fn status_bytes(path: &str, field: &str) -> u64 {
-    let text = fs::read_to_string(path).unwrap();
+    size_bytes(&fs::read_to_string(path).unwrap(), field)
+}
+
+pub fn size_bytes(text: &str, field: &str) -> u64 {
     let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024
 }

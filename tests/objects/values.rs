@@ -7,7 +7,7 @@ use stayput::{TensorError, bf16, local_store_stats, put};
 use stayput_conformance::Sample;
 
 use crate::node::{LEN_BYTES, Node, NodeHandle, finished, nodes, received_bytes, sample};
-use crate::support::{eventually, stats, until_empty, until_stats};
+use crate::support::{stats, until_empty, until_stats};
 
 over_each_transport! {
     values_with_nothing_to_move_and_scalars_arrive_as_they_were,

@@ -8,7 +8,7 @@
 //! stands in as the mesh's lookout, and wakes on a timer to see that they have not stopped. It naps
 //! in a flood of messages too, which leaves the core to the thread that they are for.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -85,7 +85,7 @@ pub(super) struct Spinner {
     worked: Notify,
     /// How many frames the link proper had carried when that was last seen to change, and when.
     link_work: Cell<(u64, Instant)>,
-    alarm: OnceCell<Option<Alarm>>,
+    alarm: Option<Alarm>,
 }
 
 impl Spinner {
@@ -97,7 +97,7 @@ impl Spinner {
             last_work: Cell::new(Instant::now()),
             worked: Notify::new(),
             link_work: Cell::new((0, Instant::now())),
-            alarm: OnceCell::new(),
+            alarm: Alarm::new().ok(),
         });
         if spinner.runtime.turns.polled.get().is_some() {
             tokio::task::spawn_local(spinner.clone().run());
@@ -164,7 +164,7 @@ impl Spinner {
     }
 
     async fn nap(&self) {
-        let Some(alarm) = self.alarm.get_or_init(|| Alarm::new().ok()) else { return };
+        let Some(alarm) = &self.alarm else { return };
         let turns = &self.runtime.turns;
         let naps = async {
             let mut is_left_alone = false;
