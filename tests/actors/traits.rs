@@ -59,9 +59,7 @@ implement! {
         Publisher<Local>, Reader<Local>, RegionMut;
     [Debug + IntoFuture<IntoFuture: Send>]
         ObjectRef<Tensor>, Spawn<Handle>, SpawnGang<Handle>, FormGroup, Task<Tensor>, FormPipeline,
-        Sending<'_>, Receiving<'_>;
-    [IntoFuture<IntoFuture: Send>]
-        Fetch<Tensor>;
+        Sending<'_>, Receiving<'_>, Fetch<Tensor>;
 }
 
 fn send(_: impl Future + Send) {}

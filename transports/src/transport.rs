@@ -27,7 +27,8 @@ use crate::link::Secret;
 ///
 /// The async methods run on tokio threads of their own, many at once. The runtime drops their
 /// futures when the fetch is dropped, the peer dies or the transfer stalls. An error or a panic
-/// sends the fetch to the next best transport. The other methods must not block.
+/// sends the fetch to the next best transport. The other methods run on any thread, an actor's
+/// too, and must not block.
 #[async_trait]
 pub trait Transport: Send + Sync + 'static {
     /// What a peer needs to reach this end. It travels encrypted, once for each pair.
@@ -247,7 +248,7 @@ impl TransportSpec {
 
     /// Marks a transport that reads by address. Once the producer is dead, another process may be
     /// at that address, so the bytes count only if the producer outlives the read.
-    pub(crate) const fn remote_memory(mut self) -> Self {
+    pub const fn remote_memory(mut self) -> Self {
         self.remote_memory = true;
         self
     }

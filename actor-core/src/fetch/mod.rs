@@ -9,6 +9,7 @@ mod into_buffers;
 mod relay;
 mod sources;
 
+use std::fmt;
 use std::future::IntoFuture;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -64,6 +65,16 @@ impl<T> Fetch<T> {
     async fn timed_out(&self) -> Error {
         expiry(self.timeout).await;
         Error::Timeout { object: self.slot.object, timeout: self.timeout.unwrap_or_default() }
+    }
+}
+
+impl<T> fmt::Debug for Fetch<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fetch")
+            .field("object", &self.slot.object)
+            .field("timeout", &self.timeout)
+            .field("transport", &self.transport)
+            .finish()
     }
 }
 
