@@ -1,6 +1,7 @@
 """The `ray` system: Ray actors, with NumPy arrays through the object store."""
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,13 @@ from ray_cluster import Empty, actor_class, start_cluster, start_nodes
 class Restartable:
     def pid(self) -> int:
         return os.getpid()
+
+
+class Computer:
+    def compute(self, seconds: float) -> None:
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
+            pass
 
 
 class Producer:
@@ -89,6 +97,29 @@ def call_async() -> Figure:
     )
 
 
+def start_crowd() -> list[Any]:
+    start_cluster()
+    computers = actor_class(Computer)
+    crowd = [computers.remote() for _ in range(workloads.CROWD)]
+    ray.get([actor.compute.remote(0) for actor in crowd])
+    return crowd
+
+
+def crowd_work() -> Figure:
+    crowd = start_crowd()
+    return workloads.crowd_work(
+        lambda seconds: ray.get([actor.compute.remote(seconds) for actor in crowd])
+    )
+
+
+def crowd_call() -> Figure:
+    crowd, idle_actor = start_crowd(), start_empty()
+    _busy = [actor.compute.remote(600) for actor in crowd]
+    figure = workloads.call_sync(lambda: ray.get(idle_actor.ping.remote()))
+    stop(crowd)
+    return figure
+
+
 def handoff(elements: int) -> Figure:
     start_cluster()
     return between(actor_class(Producer), actor_class(Consumer), elements)
@@ -147,6 +178,8 @@ if __name__ == "__main__":
                 name: partial(handoff, elements)
                 for name, elements in workloads.HANDOFF_ELEMENTS.items()
             },
+            "crowd_work": crowd_work,
+            "crowd_call": crowd_call,
             "crossnode_512m": crossnode,
             "weight_sync": weight_sync,
             "idle_rss": partial(idle, footprint.idle_rss),

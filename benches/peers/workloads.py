@@ -29,6 +29,8 @@ HANDOFF_ELEMENTS = {
     "handoff_512m": (512 << 20) // ELEMENT_BYTES,
 }
 REPLICAS = 2
+CROWD = 16
+CROWD_WORK_SECONDS = 100e-6
 
 
 def gpt2_shapes() -> list[tuple[int, ...]]:
@@ -111,6 +113,13 @@ def call_async(call_many: Callable[[int], Sequence[object]]) -> Figure:
     replies = [None] * ASYNC_CALLS
     seconds = seconds_per_round(lambda _: check(call_many(ASYNC_CALLS), replies))
     return Figure.micros(seconds / ASYNC_CALLS)
+
+
+def crowd_work(call_all: Callable[[float], Sequence[object]]) -> Figure:
+    """Time `call_all`, which has each of a crowd compute for so long, and waits."""
+    replies = [None] * CROWD
+    seconds = seconds_per_round(lambda _: check(call_all(CROWD_WORK_SECONDS), replies))
+    return Figure.micros(seconds / CROWD)
 
 
 def handoff(elements: int, hand_over: Callable[[int], float]) -> Figure:

@@ -1,11 +1,13 @@
 //! `call_sync` and `call_async`: echoes over one bare quinn stream.
 //!
-//! Each process runs one thread, so that no wake-up crosses threads.
+//! Each process runs one thread, so that no wake-up crosses threads. *Relayed*, each also has a
+//! thread for its user's code, as a runtime must if that code is not to block its sockets.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Stdio;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use quinn::rustls::RootCertStore;
@@ -13,6 +15,7 @@ use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
 use quinn::{ClientConfig, Endpoint, RecvStream, SendStream, ServerConfig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::mpsc::unbounded_channel;
 
 use crate::measure::{Figure, seconds_per_round};
 use crate::process::{Child, Role};
@@ -42,8 +45,48 @@ pub fn run(calls: u32) -> Result<Figure> {
     Ok(Figure::micros(seconds / f64::from(calls)))
 }
 
+/// Times single round trips that pass through a second thread at each end.
+pub fn relayed() -> Result<Figure> {
+    let (_server, announcement) = Child::start(Role::RelayedServer, Stdio::null(), &[])?;
+    let (port, certificate) =
+        read_announcement(announcement).context("the server did not announce itself")?;
+    let ((call, mut calls), (answer, answers)) = (unbounded_channel(), mpsc::channel());
+    let network = thread::spawn(move || {
+        runtime()?.block_on(async {
+            let (mut requests, mut replies) = connect(port, certificate).await?;
+            while let Some(message) = calls.recv().await {
+                requests.write_u64(message).await?;
+                answer.send(replies.read_u64().await?)?;
+            }
+            anyhow::Ok(())
+        })
+    });
+    let seconds = seconds_per_round(move |round| {
+        call.send(round.into())?;
+        let reply = answers.recv()?;
+        ensure!(reply == u64::from(round), "expected {round}, got {reply}");
+        Ok(())
+    });
+    network.join().ok().context("the network's thread panicked")??;
+    seconds.map(Figure::micros)
+}
+
+/// Like [`server`], but a second thread does the echoing.
+pub fn relayed_server() -> Result<()> {
+    let ((call, calls), (answer, mut answers)) = (mpsc::channel(), unbounded_channel());
+    thread::spawn(move || calls.into_iter().try_for_each(|message| answer.send(message)));
+    serve(async |message| {
+        call.send(message)?;
+        answers.recv().await.context("the echo's thread has ended")
+    })
+}
+
 /// Announces its port and certificate, then echoes each message of one stream.
 pub fn server() -> Result<()> {
+    serve(async |message| Ok(message))
+}
+
+fn serve(mut echo: impl AsyncFnMut(u64) -> Result<u64>) -> Result<()> {
     let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
     let certificate = identity.cert.der();
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
@@ -55,7 +98,7 @@ pub fn server() -> Result<()> {
         let (mut replies, mut requests) = connection.accept_bi().await?;
         // The driver checks every reply, so any end of the stream is a quiet one here.
         while let Ok(message) = requests.read_u64().await {
-            replies.write_u64(message).await?;
+            replies.write_u64(echo(message).await?).await?;
         }
         Ok(())
     })

@@ -5,7 +5,7 @@
 //! this same program, started in a [`Role`].
 //!
 //! With `--nixl` first, which takes the `nixl` feature, the hand-offs go by a
-//! bare NIXL read.
+//! bare NIXL read. With `--relayed`, a call passes through two threads at each end.
 
 mod calls;
 mod collectives;
@@ -30,9 +30,10 @@ fn main() -> Result<()> {
         return play(role, files).with_context(|| format!("in the {role:?} process"));
     }
     let (system, run, workloads): (_, fn(&str) -> _, _) = match &args[..] {
-        [] => bail!("usage: stayput-limit [--nixl] WORKLOAD..."),
+        [] => bail!("usage: stayput-limit [--nixl | --relayed] WORKLOAD..."),
         #[cfg(feature = "nixl")]
         [flag, workloads @ ..] if flag == "--nixl" => ("limit-nixl", nixl::run, workloads),
+        [flag, workloads @ ..] if flag == "--relayed" => ("limit-relayed", relayed, workloads),
         [flag, ..] if flag.starts_with('-') => bail!("this build has no option {flag}"),
         workloads => ("limit", run, workloads),
     };
@@ -61,11 +62,16 @@ fn run(workload: &str) -> Result<Option<Figure>> {
     figure.map(Some)
 }
 
+fn relayed(workload: &str) -> Result<Option<Figure>> {
+    (workload == "call_sync").then(calls::relayed).transpose()
+}
+
 fn play(role: Role, files: process::Inherited) -> Result<()> {
     match role {
         Role::Program => launch::program(),
         Role::Actor => launch::actor(),
         Role::Server => calls::server(),
+        Role::RelayedServer => calls::relayed_server(),
         Role::Producer => handoff::producer(files),
         Role::Consumer => handoff::consumer(files),
         Role::Trainer => weight_sync::trainer(files),
