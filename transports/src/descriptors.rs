@@ -130,7 +130,7 @@ async fn connect(producer: &Remote) -> Result<UnixStream, BoxError> {
 }
 
 async fn serve<A: Shareable>(listener: UnixListener, password: Password, offered: Arc<Table<A>>) {
-    let door = Door::new();
+    let door = Door::default();
     loop {
         let ((mut socket, _), place) = door.next(|| listener.accept()).await;
         let offered = offered.clone();

@@ -26,22 +26,24 @@ const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// One listener's places.
-pub(crate) struct Door {
+pub struct Door {
     places: Arc<Semaphore>,
     is_crowded: watch::Sender<bool>,
 }
 
 /// The right to attempt a proof.
-pub(crate) struct Place {
+pub struct Place {
     _place: OwnedSemaphorePermit,
     is_crowded: watch::Receiver<bool>,
 }
 
-impl Door {
-    pub fn new() -> Self {
+impl Default for Door {
+    fn default() -> Self {
         Self { places: Arc::new(Semaphore::new(PLACES)), is_crowded: watch::Sender::new(false) }
     }
+}
 
+impl Door {
     /// The next connection that `accept` gives, once it has a place.
     pub async fn next<T, F>(&self, accept: impl Fn() -> F) -> (T, Place)
     where

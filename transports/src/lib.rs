@@ -21,6 +21,7 @@ mod transport;
 pub use blocking::block_on;
 pub use courier::{Courier, Moved, Path, PathChoice};
 pub use descriptors::{receive_file, send_file};
+pub use door::{Door, Place};
 pub use network::{NET_DEVICES, Network, net_device_names};
 #[cfg(feature = "nixl")]
 pub use nixl::NixlCounts;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Secret;
+use stayput_transports::{Door, Place};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{sleep, timeout};
@@ -26,8 +27,6 @@ use crate::store::Store;
 
 /// How many refusals are logged in a minute.
 const REFUSALS_LOGGED: u32 = 100;
-/// How long to wait after a failed accept, which mostly means that descriptors ran out.
-const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 /// How long the nodes get to kill their workers when the cluster stops.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long the others then get to hear of it.
@@ -144,11 +143,10 @@ impl HeadServer {
     pub async fn run(self, stop: impl Future<Output = ()>) {
         let Self { listener, echo, shared, saver, .. } = self;
         let accept = async {
+            let door = Door::default();
             loop {
-                match listener.accept().await {
-                    Ok((socket, from)) => drop(tokio::spawn(shared.clone().serve(socket, from))),
-                    Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
-                }
+                let ((socket, from), place) = door.next(|| listener.accept()).await;
+                tokio::spawn(shared.clone().serve(socket, from, place));
             }
         };
         let answer_probes = async {
@@ -194,8 +192,8 @@ impl Shared {
         }
     }
 
-    async fn serve(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
-        let greeted = timeout(HANDSHAKE_TIMEOUT, self.greet(socket)).await;
+    async fn serve(self: Arc<Self>, socket: TcpStream, from: SocketAddr, place: Place) {
+        let greeted = timeout(HANDSHAKE_TIMEOUT, place.prove(self.greet(socket))).await;
         let served = match greeted
             .unwrap_or_else(|_| Err(io::Error::other("it did not greet in time")))
         {

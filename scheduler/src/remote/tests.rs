@@ -27,6 +27,23 @@ async fn is_closed(mut stream: impl AsyncReadExt + Unpin) -> bool {
 }
 
 #[tokio::test]
+async fn a_silent_crowd_waits_for_places_and_a_member_gets_in_behind_it() {
+    let (folder, secret) = (tempfile::tempdir().unwrap(), Secret::random());
+    let head = HeadServer::bind(&config(&folder, "localhost"), &secret).await.unwrap();
+    let (address, config) = (head.address(), config(&folder, &head.address().to_string()));
+    tokio::spawn(head.run(std::future::pending()));
+    let mut crowd = Vec::new();
+    for _ in 0..140 {
+        crowd.push(TcpStream::connect(address).await.unwrap());
+    }
+    assert!(is_closed(&mut crowd[0]).await);
+    wire::dial(&config, &secret).await.map_err(String::from).unwrap();
+    // Its time began only when the first had gone.
+    let last = crowd[139].try_read(&mut [0]).map_err(|error| error.kind());
+    assert_eq!(last, Err(std::io::ErrorKind::WouldBlock));
+}
+
+#[tokio::test]
 async fn garbage_costs_its_own_connection_and_nothing_else() {
     let (folder, secret) = (tempfile::tempdir().unwrap(), Secret::random());
     let head = HeadServer::bind(&config(&folder, "localhost"), &secret).await.unwrap();
@@ -82,9 +99,8 @@ async fn another_protocol_version_is_named_and_refused_at_both_ends() {
         is_closed(stream).await
     };
     let (dialled, _) = tokio::join!(wire::dial(&config, &secret), later_head);
-    assert!(
-        matches!(dialled, Err(Failure::Refused(why)) if why.contains("protocol version 3 (Stayput 9.9.9)"))
-    );
+    let theirs = format!("protocol version {} (Stayput 9.9.9)", VERSION + 1);
+    assert!(matches!(dialled, Err(Failure::Refused(why)) if why.contains(&theirs)));
 
     let head = HeadServer::bind(&config, &secret).await.unwrap();
     let socket = TcpStream::connect(head.address()).await.unwrap();

@@ -29,7 +29,7 @@ use crate::membership::{Entrant, Position, TICKS_PER_DETECTION};
 use crate::programs::Program;
 
 /// Raised with every change to any message between processes, on the link too.
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 pub(super) const ALPN: &[u8] = b"stayput-head";
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an end that has said all waits for the other to close.

@@ -77,7 +77,7 @@ pub(super) async fn accept_shortcuts<M: Mail>(
     listener: UnixListener,
     contact: LocalContact,
 ) {
-    let (door, me) = (Door::new(), mesh.me.id);
+    let (door, me) = (Door::default(), mesh.me.id);
     loop {
         let ((mut socket, _), place) = door.next(|| listener.accept()).await;
         let greet = async move {

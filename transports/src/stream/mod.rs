@@ -76,7 +76,7 @@ impl Stream {
 
 async fn listen(listener: TcpListener, handshake: Arc<Handshake>, meetings: Arc<Meetings>) {
     static REFUSALS: Refusals = Refusals::new("a tensor stream");
-    let door = Door::new();
+    let door = Door::default();
     loop {
         let ((socket, from), place) = door.next(|| listener.accept()).await;
         let (handshake, meetings) = (handshake.clone(), meetings.clone());
