@@ -84,6 +84,7 @@ async fn run(workload: &str) -> Result<(f64, &'static str)> {
         "spawn" => ms(warm_median(spawn).await?),
         "recover" => ms(warm_median(recover).await?),
         "call_sync" => us(calls(1).await?),
+        "spawned_call" => us(spawned_calls().await?),
         "call_async" => us(calls(1000).await?),
         "handoff_4k" => us(handoff(4 << 10).await?),
         "handoff_1m" => us(handoff(1 << 20).await?),
@@ -172,6 +173,23 @@ async fn calls(at_once: u32) -> Result<f64> {
         Ok(())
     };
     Ok(seconds_per_round(round).await? / f64::from(at_once))
+}
+
+/// Calls from a tokio task, which leaves the system lane's turns to that lane's own thread.
+async fn spawned_calls() -> Result<f64> {
+    const CALLS: u32 = 1000;
+    let worker = Worker::spawn().await?;
+    let round = async |_| {
+        let worker = worker.clone();
+        let calls = async move {
+            for _ in 0..CALLS {
+                worker.nothing().await?;
+            }
+            Ok(())
+        };
+        tokio::spawn(calls).await?
+    };
+    Ok(seconds_per_round(round).await? / f64::from(CALLS))
 }
 
 async fn handoff(len_bytes: usize) -> Result<f64> {

@@ -88,6 +88,7 @@ impl Envelope {
     }
 
     /// The value that [`as_inline`](Self::as_inline) and [`holds`](Self::holds) took apart.
+    #[inline]
     pub fn from_inline(bytes: Vec<u8>, holds: Vec<Hold>) -> Self {
         Self::new(Body::Inline(bytes), Tables { holds, ..Tables::default() })
     }
@@ -142,6 +143,7 @@ impl Envelope {
     }
 
     /// The serde form, if the value is small, has no tensors and so can ride in a message.
+    #[inline]
     pub fn as_inline(&self) -> Option<&[u8]> {
         let plain = self.tables.as_ref().is_none_or(|t| t.tensors.is_empty() && t.first_hold == 0);
         match &self.body {
@@ -157,6 +159,7 @@ impl Envelope {
     }
 
     /// The refs and handles in the value.
+    #[inline]
     pub fn holds(&self) -> &[Hold] {
         self.tables.as_ref().map_or(&[], |tables| &tables.holds)
     }

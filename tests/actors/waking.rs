@@ -70,6 +70,26 @@ async fn threads_that_call_at_once_each_keep_their_order() {
     }
 }
 
+#[stayput::test]
+async fn a_task_that_calls_and_never_yields_holds_up_no_other_tasks_reply() {
+    let (log, other) = (Log::spawn().await.unwrap(), Log::spawn().await.unwrap());
+    let tasks = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
+    for _ in 0..20 {
+        let (gate, other) = (Gate::new(), other.clone());
+        let waiter = tasks.spawn(log.push_after(gate.path(), 0).into_future());
+        let hog = tasks.spawn(async move {
+            let start = Instant::now();
+            gate.open();
+            while !waiter.is_finished() && start.elapsed() < PATIENCE {
+                drop(other.pid());
+            }
+            waiter.is_finished()
+        });
+        assert!(hog.await.unwrap());
+    }
+    tasks.shutdown_background();
+}
+
 #[derive(Default)]
 struct Ticker;
 

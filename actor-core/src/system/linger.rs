@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures::task::AtomicWaker;
 
+use super::crowd::Crowd;
 use crate::runtime::Runtime;
 
 /// How long a thread lingers after the lane's last work: longer than a peer takes to wake.
@@ -66,6 +67,7 @@ struct Lingerer<'a> {
     runtime: &'a Runtime,
     /// The count of turns that it last saw, and when that had changed.
     worked: (u64, Instant),
+    crowd: Crowd,
 }
 
 enum Lingered {
@@ -83,23 +85,18 @@ impl Lingerer<'_> {
             if turns.worked() != self.worked.0 {
                 self.worked = (turns.worked(), now);
             }
-            if pause_at.is_some_and(|pause_at| now >= pause_at) {
-                return Lingered::Paused;
-            }
-            if alert.is_woken() {
-                return Lingered::Woken;
-            }
-            if now - self.worked.1 > WINDOW {
-                return Lingered::InVain;
+            let must_pause = pause_at.is_some_and(|pause_at| now >= pause_at);
+            match (alert.is_woken(), must_pause) {
+                (false, _) if now - self.worked.1 > WINDOW => return Lingered::InVain,
+                (_, true) => return Lingered::Paused,
+                (true, false) => return Lingered::Woken,
+                (false, false) => {}
             }
             lookout.get_or_insert_with(|| mesh.look_out());
             if (turns.has_backlog() || mesh.has_mail()) && self.runtime.try_to_help().is_some() {
-                if alert.is_woken() {
-                    return Lingered::Woken;
-                }
                 now = Instant::now();
             } else {
-                let Some(later) = turns.yield_core(now) else { return Lingered::InVain };
+                let Some(later) = self.crowd.yield_core(now) else { return Lingered::InVain };
                 now = later;
             }
         }
@@ -111,7 +108,8 @@ impl Runtime {
     pub async fn lingering<F: Future>(&self, executor: Executor, work: F) -> F::Output {
         let (mut work, alert) = (pin!(work), Arc::<Alert>::default());
         let waker = Waker::from(alert.clone());
-        let mut lingerer = Lingerer { runtime: self, worked: (0, Instant::now()) };
+        let mut lingerer =
+            Lingerer { runtime: self, worked: (0, Instant::now()), crowd: Crowd::default() };
         poll_fn(|context| {
             let pause_at = (executor == Executor::Shared).then(|| Instant::now() + SLICE);
             loop {
@@ -121,7 +119,11 @@ impl Runtime {
                     return Poll::Ready(output);
                 }
                 let lingered = lingerer.linger(&alert, pause_at);
-                if self.turns.has_backlog() && !self.turns.is_napping() {
+                if self.turns.is_napping() {
+                    if matches!(lingered, Lingered::InVain) {
+                        self.turns.rouse.notify_waiters();
+                    }
+                } else if self.turns.has_backlog() {
                     self.wake_control();
                 }
                 match lingered {

@@ -1,7 +1,8 @@
 //! What the control thread does after work, since an answer is likely and waking a thread is slow.
 //!
 //! It *spins* for a moment, and yields its core on every round. If another thread takes that, the
-//! core is neither idle nor slow to wake, so the spinner sleeps until the next work.
+//! core is neither idle nor slow to wake, so the spinner sleeps until the next work. So it does if
+//! another thread is polling for the answer.
 //!
 //! If helpers are taking turn after turn, it *naps* instead. They are in user code between turns,
 //! and each message that came then would wake this thread, only to find that a helper has it. So it
@@ -24,6 +25,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
 use super::Turns;
+use super::crowd::Crowd;
 use crate::protocol::Message;
 use crate::runtime::Runtime;
 
@@ -117,7 +119,7 @@ impl Spinner {
 
     async fn run(self: Rc<Self>) {
         let turns = &self.runtime.turns;
-        let mut counts = Counts::of(turns);
+        let (mut counts, mut crowd) = (Counts::of(turns), Crowd::default());
         loop {
             self.worked.notified().await;
             let _lookout = self.mesh.look_out();
@@ -130,7 +132,7 @@ impl Spinner {
                 if counts.at.elapsed() > NAP {
                     counts = Counts::of(turns);
                 }
-                if !self.spin().await {
+                if !self.spin(&mut crowd).await {
                     break;
                 }
             }
@@ -148,7 +150,7 @@ impl Spinner {
     }
 
     /// False when it is time to sleep.
-    async fn spin(&self) -> bool {
+    async fn spin(&self, crowd: &mut Crowd) -> bool {
         if self.mesh.has_mail() {
             self.runtime.wake_control();
         }
@@ -160,7 +162,8 @@ impl Spinner {
         }
         let now = Instant::now();
         now - last_work <= WINDOW
-            && self.runtime.turns.yield_core(now).is_some_and(|later| later - now <= LONE_YIELD)
+            && (self.mesh.lookouts() == 1 || self.is_link_busy())
+            && crowd.yield_core(now).is_some_and(|later| later - now <= LONE_YIELD)
     }
 
     async fn nap(&self) {
@@ -184,10 +187,12 @@ impl Spinner {
                 self.worked.notified().await;
             }
         };
+        let roused = turns.rouse.notified();
         turns.is_napping.store(true, Ordering::SeqCst);
         tokio::select! {
             () = naps => {}
             () = link_work => {}
+            () = roused => {}
         }
         turns.is_napping.store(false, Ordering::SeqCst);
         self.runtime.wake_control();

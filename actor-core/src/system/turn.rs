@@ -17,13 +17,12 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use stayput_transports::link::Mesh;
-use tokio::runtime::Handle;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::Notify;
 
-use super::crowd::Crowd;
 use super::{Command, System};
 use crate::protocol::Message;
 use crate::runtime::Runtime;
@@ -66,9 +65,10 @@ pub(crate) struct Turns {
     pub(super) system: Mutex<Option<Box<System>>>,
     /// The mesh, if threads may poll it while they wait.
     pub(super) polled: OnceLock<Mesh<Message>>,
-    pub(super) crowd: Mutex<Crowd>,
     /// Whether the control thread is sure to look within two naps.
     pub(super) is_napping: AtomicBool,
+    /// Ends the naps.
+    pub(super) rouse: Notify,
     /// Whether the last turn was cut short.
     has_backlog: AtomicBool,
     /// How many turns have found work.
@@ -80,21 +80,6 @@ pub(crate) struct Turns {
 }
 
 impl Turns {
-    /// Lets other threads run, unless the cores are [crowded](Crowd). Gives the time if this thread
-    /// may go on polling.
-    pub(super) fn yield_core(&self, now: Instant) -> Option<Instant> {
-        if !self.crowd.lock().may_poll(now) {
-            return None;
-        }
-        std::thread::yield_now();
-        let later = Instant::now();
-        if Crowd::is_crowded(later - now) {
-            self.crowd.lock().handle_loss(later, later - now);
-            return None;
-        }
-        Some(later)
-    }
-
     pub(super) fn is_napping(&self) -> bool {
         self.is_napping.load(Ordering::SeqCst)
     }
@@ -118,6 +103,17 @@ impl Turns {
 
 fn count(counter: &AtomicU64, more: usize) {
     counter.store(counter.load(Ordering::Relaxed) + more as u64, Ordering::Relaxed);
+}
+
+fn may_this_thread_help() -> bool {
+    // A turn wakes tasks. A worker of a threaded runtime keeps the last of those to itself, where it
+    // would wait for as long as the task that has helped goes on computing.
+    let is_worker = |runtime: Handle| {
+        runtime.runtime_flavor() == RuntimeFlavor::MultiThread && tokio::task::try_id().is_some()
+    };
+    !std::thread::panicking()
+        && Handle::try_current()
+            .map_or_else(|error| !error.is_thread_local_destroyed(), |runtime| !is_worker(runtime))
 }
 
 /// What a turn has come to.
@@ -218,8 +214,7 @@ impl Runtime {
 
     /// `None` if this thread cannot have a turn now.
     pub(super) fn try_to_help(&self) -> Option<Turn> {
-        let is_ending = Handle::try_current().is_err_and(|error| error.is_thread_local_destroyed());
-        if is_ending || std::thread::panicking() {
+        if !may_this_thread_help() {
             return None;
         }
         let mut system = self.turns.system.try_lock()?;

@@ -24,6 +24,7 @@ impl Fences {
     }
 
     /// Whether the work is known to have ended well. It does not wait.
+    #[inline]
     pub fn are_done(&self) -> bool {
         self.0.iter().all(|(_, fence)| fence.is_done().unwrap_or(false))
     }

@@ -103,11 +103,13 @@ impl Ledger {
     }
 
     /// The next thing to do.
+    #[inline]
     pub fn poll_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 
     /// Whether this process keeps `object`, or expects to.
+    #[inline]
     pub fn keeps(&self, object: ObjectId) -> bool {
         self.kept.contains_key(&object)
     }

@@ -103,7 +103,7 @@ pub(super) struct Channels<M> {
     lazy: Lazy,
     /// The coldest first.
     hot: VecDeque<PipeId>,
-    lookouts: usize,
+    pub lookouts: usize,
     pub shortcut_traffic: Traffic,
     /// How many frames with messages have gone to the link proper, or come from it.
     pub link_frames: u64,

@@ -162,6 +162,11 @@ impl<M: Mail> Mesh<M> {
         Lookout(&self.0)
     }
 
+    /// How many [`Lookout`]s there are.
+    pub fn lookouts(&self) -> usize {
+        self.0.channels.lock().lookouts
+    }
+
     /// A count that rises with the messages on the link proper, whose sockets no lookout polls.
     pub fn link_frames(&self) -> u64 {
         self.0.channels.lock().link_frames

@@ -156,6 +156,7 @@ impl Ring {
         Ok(len_bytes)
     }
 
+    #[inline]
     pub fn has_bytes(&self) -> bool {
         self.incoming().written.0.load(SeqCst) != self.read
     }

@@ -59,6 +59,7 @@ pub(super) struct Session {
 
 impl Session {
     /// Queues the message that `write` appends.
+    #[inline]
     pub fn handle_message(&mut self, write: impl FnOnce(Vec<u8>) -> Vec<u8>) {
         if self.open.is_empty() {
             self.open.reserve(256);

@@ -82,8 +82,9 @@ struct Lane {
     running: usize,
     /// Each caller's waiting calls, if the lane is ordered.
     lines: FxHashMap<ProcessId, VecDeque<ObjectId>>,
-    /// Calls that are first and ready, with the time at which they became so.
-    startable: VecDeque<(u64, ObjectId)>,
+    /// Calls that are first and ready, with the time at which they became so, and whether each is
+    /// exclusive.
+    startable: VecDeque<(u64, ObjectId, bool)>,
     /// Calls that are first and sized. Some may have moved on since.
     short_of_budget: VecDeque<ObjectId>,
     /// A call that skipped sizing, which saves a round trip when the lane is keeping up.
@@ -210,7 +211,7 @@ impl<C> Mailbox<C> {
     pub fn handle_failure(&mut self, call: ObjectId) -> Option<C> {
         let waiting = self.remove(call)?;
         if waiting.startable_since.is_some() {
-            self.lanes[waiting.method.lane].startable.retain(|&(_, other)| other != call);
+            self.lanes[waiting.method.lane].startable.retain(|&(_, other, _)| other != call);
         }
         Some(waiting.payload)
     }
@@ -263,7 +264,7 @@ impl<C> Mailbox<C> {
             Stage::Ready if waiting.is_first => {
                 self.clock += 1;
                 waiting.startable_since = Some(self.clock);
-                lane.startable.push_back((self.clock, call));
+                lane.startable.push_back((self.clock, call, waiting.method.exclusive));
             }
             Stage::Sized { .. } if waiting.is_first => lane.short_of_budget.push_back(call),
             _ => {}
@@ -292,8 +293,8 @@ impl<C> Mailbox<C> {
 
     /// When the exclusive call that is next in line became so, if there is one.
     fn exclusive_since(&self) -> Option<u64> {
-        let (since, call) = self.lanes[0].startable.front()?;
-        self.waiting[call].method.exclusive.then_some(*since)
+        let &(since, _, exclusive) = self.lanes[0].startable.front()?;
+        exclusive.then_some(since)
     }
 
     fn next_start(&mut self) -> Option<Action<C>> {
@@ -303,7 +304,7 @@ impl<C> Mailbox<C> {
         let exclusive_since = self.exclusive_since();
         let may_start = |&index: &usize| {
             let lane = &self.lanes[index];
-            lane.startable.front().is_some_and(|&(since, _)| match exclusive_since {
+            lane.startable.front().is_some_and(|&(since, ..)| match exclusive_since {
                 Some(_) if index == 0 => self.running.is_empty(),
                 Some(exclusive) if since > exclusive => false,
                 _ => lane.running < lane.limit,
@@ -311,7 +312,7 @@ impl<C> Mailbox<C> {
         };
         // User lanes come first, so that a run of exclusive calls cannot starve them.
         let index = (0..self.lanes.len()).rfind(may_start)?;
-        let (_, call) = self.lanes[index].startable.pop_front()?;
+        let (_, call, _) = self.lanes[index].startable.pop_front()?;
         let Waiting { payload, method, .. } = self.remove(call).expect("a startable call waits");
         self.lanes[index].running += 1;
         self.exclusive_runs = method.exclusive;
