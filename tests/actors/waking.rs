@@ -75,17 +75,19 @@ async fn a_task_that_calls_and_never_yields_holds_up_no_other_tasks_reply() {
     let (log, other) = (Log::spawn().await.unwrap(), Log::spawn().await.unwrap());
     let tasks = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
     for _ in 0..20 {
-        let (gate, other) = (Gate::new(), other.clone());
+        let (gate, called) = (Gate::new(), other.clone());
         let waiter = tasks.spawn(log.push_after(gate.path(), 0).into_future());
         let hog = tasks.spawn(async move {
             let start = Instant::now();
             gate.open();
+            (0..FLOOD).take_while(|_| !waiter.is_finished()).for_each(|_| drop(called.pid()));
             while !waiter.is_finished() && start.elapsed() < PATIENCE {
-                drop(other.pid());
+                std::thread::yield_now();
             }
             waiter.is_finished()
         });
         assert!(hog.await.unwrap());
+        promptly(other.pid()).await.unwrap();
     }
     tasks.shutdown_background();
 }
