@@ -5,6 +5,7 @@
 //! add one group of its handlers. `turn.rs` says which threads run them.
 
 mod actors;
+mod batch;
 mod broadcast;
 mod calls;
 mod command;

@@ -10,8 +10,6 @@
 //! 2. A helper never waits for a turn. If it cannot have one, or leaves work over, it wakes the
 //!    control thread, unless that naps and so is about to look.
 //! 3. A turn's work is bounded, so that neither a helper nor the link is kept waiting by a flood.
-//! 4. A thread puts a turn off only in a long run of calls, only if it takes one before it waits, and
-//!    only while the control thread naps. So a batch waits for no longer than two naps.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,9 +27,6 @@ use crate::runtime::Runtime;
 
 /// How many messages, and how many commands, one turn handles at most.
 const TURN_LIMIT: usize = 256;
-/// How many calls a thread makes or ends in a row before it puts turns off, and how many share one then.
-const BATCH_AFTER: u64 = 4;
-const BATCH_CALLS: u64 = 32;
 
 #[derive(Clone, Copy)]
 enum Duty {
@@ -44,9 +39,6 @@ enum Duty {
 
 thread_local! {
     static DUTY: Cell<Duty> = const { Cell::new(Duty::None) };
-    /// While this thread [is batching](Runtime::batching): for which runtime, and how many calls it
-    /// has made or ended since it last waited.
-    static RUN: Cell<Option<(usize, u64)>> = const { Cell::new(None) };
 }
 
 /// Puts the thread's earlier duty back.
@@ -96,6 +88,10 @@ impl Turns {
         self.helped.load(Ordering::Relaxed)
     }
 
+    pub(super) fn note_help(&self) {
+        count(&self.helped, 1);
+    }
+
     pub(super) fn messages(&self) -> u64 {
         self.messages.load(Ordering::Relaxed)
     }
@@ -125,13 +121,18 @@ pub(super) enum Turn {
 }
 
 impl Runtime {
-    fn address(&self) -> usize {
+    pub(super) fn address(&self) -> usize {
         std::ptr::from_ref(&self.turns).addr()
     }
 
     /// Whether this thread will see to it that a command which it submits now is handled.
     pub fn is_on_duty(&self) -> bool {
         matches!(DUTY.get(), Duty::Promised(of) | Duty::Turn(of) if of == self.address())
+    }
+
+    /// Whether this thread has neither promised a turn nor begun one, for any runtime.
+    pub(super) fn is_off_duty() -> bool {
+        matches!(DUTY.get(), Duty::None)
     }
 
     /// Whether this thread is running the lane's handlers, and so must not wait for them.
@@ -145,7 +146,7 @@ impl Runtime {
         self.promise_help(false, submit)
     }
 
-    /// Likewise for a call that is made or ended, which may share its turn with the next ones.
+    /// Likewise for a call that is made or ended, which may [share its turn](super::batch).
     pub fn helping_with_call<R>(&self, submit: impl FnOnce() -> R) -> R {
         self.promise_help(true, submit)
     }
@@ -156,14 +157,12 @@ impl Runtime {
         impl Drop for Help<'_> {
             fn drop(&mut self) {
                 DUTY.set(Duty::None);
-                match self.1.then(|| self.0.count_call()).flatten() {
-                    None => self.0.help(),
-                    Some(calls) if calls % BATCH_CALLS == 0 => _ = self.0.try_to_help(),
-                    Some(_) => count(&self.0.turns.helped, 1),
+                if !(self.1 && self.0.join_batch()) {
+                    self.0.help();
                 }
             }
         }
-        if !matches!(DUTY.get(), Duty::None) {
+        if !Self::is_off_duty() {
             return submit();
         }
         DUTY.set(Duty::Promised(self.address()));
@@ -171,40 +170,8 @@ impl Runtime {
         submit()
     }
 
-    /// Counts a call that has been submitted. It gives the count if the turn may wait (invariant 4).
-    fn count_call(&self) -> Option<u64> {
-        let (of, calls) = RUN.get().filter(|run| run.0 == self.address())?;
-        RUN.set(Some((of, calls + 1)));
-        (calls >= BATCH_AFTER && self.turns.is_napping()).then_some(calls)
-    }
-
-    /// Takes any turn that this thread has put off, since it is about to wait.
-    pub fn end_batch(&self) {
-        if let Some((of, calls @ 1..)) = RUN.get().filter(|run| run.0 == self.address())
-            && matches!(DUTY.get(), Duty::None)
-        {
-            RUN.set(Some((of, 0)));
-            if calls > BATCH_AFTER {
-                self.help();
-            }
-        }
-    }
-
-    /// Lets the calls in `poll` share turns.
-    pub(super) fn batching<R>(&self, poll: impl FnOnce() -> R) -> R {
-        struct End<'a>(&'a Runtime, Option<(usize, u64)>);
-        impl Drop for End<'_> {
-            fn drop(&mut self) {
-                self.0.end_batch();
-                RUN.set(self.1);
-            }
-        }
-        let _end = End(self, RUN.replace(Some((self.address(), 0))));
-        poll()
-    }
-
     /// Takes a turn, or else has the control thread take it.
-    fn help(&self) {
+    pub(super) fn help(&self) {
         match self.try_to_help() {
             Some(Turn::Idle | Turn::Done) => {}
             Some(Turn::Unfinished) if self.turns.is_napping() => {}
@@ -223,7 +190,7 @@ impl Runtime {
         let _context = self.system.enter();
         let turn = system.take_turn(|_| {});
         if turn != Turn::Idle {
-            count(&self.turns.helped, 1);
+            self.turns.note_help();
         }
         if system.is_ending() {
             self.wake_control();
