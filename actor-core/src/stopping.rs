@@ -13,7 +13,8 @@ use crate::{ActorHandle, Error};
 /// Ends an actor's process at once, with no restart, and returns when it is gone.
 ///
 /// Its unfinished calls and its objects fail with [`Error::Died`]. Tensors that were already
-/// fetched from it stay valid.
+/// fetched from it stay valid. So do the refs to others' objects that it has given this process: the
+/// kill first waits, for about a second at most, until their keepers have heard of those.
 ///
 /// An actor that was packed [beside](crate::Spawn::beside) another leaves the process running. Its
 /// waiting and later calls fail; those that run go on to their end, and its objects stay.
@@ -24,7 +25,7 @@ pub async fn kill(actor: &impl ActorHandle) {
     if actor.__raw().is_packed {
         return drop(runtime.ask(keeper, Request::Kill(*object)).answer().await);
     }
-    runtime.submit(Command::Head(ToHead::Kill(keeper.id)));
+    runtime.submit(Command::Kill { process: keeper.id, tries: 0 });
     runtime.death_of(keeper).await;
 }
 

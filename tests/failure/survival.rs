@@ -145,6 +145,38 @@ async fn a_retried_calls_result_outlives_the_process_that_asked_for_it() {
 }
 
 #[stayput::test]
+async fn a_ref_outlives_a_sender_that_is_killed_before_its_keeper_has_heard_of_it() {
+    use stayput::chaos::Process;
+    let record = Record::new();
+    let (producer, caller) = (record.worker().await, record.worker().await);
+    finished(&caller.order(&producer, 0).await.unwrap()).await;
+    let deafness = std::time::Duration::from_millis(200);
+    Process::of(&producer).cut_from(&Process::this(), deafness).await.unwrap();
+    let object = caller.order(&producer, 1).await.unwrap();
+    stayput::kill(&caller).await;
+    assert_eq!(promptly(object).await, Ok(sample(1)));
+}
+
+#[derive(Default)]
+struct Patron;
+
+#[stayput::actor]
+impl Patron {
+    fn order(&self, record: PathBuf) -> ObjectRef<Tensor> {
+        unsafe_to_repeat::call(record)
+    }
+}
+
+#[stayput::test]
+async fn a_tasks_result_outlives_the_process_that_asked_for_it() {
+    let (record, caller) = (Record::new(), Patron::spawn().await.unwrap());
+    let object = caller.order(record.path()).await.unwrap();
+    finished(&object).await;
+    stayput::kill(&caller).await;
+    assert_eq!(promptly(object).await, Ok(sample(1)));
+}
+
+#[stayput::test]
 async fn a_failed_transfer_takes_another_path_and_kills_neither_end() {
     use stayput::chaos::{Effect, Point, Process};
     let record = Record::new();

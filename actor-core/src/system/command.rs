@@ -138,6 +138,11 @@ pub(crate) enum Command {
         reply: oneshot::Sender<Result<Arc<Peer>, DeathCause>>,
     },
     Head(ToHead),
+    /// Have a process killed, once the refs that it has sent here no longer need its cover.
+    Kill {
+        process: ProcessId,
+        tries: u32,
+    },
     Query {
         id: QueryId,
         query: Box<Query>,

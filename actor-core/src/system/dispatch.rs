@@ -130,6 +130,7 @@ impl System {
                 self.head.send(ToHead::Spawn(id, spec));
             }
             Command::Head(message) => self.head.send(message),
+            Command::Kill { process, tries } => self.kill(process, tries),
             Command::Query { id, query, reply } => {
                 self.queries.insert(id, reply);
                 self.head.send(ToHead::Ask(id, query));

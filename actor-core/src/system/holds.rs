@@ -2,18 +2,23 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::ledger::{Action, Note};
-use stayput_gpu_objects::{Envelope, ObjectId};
+use stayput_gpu_objects::{Envelope, ObjectId, ProcessId};
 use stayput_scheduler::{ToHead, is_guardian};
 use stayput_transports::link::{Peer, Urgency};
 
-use super::{System, Token};
+use super::{Command, System, Token};
 use crate::Error;
 use crate::chaos::Point;
 use crate::protocol::{Message, RefTable, WireRefs};
 use crate::slot::Slot;
+
+/// How often, and how many times, a kill is put off. The keeper that it waits for may be frozen.
+const KILL_DELAY: Duration = Duration::from_millis(2);
+const KILL_TRIES: u32 = 500;
 
 /// A ref about to be sent.
 pub(super) enum Outgoing {
@@ -137,6 +142,15 @@ impl System {
         let slot = Arc::new(Slot::new(&self.runtime, object, keeper.clone()));
         self.slots.insert(object, Arc::downgrade(&slot));
         slot
+    }
+
+    /// A ref that has just come would be lost if its sender died before its keeper heard of it.
+    pub(super) fn kill(&mut self, process: ProcessId, tries: u32) {
+        if tries < KILL_TRIES && self.ledger.owes(process) {
+            self.later(KILL_DELAY, Command::Kill { process, tries: tries + 1 });
+        } else {
+            self.head.send(ToHead::Kill(process));
+        }
     }
 
     pub(super) fn drop_slot(&mut self, object: ObjectId) {

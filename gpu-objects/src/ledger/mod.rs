@@ -129,6 +129,11 @@ impl Ledger {
         self.kept.keys().copied()
     }
 
+    /// Whether some refs that `lender` has sent here still need its cover.
+    pub fn owes(&self, lender: ProcessId) -> bool {
+        self.owed.keys().any(|(from, _)| *from == lender)
+    }
+
     /// Whether no other process depends on this one staying alive, but for dispensable objects.
     pub fn is_unneeded(&self, is_dispensable: impl Fn(ObjectId) -> bool) -> bool {
         let is_unneeded =
