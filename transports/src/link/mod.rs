@@ -15,6 +15,7 @@ mod secret;
 mod session;
 mod shortcut;
 mod socket;
+mod tls;
 
 use std::any::Any;
 use std::io;

@@ -19,6 +19,7 @@ use rustc_hash::FxHashMap;
 
 use super::secret::SERVER_NAME;
 use super::socket::Socket;
+use super::tls::LazyTls;
 use super::{Link, Pipe, Secret, Traffic};
 use crate::Network;
 use crate::door::Refusals;
@@ -87,7 +88,7 @@ fn log_if_refused(from: SocketAddr, cause: &ConnectionError) {
 impl QuicLink {
     /// Listens on a free port. It must be called inside a tokio runtime.
     pub fn bind(network: &Network, secret: &Secret) -> io::Result<Self> {
-        let (server, client) = secret.quic().map_err(io::Error::other)?;
+        let tls = Arc::new(LazyTls::new(secret.clone()));
         let mut acks = AckFrequencyConfig::default();
         acks.ack_eliciting_threshold(UNACKED_PACKETS.into());
         let mut transport = TransportConfig::default();
@@ -99,9 +100,9 @@ impl QuicLink {
             .max_concurrent_uni_streams(0u32.into())
             .datagram_receive_buffer_size(None);
         let transport = Arc::new(transport);
-        let mut server = ServerConfig::with_crypto(Arc::new(server));
+        let mut server = ServerConfig::with_crypto(tls.clone());
         server.transport_config(transport.clone());
-        let mut client = ClientConfig::new(Arc::new(client));
+        let mut client = ClientConfig::new(tls);
         client.transport_config(transport);
 
         let socket = Arc::new(network.bind(Socket::bind)?);

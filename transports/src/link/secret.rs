@@ -6,7 +6,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
 use quinn::rustls::server::WebPkiClientVerifier;
 use quinn::rustls::{self, CipherSuite, ClientConfig, RootCertStore, ServerConfig};
@@ -16,9 +15,6 @@ use stayput_gpu_objects::{BoxError, random_bytes};
 
 /// The name in every member's certificate.
 pub const SERVER_NAME: &str = "stayput";
-
-/// The protocol version. TLS refuses a peer that names another.
-const PROTOCOL: &[u8] = b"stayput/1";
 
 /// PKCS#8 for an Ed25519 key, up to its 32-byte seed (RFC 8410).
 const ED25519_PKCS8_PREFIX: [u8; 16] = [
@@ -51,11 +47,6 @@ impl Secret {
         let message = format!("stayput token for {purpose}");
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), message.as_bytes());
         u128::from_be_bytes(*tag.as_ref().first_chunk().expect("a tag is longer"))
-    }
-
-    pub(super) fn quic(&self) -> Result<(QuicServerConfig, QuicClientConfig), BoxError> {
-        let (server, client) = self.tls(PROTOCOL)?;
-        Ok((server.try_into()?, client.try_into()?))
     }
 
     /// Both ends' settings for TLS between members that name the same `protocol`.
