@@ -24,6 +24,9 @@ const V2: Version = Version {
     cache: ["active_file", "inactive_file"],
 };
 
+/// Version 1 writes "no limit" as a number above this.
+const UNLIMITED_BYTES: u64 = 1 << 62;
+
 /// The memory that is left; `None` when the system does not say.
 pub fn available_bytes() -> Option<u64> {
     available_under(Path::new("/"))
@@ -48,7 +51,7 @@ fn available_under(root: &Path) -> Option<u64> {
 
 fn headroom(group: &Path, version: &Version) -> Option<u64> {
     let read = |name| fs::read_to_string(group.join(name)).ok();
-    let limit: u64 = read(version.limit)?.trim().parse().ok()?;
+    let limit: u64 = read(version.limit)?.trim().parse().ok().filter(|it| *it < UNLIMITED_BYTES)?;
     let usage: u64 = read(version.usage)?.trim().parse().ok()?;
     let stat = read("memory.stat")?;
     let cache: u64 = version.cache.iter().filter_map(|name| field(&stat, name)).sum();
@@ -83,5 +86,13 @@ mod tests {
         write("sys/fs/cgroup/pod/memory.current", "9000\n");
         write("sys/fs/cgroup/pod/memory.stat", "anon 1\ninactive_file 300\nactive_file 200\n");
         assert_eq!(available_under(root.path()), Some(1500));
+
+        write("proc/self/cgroup", "4:memory:/job\n");
+        for (group, limit) in [("memory", "9223372036854771712"), ("memory/job", "8000")] {
+            write(&format!("sys/fs/cgroup/{group}/memory.limit_in_bytes"), limit);
+            write(&format!("sys/fs/cgroup/{group}/memory.usage_in_bytes"), "7000");
+            write(&format!("sys/fs/cgroup/{group}/memory.stat"), "total_active_file 200\n");
+        }
+        assert_eq!(available_under(root.path()), Some(1200));
     }
 }
