@@ -97,7 +97,10 @@ def targets(figures: Figures) -> str:
             is_met = measure >= bound if is_floor else measure <= bound
             aim = f"at {'least' if is_floor else 'most'} {bound:g} {text}"
             verdict = "met" if is_met else "**missed**"
-            rows.append([f"`{workload}`", aim, number(measure), verdict])
+            shown = number(measure)
+            if shown == number(bound):
+                shown = f"{measure:.4g}"
+            rows.append([f"`{workload}`", aim, shown, verdict])
     return markdown(["Workload", "Target", "Measured", ""], rows, "<<><")
 
 
