@@ -1,10 +1,15 @@
 //! `stayput doctor`, with no driver, with the test doubles and with libraries that are broken.
 
+#[path = "support/mod.rs"]
+mod support;
+
 use std::os::unix::fs::symlink;
 use std::process::{Command, Output};
 
 use serde_json::Value;
 use stayput::{Device, Error};
+
+use crate::support::skip;
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -160,7 +165,7 @@ fn nixl_is_shown_with_its_versions_and_with_having_only_tcp() {
         (stayput_transports::nixl_status(), std::env::var("STAYPUT_NIXL_LIBRARY"))
     else {
         assert!(!cfg!(feature = "nixl") || std::env::var_os("CI").is_none(), "CI must have NIXL");
-        return eprintln!("skipped: it needs NIXL; use tests/run");
+        return skip("it needs NIXL; use tests/run");
     };
     let settings = [NO_GPUS, ("STAYPUT_NIXL_LIBRARY", &library), ("STAYPUT_NET_DEVICES", "lo")];
     let report = Machine::new(&[]).json(&settings);
@@ -193,7 +198,7 @@ impl Plain {
 #[stayput::test]
 async fn with_no_driver_there_are_no_gpus_and_host_programs_run() {
     if !Device::discover("cuda").is_err_and(|error| error.to_string().contains("no CUDA driver")) {
-        return eprintln!("skipped: this machine has a CUDA driver");
+        return skip("this machine has a CUDA driver");
     }
     let text = Machine::new(&[]).text(&["--no-transfers"], &[]);
     assert!(text.contains("\ncuda: none: no CUDA driver"), "{text}");

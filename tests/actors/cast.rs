@@ -1,11 +1,12 @@
-//! The actors that several modules use.
+//! The actors and nodes that several modules use.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use stayput::cluster::{self, LocalNode};
 use stayput::prelude::*;
 
-use crate::support::{Gate, eventually, is_running};
+use crate::support::Gate;
 
 pub const MIB: usize = 1 << 20;
 
@@ -14,8 +15,21 @@ pub async fn pass_async(gate: PathBuf) {
     tokio::task::spawn_blocking(move || Gate::pass(&gate)).await.unwrap();
 }
 
-pub async fn until_gone(pid: u32) {
-    eventually("the process is gone", async || !is_running(pid)).await;
+/// Adds nodes `a`, `b` and so on, each with two of the resource `slot`.
+pub fn add_nodes(count: u8) {
+    for name in (b'a'..).take(count.into()).map(|letter| char::from(letter).to_string()) {
+        LocalNode::new(&name).cpus(2.0).resource("slot", 2.0).label("rack", &name).start().unwrap();
+    }
+}
+
+pub async fn used(resource: &str) -> f64 {
+    let nodes = cluster::nodes().await.unwrap();
+    nodes
+        .iter()
+        .flat_map(|node| &node.resources)
+        .filter(|each| each.name == resource)
+        .map(|each| each.used)
+        .sum()
 }
 
 /// Records the calls that it runs.

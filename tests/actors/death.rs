@@ -3,8 +3,8 @@
 use rustix::process::Signal;
 use stayput::{DeathCause, Error};
 
-use crate::cast::{Log, MIB, Relay, until_gone};
-use crate::support::{Gate, is_running, promptly, signal, until_empty, until_stats};
+use crate::cast::{Log, MIB, Relay};
+use crate::support::{Gate, is_running, promptly, signal, until_empty, until_gone, until_stats};
 
 #[track_caller]
 fn assert_died<T: std::fmt::Debug>(result: stayput::Result<T>, expected: &DeathCause, ran: bool) {

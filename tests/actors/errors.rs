@@ -2,8 +2,8 @@
 
 use stayput::{DeathCause, Error, TensorError};
 
-use crate::cast::{Log, MIB, Relay, pass_async, until_gone};
-use crate::support::{Gate, promptly, until_stats};
+use crate::cast::{Log, MIB, Relay, pass_async};
+use crate::support::{Gate, promptly, until_gone, until_stats};
 
 #[stayput::test]
 async fn an_err_reaches_the_caller_and_every_dependent_call_and_the_actor_lives() {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::cast::{Log, MIB, Relay, until_gone};
-use crate::support::{Gate, eventually, is_running, promptly};
+use crate::cast::{Log, MIB, Relay};
+use crate::support::{Gate, eventually, is_running, promptly, until_gone};
 
 #[stayput::test]
 async fn a_handle_sent_to_another_actor_leads_to_the_same_actor() {

@@ -3,8 +3,8 @@
 use futures::future::try_join_all;
 use stayput::{Error, Result, named, named_in};
 
-use crate::cast::{Log, LogHandle, RelayHandle, until_gone};
-use crate::support::{eventually, promptly};
+use crate::cast::{Log, LogHandle, RelayHandle};
+use crate::support::{eventually, promptly, until_gone};
 
 #[derive(Default)]
 struct Seeker;

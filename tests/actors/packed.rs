@@ -3,8 +3,8 @@
 use futures::future::try_join_all;
 use stayput::{DeathCause, Error, Result};
 
-use crate::cast::{Log, LogHandle, pass_async, until_gone};
-use crate::support::{Gate, promptly, until_empty};
+use crate::cast::{Log, LogHandle, pass_async};
+use crate::support::{Gate, promptly, until_empty, until_gone};
 
 struct Cell(u32);
 

@@ -4,29 +4,12 @@ use futures::future::{poll_immediate, try_join_all};
 use stayput::cluster::{self, LocalNode};
 use stayput::{Error, Needs, Packing, PlacementGroup, Spawn};
 
-use crate::cast::{Log, LogHandle, Relay};
+use crate::cast::{Log, LogHandle, Relay, add_nodes, used};
 use crate::support::{eventually, promptly, stats};
-
-/// Adds nodes `a`, `b` and so on, each with two of the resource `slot`.
-pub fn add_nodes(count: u8) {
-    for name in (b'a'..).take(count.into()).map(|letter| char::from(letter).to_string()) {
-        LocalNode::new(&name).cpus(2.0).resource("slot", 2.0).label("rack", &name).start().unwrap();
-    }
-}
 
 async fn node_of(spawn: Spawn<LogHandle>) -> (String, LogHandle) {
     let log = promptly(spawn).await.unwrap();
     (stats(&log).await.node.unwrap(), log)
-}
-
-pub async fn used(resource: &str) -> f64 {
-    let nodes = cluster::nodes().await.unwrap();
-    nodes
-        .iter()
-        .flat_map(|node| &node.resources)
-        .filter(|each| each.name == resource)
-        .map(|each| each.used)
-        .sum()
 }
 
 fn slots(amount: f64) -> Needs {

@@ -8,9 +8,8 @@ use stayput::collective::{Group, ReduceOp};
 use stayput::prelude::*;
 use stayput::{Gang, Packing, Pool, Result};
 
-use crate::cast::{Log, LogHandle, until_gone};
-use crate::placement::{add_nodes, used};
-use crate::support::{Gate, eventually, promptly, signal};
+use crate::cast::{Log, LogHandle, add_nodes, used};
+use crate::support::{Gate, eventually, promptly, signal, until_gone};
 
 async fn pids(pool: &Pool<LogHandle>) -> BTreeSet<u32> {
     let calls = (0..30).map(|_| pool.call(LogHandle::pid).into_future());

@@ -6,8 +6,8 @@ use futures::future::try_join_all;
 use rustix::process::Signal;
 use stayput::{DeathCause, Error, Spawn};
 
-use crate::cast::{Log, LogHandle, MIB, until_gone};
-use crate::support::{Gate, is_running, promptly, signal};
+use crate::cast::{Log, LogHandle, MIB};
+use crate::support::{Gate, is_running, promptly, signal, until_gone};
 
 struct Starter;
 

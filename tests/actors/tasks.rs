@@ -7,8 +7,7 @@ use stayput::cluster::{self, LocalNode};
 use stayput::prelude::*;
 use stayput::{Error, Needs, Result};
 
-use crate::cast::{Log, MIB};
-use crate::placement::{add_nodes, used};
+use crate::cast::{Log, MIB, add_nodes, used};
 use crate::support::{Gate, eventually, promptly};
 
 #[stayput::task]

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use stayput::prelude::*;
 
 use crate::harness::{Cluster, Machine, Process, assert_has, hear, row, until};
-use crate::support::{PATIENCE, signal};
+use crate::support::{PATIENCE, signal, skip};
 
 const NODE: &str = r#"<img src=x>"}\n"#;
 const NAME: &str = "<img src=y onerror=alert(1)>'\u{202e}";
@@ -250,7 +250,7 @@ fn find_chromium() -> Option<PathBuf> {
 fn chromium_shows_the_cluster_and_hostile_text_stays_text() {
     let Some(chromium) = find_chromium() else {
         assert!(std::env::var_os("CI").is_none(), "CI needs chromium on PATH, or in CHROMIUM");
-        return eprintln!("skipped: it needs chromium on PATH, or in CHROMIUM");
+        return skip("it needs chromium on PATH, or in CHROMIUM");
     };
     let (cluster, _driver, site, maker) = busy_cluster();
     let mut command = Command::new(chromium);

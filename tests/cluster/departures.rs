@@ -1,7 +1,6 @@
 //! Workers that leave a live node: off a drained one, or by the kernel's out-of-memory killer.
 
 use std::fs;
-use std::io::{Write, stderr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,7 +8,7 @@ use rustix::process::Signal;
 use stayput::{DeathCause, Error};
 
 use crate::harness::{Cluster, Machine, Process, assert_has, hear};
-use crate::support::{eventually, signal};
+use crate::support::{eventually, signal, skip};
 use crate::tally::Tally;
 
 program! {
@@ -98,10 +97,7 @@ fn a_kill_that_the_cgroup_has_counted_is_told_from_another() {
         "mount -t tmpfs tmpfs /sys/fs/cgroup && echo oom_kill 0 >/sys/fs/cgroup/memory.events";
     let can = Command::new("env").args(unshare).args(["sh", "-c", script]).output();
     if !can.is_ok_and(|output| output.status.success()) {
-        return drop(writeln!(
-            stderr(),
-            "skipped the counted kill: no mount namespace can be made"
-        ));
+        return skip("no mount namespace can be made");
     }
     feed(&unshare, script, "/sys/fs/cgroup/memory.events");
 }
@@ -109,8 +105,7 @@ fn a_kill_that_the_cgroup_has_counted_is_told_from_another() {
 #[test]
 fn the_kernels_out_of_memory_killer_is_told_from_another_kill() {
     let Some(parent) = std::env::var_os("STAYPUT_TEST_CGROUP") else {
-        let why = "STAYPUT_TEST_CGROUP names no memory cgroup in which this test may make one";
-        return drop(writeln!(stderr(), "skipped the kernel's own kill: {why}"));
+        return skip("STAYPUT_TEST_CGROUP names no memory cgroup in which this test may make one");
     };
     let group = Path::new(&parent).join(format!("stayput-test-{}", std::process::id()));
     fs::create_dir(&group).unwrap();

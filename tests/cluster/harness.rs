@@ -1,7 +1,5 @@
 //! Real heads, nodes and drivers, on loopback and in temporary folders. All are killed on drop.
 
-#![allow(dead_code, reason = "a filter of tests may use only a part")]
-
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::Write;

@@ -8,7 +8,6 @@ mod actors;
 mod gpt2;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::process::Command;
 
 use actors::{Generator, Trainer};
@@ -17,11 +16,12 @@ use stayput::prelude::*;
 use stayput::{Gang, Packing, safetensors};
 
 use crate::harness::{Machine, Process, assert_has, hear, program_line};
+use crate::support::{has_nixl, skip};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const PORTS: std::ops::RangeInclusive<u16> = 22000..=22999;
 
-/// The processes that hold the namespaces: a switch, then one for each host.
+/// The processes that hold the namespaces: one for each host, then the switch.
 struct Network(Vec<Process>);
 
 fn in_namespace_of(holder: &Process) -> Command {
@@ -92,10 +92,7 @@ impl Hosts {
     fn start(six: bool, variables: &[(&str, &str)]) -> Self {
         let network = Network::make();
         if network.is_none() {
-            let _ = writeln!(
-                std::io::stderr(),
-                "no network namespace can be made, so the hosts are on IPv4 loopback"
-            );
+            skip("no network namespace can be made, so neither ports nor IPv6 are checked");
         }
         let machines = NAMES.map(|_| Machine::new().with_secret("a secret for three hosts")).into();
         let mut hosts = Self { nodes: Vec::new(), machines, network, address: String::new() };
@@ -226,9 +223,8 @@ fn it_runs_over_ipv6_with_encryption_off() {
 
 #[test]
 fn it_runs_by_nixl() {
-    if let Err(reason) = stayput_transports::nixl_status() {
-        assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {reason}");
-        return drop(writeln!(std::io::stderr(), "skipped the main job by NIXL: {reason}"));
+    if !has_nixl() {
+        return;
     }
     // UCX would find that the hosts are one machine, and share memory.
     let library = std::env::var("STAYPUT_NIXL_LIBRARY").unwrap_or_default();

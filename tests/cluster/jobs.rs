@@ -1,8 +1,5 @@
 //! Programs that share a cluster, and what becomes of them when a part of it goes.
 
-use std::io;
-use std::net::{TcpListener, TcpStream};
-
 use rustix::process::Signal;
 use stayput::{DeathCause, Error, named};
 
@@ -166,24 +163,4 @@ fn a_binary_that_cannot_run_a_lost_node_and_a_lost_head_are_errors() {
     driver.line_with("lost the head");
     until("no worker is left", || (!is_running(last)).then_some(()));
     driver.succeeds();
-}
-
-#[test]
-fn a_head_that_only_tcp_reaches_is_an_error_that_names_udp() {
-    let cluster = Cluster::start(&[]);
-    let (relay, head) = (TcpListener::bind("127.0.0.1:0").unwrap(), cluster.address.clone());
-    let address = relay.local_addr().unwrap();
-    // It takes the UDP port too, so that the probes go nowhere else.
-    let _silent = std::net::UdpSocket::bind(address);
-    std::thread::spawn(move || {
-        let (near, far) = (relay.accept()?.0, TcpStream::connect(head)?);
-        std::thread::scope(|scope| {
-            scope.spawn(|| io::copy(&mut &near, &mut &far));
-            io::copy(&mut &far, &mut &near)
-        })
-    });
-    assert_has(
-        &cluster.error(&["start", "--block", "--address", &address.to_string()]),
-        "not over UDP",
-    );
 }

@@ -1,7 +1,6 @@
 //! Who is given up for silent and who never is, and what becomes of one that comes back.
 
 use std::fs;
-use std::io::Write;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,7 @@ use stayput::chaos::{self, crash_node, cut_node, freeze_node};
 use stayput::{DeathCause, Error};
 
 use crate::harness::{Cluster, Machine, Process, assert_has, hear, program_line, until};
-use crate::support::{eventually, is_running, signal};
+use crate::support::{eventually, is_running, signal, skip};
 use crate::tally::Tally;
 
 /// The shortest that a machine which runs other tests too can be held to.
@@ -160,10 +159,7 @@ fn a_jump_of_the_wall_clock_changes_nothing() {
     let compiled =
         Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&shim, &source]).status();
     let Ok(compiled) = compiled else {
-        return drop(writeln!(
-            std::io::stderr(),
-            "skipped the clock's jump: there is no C compiler"
-        ));
+        return skip("there is no C compiler");
     };
     assert!(compiled.success());
     let start = |args: &[&str], more: &[String]| {

@@ -3,7 +3,7 @@
 use stayput::collective::{Group, GroupError, ReduceOp};
 
 use super::rank::{Rig, Step, all_ok, each, floats, ramp};
-use crate::support::{eventually, is_running, stats, until_empty, until_stats};
+use crate::support::{stats, until_empty, until_gone, until_stats};
 
 pub async fn a_killed_rank_fails_every_survivor_and_they_form_again(rig: Rig) {
     for victim in [0, 2] {
@@ -49,7 +49,7 @@ pub async fn a_rank_that_stops_after_its_part_fails_only_what_needs_it(rig: Rig)
         ranks[1].run(&group, vec![Step::Recv(ramp(9, 0), 2)]).await.unwrap().0,
         Ok(vec![ramp(9, 2)])
     );
-    eventually("the actor has stopped", async || !is_running(pid)).await;
+    until_gone(pid).await;
 
     let steps =
         |rank| vec![if rank == 0 { Step::Send(ramp(9, 1), 1) } else { Step::Recv(ramp(9, 0), 0) }];
@@ -64,7 +64,7 @@ pub async fn a_group_keeps_no_member_alive_and_a_lingering_one_stalls_nothing(ri
     let first = ranks.remove(0);
     let pid = stats(&first).await.pid;
     drop(first);
-    eventually("rank 0 has stopped", async || !is_running(pid)).await;
+    until_gone(pid).await;
     let steps =
         |i| vec![if i == 0 { Step::Send(ramp(9, 1), 2) } else { Step::Recv(ramp(9, 0), 1) }];
     assert_eq!(all_ok(&ranks, &group, steps).await[1], [ramp(9, 1)]);

@@ -7,8 +7,8 @@ use stayput::chaos::Process;
 use stayput::prelude::*;
 use stayput::{Error, Result};
 
-use crate::cast::{FOR_GOOD, Record, block, finished, sample};
-use crate::support::{promptly, until_empty, until_stats};
+use crate::cast::{FOR_GOOD, Record, block, sample};
+use crate::support::{finished, promptly, until_empty, until_stats};
 
 #[track_caller]
 fn assert_cancelled<T: std::fmt::Debug>(result: Result<T>) {

@@ -129,10 +129,6 @@ impl Worker {
         tensor == sample(seed)
     }
 
-    pub fn echo(&self, tensor: Tensor) -> Tensor {
-        tensor
-    }
-
     pub fn keep(&mut self, tensor: Tensor) {
         self.kept.push(tensor);
     }
@@ -182,11 +178,6 @@ impl Worker {
 
 pub async fn crash(actor: &impl ActorHandle) {
     promptly(Process::of(actor).crash()).await.unwrap();
-}
-
-/// Waits for a call to end, and moves no tensor.
-pub async fn finished<T>(object: &ObjectRef<T>) {
-    promptly(stayput::wait([object.clone()], 1, None)).await;
 }
 
 /// Keeps a worker's later calls from starting until the gate is opened.

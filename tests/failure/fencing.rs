@@ -11,7 +11,9 @@ use stayput::prelude::*;
 use crate::cast::{
     DETECTION, FOR_GOOD, Record, Worker, WorkerHandle, cause, detect_quickly, sample,
 };
-use crate::support::{Gate, eventually, is_running, promptly, stats, until_empty, until_stats};
+use crate::support::{
+    Gate, eventually, is_running, promptly, stats, until_empty, until_gone, until_stats,
+};
 
 /// What it finds goes to the record, since nobody listens to the dead.
 struct Ghost(PathBuf);
@@ -82,7 +84,7 @@ async fn a_node_that_comes_back_has_its_workers_killed_and_joins_again() {
     freeze_node(&far, DETECTION * 2).await.unwrap();
     let death = promptly(stayput::watch(&worker)).await;
     assert_eq!(cause::<()>(Err(death)), DeathCause::NodeLost(far.clone()));
-    eventually("the old worker is killed", async || !is_running(pid)).await;
+    until_gone(pid).await;
     let spawn = async || Worker::spawn(record.path()).on_node(&far).await;
     eventually("the node takes work", async || spawn().await.is_ok()).await;
 }
@@ -146,9 +148,8 @@ mod a_reader_that_is_given_up_in_mid_read_never_takes_reused_bytes {
 
     #[stayput::test]
     async fn over_nixl() {
-        match stayput_transports::nixl_status() {
-            Ok(_) => case("nixl").await,
-            Err(reason) => eprintln!("skipped: {reason}"),
+        if crate::support::has_nixl() {
+            case("nixl").await;
         }
     }
 }

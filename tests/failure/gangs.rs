@@ -6,7 +6,7 @@ use stayput::prelude::*;
 use stayput::{Gang, Result};
 
 use crate::cast::{FOR_GOOD, crash, detect_quickly};
-use crate::support::{eventually, is_running, promptly, stats};
+use crate::support::{is_running, promptly, stats, until_gone};
 
 #[derive(Default)]
 struct Rank;
@@ -41,7 +41,7 @@ async fn a_gang_restarts_whole_with_a_new_group_when_one_rank_dies() {
     crash(&gang.members()[2]).await;
     let error = promptly(stayput::watch(&gang.members()[0])).await.to_string();
     assert!(error.contains("its gang lost Rank#") && error.contains("signal 9"), "{error}");
-    eventually("no member is left", async || !is_running(pid)).await;
+    until_gone(pid).await;
 }
 
 #[stayput::test]

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use stayput::Error;
 
-use crate::cast::{Record, block, finished};
-use crate::support::{promptly, stats, until_empty, until_stats};
+use crate::cast::{Record, block};
+use crate::support::{finished, promptly, stats, until_empty, until_stats};
 
 #[stayput::test]
 async fn a_stuck_holder_loses_an_object_that_is_revoked_or_whose_lease_runs_out() {

@@ -6,8 +6,10 @@ use std::time::{Duration, SystemTime};
 use stayput::prelude::*;
 use stayput::{DeathCause, Error, Result};
 
-use crate::cast::{Record, Worker, WorkerHandle, cause, crash, finished, sample};
-use crate::support::{Gate, eventually, is_running, promptly, stats, until_empty};
+use crate::cast::{Record, Worker, WorkerHandle, cause, crash, sample};
+use crate::support::{
+    Gate, eventually, finished, is_running, promptly, stats, until_empty, until_gone,
+};
 
 #[stayput::test]
 async fn calls_under_a_killed_actor_fail_or_are_retried_in_order_as_they_asked() {
@@ -226,7 +228,7 @@ async fn a_restartable_actor_ends_with_its_last_handle_wherever_that_is() {
     gate.open();
     assert_eq!(promptly(call).await, Ok((Some(1), None)));
     assert_eq!(cause::<()>(Err(promptly(ended).await)), DeathCause::Stopped);
-    eventually("its process has ended", async || !is_running(pid)).await;
+    until_gone(pid).await;
 }
 
 #[stayput::test]

@@ -7,8 +7,8 @@ use stayput::cluster::LocalNode;
 use stayput::prelude::*;
 use stayput::{DeathCause, Error};
 
-use crate::cast::{Record, Worker, cause, crash, finished, sample};
-use crate::support::{Gate, eventually, is_running, promptly, signal, until_empty};
+use crate::cast::{Record, Worker, cause, crash, sample};
+use crate::support::{Gate, finished, is_running, promptly, signal, until_empty, until_gone};
 
 #[stayput::test]
 async fn a_consumers_copy_becomes_a_source_for_others() {
@@ -101,7 +101,7 @@ async fn kill_workers(record: &Record) {
         if is_running(pid) {
             signal(pid, Signal::KILL);
         }
-        eventually("the worker is gone", async || !is_running(pid)).await;
+        until_gone(pid).await;
     }
 }
 

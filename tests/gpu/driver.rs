@@ -9,13 +9,9 @@ use stayput::cuda::cudarc::driver::sys;
 
 use crate::kernels::PTX_VARIABLE;
 
+/// Says so, and gives `false`.
 pub fn skip(reason: &str) -> bool {
-    // Written past the harness, which would hide it for a test that passes.
-    let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    let _ = std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("skipped {test}: {reason}\n").as_bytes(),
-    );
+    crate::support::skip(reason);
     false
 }
 

@@ -12,7 +12,7 @@ use stayput::{Result, via};
 
 use crate::collectives::rank::{RankHandle, Rig, Step, all_ok, ramp};
 use crate::driver::{has_double, has_gpus, skip};
-use crate::support::{Gate, eventually, promptly, stats, until_empty, until_stats};
+use crate::support::{Gate, eventually, promptly, received_by, until_empty, until_stats};
 
 const LEN: usize = 1 << 18;
 
@@ -98,10 +98,6 @@ async fn sums(members: &[MemberHandle], group: &Group) -> Vec<Result<f32, GroupE
 
 async fn until_hook(member: &MemberHandle, function: &str, count: u64) {
     eventually(function, async || member.hook(function, "").await == Ok(count)).await;
-}
-
-async fn received(member: &MemberHandle, transport: &str) -> u64 {
-    stats(member).await.moved.get(transport).map_or(0, |moved| moved.received_bytes)
 }
 
 #[stayput::test]
@@ -199,7 +195,7 @@ async fn members_get_objects_by_nccl_while_their_code_is_in_an_all_reduce() {
     let (members, group) = apart(2, 30_000).await;
     let waiting = members[0].sum(&group);
     assert_eq!(promptly(members[1].is_ramp(members[0].make(1), 1)).await, Ok(true));
-    assert_eq!(received(&members[1], "nccl").await, 4 * LEN as u64);
+    assert_eq!(received_by(&members[1], "nccl").await, 4 * LEN as u64);
     assert_eq!((members[1].sum(&group).await, waiting.await), (Ok((Ok(2.0),)), Ok((Ok(2.0),))));
 
     let transfer = |seed: usize| {
@@ -249,7 +245,7 @@ async fn a_stalled_transfer_takes_another_path_and_leaves_the_group_whole() {
     assert_eq!(members[1].is_ramp(members[0].make(1), 1).await, Ok(true));
     members[0].hook("stall", "kernel").await.unwrap();
     assert_eq!(promptly(members[1].is_ramp(members[0].make(2), 2)).await, Ok(true));
-    assert_eq!(received(&members[1], "stream").await, 4 * LEN as u64);
+    assert_eq!(received_by(&members[1], "stream").await, 4 * LEN as u64);
     let error = via(&members[1], "nccl").is_ramp(members[0].make(3), 3).await.unwrap_err();
     assert!(error.to_string().contains("was aborted"), "{error}");
     members[0].hook("release", "").await.unwrap();

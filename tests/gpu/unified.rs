@@ -9,18 +9,13 @@ use table::{Holder, HolderHandle, rows_of};
 
 use crate::actor::{Gpu, GpuHandle};
 use crate::driver::{has_double, has_gpus, has_real_gpu};
-use crate::support::{stats, until_empty};
+use crate::support::{received_by, stats, until_empty};
 
 const SHARDS: [(usize, &str); 5] =
     [(70, "cuda"), (0, "cuda"), (33, "cpu"), (1, "cuda"), (9, "cpu")];
 
 async fn holder(gpus: f64) -> HolderHandle {
     Holder::spawn().gpus(gpus).await.unwrap()
-}
-
-/// The bytes of the tensors that an actor's transports have copied or mapped for it.
-async fn received_bytes(holder: &HolderHandle, transport: &str) -> u64 {
-    stats(holder).await.moved.get(transport).map_or(0, |moved| moved.received_bytes)
 }
 
 #[stayput::test]
@@ -64,11 +59,11 @@ async fn a_gather_is_one_launch_that_reads_a_peer_and_the_host_in_place() {
         let functions = ["cuLaunchKernel", "cuMemHostRegister", "cuMemcpyPeerAsync"];
         let calls =
             async || probe.driver_calls(functions.map(String::from).to_vec()).await.unwrap();
-        let (before, moved) = (calls().await, received_bytes(&reader, "cuda-ipc").await);
+        let (before, moved) = (calls().await, received_by(&reader, "cuda-ipc").await);
         assert_eq!(reader.rows(&[9999, 0]).await, Ok(rows_of([9999, 0], 100)));
         // The holder gathers twice.
         assert_eq!(calls().await, [before[0] + 2, 1, 0]);
-        assert_eq!(received_bytes(&reader, "cuda-ipc").await, moved);
+        assert_eq!(received_by(&reader, "cuda-ipc").await, moved);
     }
 }
 
@@ -92,7 +87,7 @@ async fn with_no_peer_access_or_from_another_node_the_keeper_gathers() {
         for reader in [no_peers.on_node(home), Holder::spawn().gpus(1.0).on_node(node)] {
             let reader = reader.await.unwrap();
             reader.check(&table).await;
-            assert!((1..70 * 400).contains(&received_bytes(&reader, "stream").await));
+            assert!((1..70 * 400).contains(&received_by(&reader, "stream").await));
         }
     }
 }
@@ -111,8 +106,8 @@ async fn a_split_by_heat_puts_the_hottest_rows_on_the_gpu() {
         on_host.keep(&table).await.unwrap();
         let (hot, cold): (Vec<_>, Vec<_>) = (0..100).partition(|id| id % 10 == 9);
         assert_eq!(on_host.rows(&cold).await, Ok(rows_of(cold, 16)));
-        assert_eq!(received_bytes(&on_host, "stream").await, 0);
+        assert_eq!(received_by(&on_host, "stream").await, 0);
         assert_eq!(on_host.rows(&hot).await, Ok(rows_of(hot, 16)));
-        assert_eq!(received_bytes(&on_host, "stream").await, 2 * 10 * 16);
+        assert_eq!(received_by(&on_host, "stream").await, 2 * 10 * 16);
     }
 }

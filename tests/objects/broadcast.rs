@@ -58,7 +58,7 @@ async fn cast(nodes: &[&str], transport: &str) -> (PeerHandle, Vec<PeerHandle>) 
     (producer, consumers)
 }
 
-/// Has a consumer begin, and stand still before its first byte until it is told of company.
+/// Has a consumer begin, and stand still for `stall` before its first byte.
 async fn begin(consumer: &PeerHandle, into_buffers: bool, stall: Duration) -> ObjectRef<bool> {
     Process::of(consumer).fail_at(Point::Receive, Effect::Stall(stall)).await.unwrap();
     let read = consumer.read(into_buffers);

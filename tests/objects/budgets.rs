@@ -10,8 +10,7 @@ use stayput::prelude::*;
 use stayput::{Error, Result, TensorError};
 use tempfile::TempDir;
 
-use crate::node::finished;
-use crate::support::{promptly, stats, until_empty, until_stats};
+use crate::support::{finished, promptly, skip, stats, status_bytes, until_empty, until_stats};
 
 const MIB: usize = 1 << 20;
 
@@ -95,11 +94,9 @@ async fn a_producer_with_256_mib_publishes_2_gib_and_stays_under_400_mib() {
     for verdict in verdicts {
         assert_eq!(promptly(verdict).await, Ok(true));
     }
-    let status =
-        fs::read_to_string(format!("/proc/{}/status", stats(&producer).await.pid)).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak_kib: usize = peak.trim().trim_end_matches(" kB").parse().unwrap();
-    assert!(peak_kib < 400 << 10, "{peak}");
+    let status = format!("/proc/{}/status", stats(&producer).await.pid);
+    let peak_bytes = status_bytes(&status, "VmHWM:");
+    assert!(peak_bytes < 400 << 20, "{peak_bytes}");
 }
 
 #[stayput::test]
@@ -209,7 +206,7 @@ async fn a_full_disk_is_an_error_and_loses_no_object() {
             command
         };
         if !inside().arg("true").output().await.is_ok_and(|output| output.status.success()) {
-            return eprintln!("skipped: it takes a mount namespace");
+            return skip("it takes a mount namespace");
         }
         let test =
             inside().arg(std::env::current_exe().unwrap()).arg("budgets::a_full_disk").output();

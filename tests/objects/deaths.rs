@@ -2,8 +2,8 @@
 
 use stayput::{Error, kill};
 
-use crate::node::{Frozen, Parcel, block, finished, nodes, sample};
-use crate::support::{promptly, stats, until_empty, until_stats};
+use crate::node::{Frozen, Parcel, block, nodes, sample};
+use crate::support::{finished, promptly, stats, until_empty, until_stats};
 
 over_each_transport! {
     an_object_outlives_the_process_that_made_the_call,

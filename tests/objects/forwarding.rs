@@ -2,8 +2,8 @@
 
 use stayput::{Error, kill};
 
-use crate::node::{Frozen, LEN_BYTES, block, finished, nodes, sample};
-use crate::support::{promptly, stats, until_empty, until_stats};
+use crate::node::{Frozen, LEN_BYTES, block, nodes, sample};
+use crate::support::{finished, promptly, stats, until_empty, until_stats};
 
 over_each_transport! {
     what_a_consumer_returns_is_forwarded_without_a_copy_where_it_can_be,

@@ -7,9 +7,10 @@ use stayput::TensorError;
 use stayput::prelude::*;
 use stayput_conformance::Sample;
 
-use crate::node::{Node, finished};
-use crate::soak::{size_bytes, status_bytes};
-use crate::support::{promptly, stats, until_empty, until_stats};
+use crate::node::Node;
+use crate::support::{
+    finished, promptly, size_bytes, skip, stats, status_bytes, until_empty, until_stats,
+};
 
 const ROW_BYTES: usize = 1 << 20;
 const ROWS: usize = 4097;
@@ -41,7 +42,7 @@ async fn a_tensor_over_4_gib_arrives_whole() {
     let needed_bytes = 5 * (ROWS * ROW_BYTES) as u64 / 2;
     let available_bytes = status_bytes("/proc/meminfo", "MemAvailable:");
     if available_bytes < needed_bytes {
-        return eprintln!("skipped: it needs {needed_bytes} bytes, and {available_bytes} are free");
+        return skip(&format!("it needs {needed_bytes} bytes, and {available_bytes} are free"));
     }
     let producer = Giant::spawn().await.unwrap();
     let object = producer.make();
@@ -49,7 +50,7 @@ async fn a_tensor_over_4_gib_arrives_whole() {
         let consumer = Giant::spawn().transport(path).await.unwrap();
         match consumer.right_rows(&object).await {
             Err(error) if error.to_string().contains("out of memory") => {
-                return eprintln!("skipped over {path}: {error}");
+                return skip(&format!("over {path}: {error}"));
             }
             rows => assert_eq!(rows, Ok(ROWS)),
         }

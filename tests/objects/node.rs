@@ -1,6 +1,5 @@
 //! The actor that plays producer, consumer and holder in most of the tests.
 
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use stayput::prelude::*;
 use stayput::{Result, TensorError};
 use stayput_conformance::Sample;
 
-use crate::support::{Gate, eventually, signal, stats};
+use crate::support::{Gate, freeze, signal, stats};
 
 /// The size of [`sample`]'s tensors.
 pub const LEN_BYTES: u64 = 100_000;
@@ -142,11 +141,6 @@ pub async fn nodes<const N: usize>(transport: &str) -> [NodeHandle; N] {
     futures::future::try_join_all(spawns).await.unwrap().try_into().unwrap()
 }
 
-/// Waits for a call to end, and moves no tensor.
-pub async fn finished<T>(object: &ObjectRef<T>) {
-    stayput::wait([object.clone()], 1, None).await;
-}
-
 /// Keeps a node's later calls from starting until the gate is opened.
 pub async fn block(node: &NodeHandle) -> Gate {
     let gate = Gate::new();
@@ -165,12 +159,7 @@ pub struct Frozen(u32);
 impl Frozen {
     pub async fn new(node: &NodeHandle) -> Self {
         let pid = stats(node).await.pid;
-        signal(pid, Signal::STOP);
-        let is_stopped = |thread: fs::DirEntry| {
-            fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
-        };
-        let threads = || fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-        eventually("the process is frozen", async || threads().all(is_stopped)).await;
+        freeze(pid).await;
         Self(pid)
     }
 

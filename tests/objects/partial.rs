@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use stayput::prelude::*;
 use stayput::{Error, TensorError, local_store_stats};
 
-use crate::node::{finished, sample};
-use crate::support::until_empty;
+use crate::node::sample;
+use crate::support::{finished, received_here, until_empty};
 
 over_each_transport! {
     only_the_bytes_that_are_asked_for_move,
@@ -52,10 +52,6 @@ fn compute() -> Model {
     model()
 }
 
-async fn received_bytes() -> u64 {
-    local_store_stats().await.unwrap().moved.values().map(|moved| moved.received_bytes).sum()
-}
-
 async fn only_the_bytes_that_are_asked_for_move(path: &str) {
     let maker = Maker::spawn().await.unwrap();
     let outline = stayput::via(&maker, path).model().outline().await.unwrap();
@@ -63,7 +59,7 @@ async fn only_the_bytes_that_are_asked_for_move(path: &str) {
     assert_eq!(names, ["cache.0.0", "cache.1.0", "cache.1.1", "layers.bias", "layers.wte.weight"]);
     let info = outline.get("layers.wte.weight").unwrap();
     assert_eq!((info.dtype(), info.shape()), (DType::F32, &[6, 50, 40][..]));
-    assert_eq!(received_bytes().await, 0);
+    assert_eq!(received_here().await, 0);
 
     assert_eq!(outline.fetch(["cache.1.1", "layers.bias"]).await, Ok(vec![sample(4), sample(1)]));
     let mut expected_bytes = 200_000;
@@ -81,7 +77,7 @@ async fn only_the_bytes_that_are_asked_for_move(path: &str) {
 async fn a_tasks_result_is_read_where_it_lies() {
     let outline = compute::call().outline().await.unwrap();
     assert_eq!(outline.fetch(["cache.0.0"]).await, Ok(vec![sample(2)]));
-    assert_eq!(received_bytes().await, 100_000);
+    assert_eq!(received_here().await, 100_000);
 }
 
 #[stayput::test]

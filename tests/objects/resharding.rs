@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use fastrand::Rng;
+use stayput::bf16;
 use stayput::prelude::*;
 use stayput::reshard::{Move, Piece, Pieces, Plan, ReshardError, Sharded, share};
-use stayput::{bf16, local_store_stats};
 
-use crate::support::{stats, until_empty};
+use crate::support::{received_here, stats, until_empty};
 
 over_each_transport! {
     random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move,
@@ -50,10 +50,6 @@ fn cells(ranks: &[usize]) -> Vec<Grid> {
     })
 }
 
-async fn received_bytes() -> u64 {
-    local_store_stats().await.unwrap().moved.values().map(|moved| moved.received_bytes).sum()
-}
-
 async fn random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move(path: &str) {
     let holders = [Holder::spawn().await.unwrap(), Holder::spawn().await.unwrap()];
     let mut rng = Rng::with_seed(8);
@@ -78,13 +74,13 @@ async fn random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move(pat
 
         let mut buffers = plan.buffers(Device::CPU).unwrap();
         for step in 1..3 {
-            let before = received_bytes().await;
+            let before = received_here().await;
             plan.run(&version(step), &mut buffers).await.unwrap();
             let expected = cell(&whole(&shape, step), &mine).0.to_dtype(dtype).unwrap();
             assert_eq!(buffers["w"], expected, "{shape:?} from {sources:?} to {mine:?}");
             let needed_bytes = expected.len_bytes() as u64;
             assert_eq!(
-                (received_bytes().await - before, plan.len_bytes()),
+                (received_here().await - before, plan.len_bytes()),
                 (needed_bytes, needed_bytes)
             );
         }

@@ -7,22 +7,12 @@ use std::fs;
 use stayput::Result;
 use stayput::prelude::*;
 
-use crate::support::{stats, until_empty};
+use crate::support::{stats, status_bytes, until_empty};
 
 /// How many hand-offs are under way at once.
 const BATCH: u64 = 50;
 /// Room for the allocator's and QUIC's buffers to reach their peaks.
 const SLACK_BYTES: u64 = 2 << 20;
-
-/// A size from a file in the form of `/proc/meminfo`.
-pub fn status_bytes(path: &str, field: &str) -> u64 {
-    size_bytes(&fs::read_to_string(path).unwrap(), field)
-}
-
-pub fn size_bytes(text: &str, field: &str) -> u64 {
-    let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024
-}
 
 #[derive(Default)]
 struct Runner;

@@ -6,8 +6,8 @@ use stayput::prelude::*;
 use stayput::{TensorError, bf16, local_store_stats, put};
 use stayput_conformance::Sample;
 
-use crate::node::{LEN_BYTES, Node, NodeHandle, finished, nodes, received_bytes, sample};
-use crate::support::{stats, until_empty, until_stats};
+use crate::node::{LEN_BYTES, Node, NodeHandle, nodes, received_bytes, sample};
+use crate::support::{finished, stats, until_empty, until_stats};
 
 over_each_transport! {
     values_with_nothing_to_move_and_scalars_arrive_as_they_were,

@@ -6,8 +6,8 @@ use stayput::prelude::*;
 use stayput::{Error, local_store_stats, wait};
 use stayput_conformance::Sample;
 
-use crate::node::{Frozen, Node, block, finished, nodes, sample};
-use crate::support::{promptly, stats, until_empty, until_stats};
+use crate::node::{Frozen, Node, block, nodes, sample};
+use crate::support::{finished, promptly, stats, until_empty, until_stats};
 
 const BRIEF: Duration = Duration::from_millis(20);
 

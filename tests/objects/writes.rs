@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use stayput::TensorError;
 
-use crate::node::{LEN_BYTES, Parcel, finished, nodes, sample};
-use crate::support::{PATIENCE, promptly, stats, until_empty, until_stats};
+use crate::node::{LEN_BYTES, Parcel, nodes, sample};
+use crate::support::{PATIENCE, finished, promptly, stats, until_empty, until_stats};
 
 over_each_transport! {
     readers_see_the_published_bytes_after_the_producer_writes,

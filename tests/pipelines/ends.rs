@@ -5,7 +5,7 @@ use stayput::chaos::Process;
 use stayput::pipeline::{Pipeline, PipelineError};
 
 use super::stage::{Ask, LARGE, Line, Mail, Stage, ok, outcome};
-use crate::support::{eventually, is_running, signal, stats, until_empty, until_stats};
+use crate::support::{signal, stats, until_empty, until_gone, until_stats};
 
 pub async fn a_dead_stage_is_an_error_at_both_its_neighbours(line: Line) {
     let [first, last] = line.stages().await;
@@ -80,7 +80,7 @@ pub async fn dropping_a_pipeline_frees_what_was_never_received_and_its_stages(li
     ok(b.send(&pipeline, 0, Mail::new("q", 0, LARGE))).await;
     let pid = stats(&b).await.pid;
     drop((b, pipeline));
-    eventually("the stage with no handle has ended", async || !is_running(pid)).await;
+    until_gone(pid).await;
     until_stats(&a, |stats| (stats.groups, stats.host_used_bytes) == (0, 0)).await;
     until_empty(&a).await;
 }

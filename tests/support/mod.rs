@@ -1,14 +1,19 @@
-//! What the test binaries share: waiting on conditions, gates between processes, and signals.
+//! What the test binaries share: waiting on conditions, and gates between processes.
 
-#![allow(dead_code, reason = "each test binary uses a part")]
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+
+mod process;
+mod skip;
 
 use std::future::IntoFuture;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
-use stayput::{ActorHandle, StoreStats};
+use stayput::{ActorHandle, ObjectRef, StoreStats};
 use tempfile::TempDir;
+
+pub use self::process::*;
+pub use self::skip::*;
 
 /// How long a test waits before it calls something a hang.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,6 +37,22 @@ pub async fn stats(actor: &impl ActorHandle) -> StoreStats {
     promptly(stayput::store_stats(actor)).await.unwrap()
 }
 
+/// The bytes of the tensors that a transport has copied or mapped for an actor.
+pub async fn received_by(actor: &impl ActorHandle, transport: &str) -> u64 {
+    stats(actor).await.moved.get(transport).map_or(0, |moved| moved.received_bytes)
+}
+
+/// The same for the test's own process, by all transports.
+pub async fn received_here() -> u64 {
+    let stats = stayput::local_store_stats().await.unwrap();
+    stats.moved.values().map(|moved| moved.received_bytes).sum()
+}
+
+/// Waits for a call to end, and moves no tensor.
+pub async fn finished<T>(object: &ObjectRef<T>) {
+    promptly(stayput::wait([object.clone()], 1, None)).await;
+}
+
 /// Waits until an actor's store meets `condition`.
 pub async fn until_stats(actor: &impl ActorHandle, condition: impl Fn(&StoreStats) -> bool) {
     let start = Instant::now();
@@ -48,17 +69,6 @@ pub async fn until_stats(actor: &impl ActorHandle, condition: impl Fn(&StoreStat
 /// Waits until nothing is left in an actor's store.
 pub async fn until_empty(actor: &impl ActorHandle) {
     until_stats(actor, |s| (s.objects, s.views, s.fetches, s.pinned_bytes) == (0, 0, 0, 0)).await;
-}
-
-/// Signals a process that the test started.
-pub fn signal(pid: u32, signal: Signal) {
-    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
-}
-
-/// Whether a process exists and is no zombie.
-pub fn is_running(pid: u32) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"));
-    stat.is_ok_and(|stat| !stat.rsplit(") ").next().unwrap().starts_with('Z'))
 }
 
 /// Holds an actor inside a method until the test opens it. Pass its [`path`](Self::path).

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::future::Future;
+use std::io::Write;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -30,7 +31,9 @@ pub async fn run<F: Future<Output = ()>>(
     case: impl FnOnce(Rig) -> F,
 ) {
     let Some(devices) = devices else {
-        return eprintln!("skipped: this machine lacks the devices that {transport} needs");
+        // The harness would hide `eprintln!` for a test that passes.
+        let why = format!("this machine lacks the devices that {transport} needs");
+        return drop(writeln!(std::io::stderr(), "skipped: {why}"));
     };
     let ended =
         tokio::time::timeout(PATIENCE, case(Rig { transport, devices, grouped: Mutex::default() }))

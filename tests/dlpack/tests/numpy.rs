@@ -17,4 +17,7 @@ fn tensors_pass_to_and_from_numpy() {
     let output = Command::new("python3").arg(script).arg(library).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     assert!(output.stdout.starts_with(b"NumPy agrees\n"));
+    if !output.stdout.ends_with(b"PyTorch agrees\n") {
+        let _ = writeln!(std::io::stderr(), "skipped DLPack with PyTorch: python3 lacks it");
+    }
 }

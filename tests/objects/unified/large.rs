@@ -5,15 +5,14 @@ use stayput::UnifiedTensor;
 use stayput::prelude::*;
 
 use super::table::rows_of;
-use crate::soak::status_bytes;
-use crate::support::stats;
+use crate::support::{skip, stats, status_bytes};
 
 const GIB: usize = 1 << 30;
 
 fn has_memory(needed_bytes: usize) -> bool {
     let available_bytes = status_bytes("/proc/meminfo", "MemAvailable:");
     if available_bytes < needed_bytes as u64 {
-        eprintln!("skipped: it needs {needed_bytes} bytes, and {available_bytes} are free");
+        skip(&format!("it needs {needed_bytes} bytes, and {available_bytes} are free"));
     }
     available_bytes >= needed_bytes as u64
 }

@@ -5,7 +5,7 @@ use stayput::unified::TableError;
 use stayput::{Error, UnifiedTensor};
 
 use super::table::{Holder, HolderHandle, awkward_ids, rows_of};
-use crate::support::{eventually, is_running, stats, until_empty};
+use crate::support::{is_running, stats, until_empty, until_gone};
 
 const SHARDS: [(usize, &str); 2] = [(1000, "cpu"), (500, "cpu")];
 
@@ -37,7 +37,7 @@ async fn a_table_is_shared_with_no_copy_and_outlives_its_builder_until_the_last_
 
     assert!(is_running(pid));
     reader.keep(UnifiedTensor::default()).await.unwrap();
-    eventually("the builder's process has ended", async || !is_running(pid)).await;
+    until_gone(pid).await;
 }
 
 #[stayput::test]

@@ -9,7 +9,8 @@ use stayput::{DeathCause, Error};
 use super::end::{MIB, Peer, PeerHandle, counts, hand_over, pair, peer, read};
 use super::has_nixl;
 use crate::support::{
-    Gate, eventually, is_running, promptly, signal, stats, until_empty, until_stats,
+    Gate, eventually, freeze, promptly, signal, skip, stats, until_all_threads, until_empty,
+    until_gone, until_stats,
 };
 
 const LIBRARY: &str = "STAYPUT_NIXL_LIBRARY";
@@ -32,21 +33,6 @@ fn listeners(pid: u32) -> HashSet<String> {
         (is_its && fields[3] == "0A").then(|| fields[1].split(':').next().unwrap().to_owned())
     };
     tables.iter().flatten().flat_map(|table| table.lines()).filter_map(listener).collect()
-}
-
-/// Waits until every thread of a process is in `state`.
-async fn until_all_threads(pid: u32, state: char) {
-    let is_in_state = |thread: fs::DirEntry| {
-        let stat = fs::read_to_string(thread.path().join("stat"));
-        stat.is_ok_and(|stat| stat.contains(&format!(") {state} ")))
-    };
-    let threads = || fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    eventually(&format!("every thread is {state}"), async || threads().all(is_in_state)).await;
-}
-
-async fn freeze(pid: u32) {
-    signal(pid, Signal::STOP);
-    until_all_threads(pid, 'T').await;
 }
 
 #[stayput::test]
@@ -172,6 +158,12 @@ async fn a_producer_that_replaces_a_dead_one_is_a_new_agent() {
     }
 }
 
+fn ignores_hang_ups(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+    u64::from_str_radix(mask.trim(), 16).unwrap() & 1 << (Signal::HUP.as_raw() - 1) != 0
+}
+
 #[stayput::test]
 async fn a_process_with_an_agent_ends_as_any_other_does() {
     if !has_nixl() {
@@ -184,6 +176,11 @@ async fn a_process_with_an_agent_ends_as_any_other_does() {
         assert!(matches!(error, Error::Died { cause: DeathCause::Exited(7), .. }), "{error}");
     }
     let pid = stats(&producer).await.pid;
+    // Under `nohup` every process ignores a hang-up, and the agent must not change that either.
+    assert_eq!(ignores_hang_ups(pid), ignores_hang_ups(std::process::id()));
+    if ignores_hang_ups(pid) {
+        return skip("the hang-up is not sent, since this process was started to ignore them");
+    }
     signal(pid, Signal::HUP);
-    eventually("a hang-up ends it", async || !is_running(pid)).await;
+    until_gone(pid).await;
 }

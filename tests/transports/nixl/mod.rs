@@ -7,22 +7,11 @@ mod end;
 #[cfg(feature = "nixl")]
 mod memory;
 
-use std::sync::LazyLock;
-
 use stayput_conformance::{Devices, transport_suite};
 
-transport_suite!(suite, "nixl", || has_nixl().then(Devices::host));
+use crate::support::has_nixl;
 
-/// Whether NIXL works here. If not, the test is skipped, or fails in CI.
-fn has_nixl() -> bool {
-    static STATUS: LazyLock<Result<stayput_transports::NixlStatus, String>> =
-        LazyLock::new(stayput_transports::nixl_status);
-    if let Err(reason) = &*STATUS {
-        assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {reason}");
-        eprintln!("skipped: {reason}");
-    }
-    STATUS.is_ok()
-}
+transport_suite!(suite, "nixl", || has_nixl().then(Devices::host));
 
 #[cfg(not(feature = "nixl"))]
 #[stayput::test]

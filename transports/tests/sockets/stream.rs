@@ -1,5 +1,6 @@
 //! What a stream shows to the network, and whom it lets in. 127.0.0.2 stands for another host.
 
+use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -163,7 +164,9 @@ async fn listeners_keep_to_the_allowed_ports() {
         match end.courier.check(name).await {
             Ok(()) => assert!(TcpListener::bind(free).is_err(), "{name} is not at {free}"),
             Err(cause) if cause.contains("--features nixl") || cause.contains("pip install") => {
-                eprintln!("skipped {name}: {cause}");
+                assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {cause}");
+                // The harness would hide `eprintln!` for a test that passes.
+                let _ = writeln!(std::io::stderr(), "skipped {name}: {cause}");
             }
             Err(cause) => panic!("{name}: {cause}"),
         }

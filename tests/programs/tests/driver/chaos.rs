@@ -3,6 +3,8 @@
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
+use crate::support::{has_nixl, skip};
+
 const CHAOS: &str = env!("CARGO_BIN_EXE_chaos-example");
 
 fn keeps_its_promises(command: &mut Command) -> String {
@@ -31,8 +33,8 @@ fn the_promises_hold_over_shared_memory_and_streams() {
 
 #[test]
 fn the_promises_hold_over_nixl_and_quic() {
-    if let Err(reason) = stayput_transports::nixl_status() {
-        return eprintln!("skipped: {reason}");
+    if !has_nixl() {
+        return;
     }
     let mut command = chaos("--seed 2 --seconds 0 --detection-ms 500 --transport nixl");
     keeps_its_promises(command.env("STAYPUT_LINK", "quic"));
@@ -49,7 +51,7 @@ fn the_promises_hold_while_the_kernel_drops_packets() {
         command
     };
     if !inside(SETUP.into()).output().is_ok_and(|output| output.status.success()) {
-        return eprintln!("skipped: it takes a network namespace, and `tc` with tbf");
+        return skip("it takes a network namespace, and `tc` with tbf");
     }
     let run = "\"$0\" --seed 3 --seconds 0 --detection-ms 500 --transport stream";
     let mut command = inside(format!("{SETUP} && {run} && tc -s qdisc show dev lo"));

@@ -47,16 +47,6 @@ fn twins_run_and_a_fault_lasts_until_the_context_is_released() {
 }
 
 #[test]
-#[ignore = "needs NVRTC 13.0 or older, as libnvrtc.so on LD_LIBRARY_PATH"]
-fn the_output_of_nvrtc_loads() {
-    isolated(&[], || {
-        let ptx = cudarc::nvrtc::compile_ptx(include_str!("../../../kernels.cu")).unwrap();
-        let stream = stream_on(0);
-        run_every_kernel(&stream, &stream.context().load_module(ptx).unwrap());
-    });
-}
-
-#[test]
 fn a_function_needs_known_ptx_an_entry_and_a_twin() {
     isolated(&[], || {
         let stream = stream_on(0);

@@ -23,7 +23,7 @@ pub fn role() -> Option<String> {
 pub fn rerun(role: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap()]);
-    command.args(["--nocapture", "--include-ignored"]).env("DOUBLE_TEST_ROLE", role);
+    command.arg("--nocapture").env("DOUBLE_TEST_ROLE", role);
     command
 }
 

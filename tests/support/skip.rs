@@ -1,0 +1,22 @@
+//! Saying that a test lacks what it needs.
+
+use std::io::Write;
+use std::sync::LazyLock;
+
+/// Says that the running test checks nothing, or less, and why. It shows although the test passes.
+pub fn skip(reason: &str) {
+    let thread = std::thread::current();
+    let line = format!("skipped {}: {reason}\n", thread.name().unwrap_or("a test"));
+    // The harness captures `eprintln!`, but not this.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Whether NIXL works here. If not, its part of a test is skipped, or fails in CI.
+pub fn has_nixl() -> bool {
+    static LACK: LazyLock<Option<String>> =
+        LazyLock::new(|| stayput_transports::nixl_status().err());
+    let Some(reason) = &*LACK else { return true };
+    assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {reason}");
+    skip(reason);
+    false
+}
