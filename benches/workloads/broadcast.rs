@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use stayput::prelude::*;
 
 use crate::actors::{PAGE_BYTES, Worker, WorkerHandle};
-use crate::measure::median;
+use crate::measure::warm_median;
 
 const LEN_BYTES: usize = 256 << 20;
 
@@ -41,9 +41,9 @@ pub async fn run() -> Result<()> {
     let (producer, consumers) = (&workers[0], &workers[1..]);
     let meter = Meter::spawn().on_node(&nodes[0].name).await?;
 
-    let one = median(async || seconds(producer, &consumers[..1]).await).await?;
+    let one = warm_median(async || seconds(producer, &consumers[..1]).await).await?;
     let mut most_bytes = 0;
-    let all = median(async || {
+    let all = warm_median(async || {
         let before = meter.sent_bytes().await?;
         let seconds = seconds(producer, consumers).await?;
         most_bytes = most_bytes.max(meter.sent_bytes().await? - before);

@@ -18,6 +18,14 @@ fn ends(tensor: &Tensor) -> Result<[f32; 2]> {
     Ok([elements[0], elements[elements.len() - 1]])
 }
 
+/// Writes both ends, so that a round which moves only a part, or old bytes, is noticed.
+fn mark(tensor: &mut Tensor, value: f32) -> Result<()> {
+    let elements = tensor.make_mut::<f32>()?;
+    let last = elements.len() - 1;
+    (elements[0], elements[last]) = (value, value);
+    Ok(())
+}
+
 #[stayput::actor]
 impl Rank {
     fn new(len_bytes: usize) -> Result<Self> {
@@ -28,7 +36,7 @@ impl Rank {
         let mut buffer = Some(self.tensor.copy()?);
         let round = async |_| {
             let mut target = buffer.take().expect("it was put back");
-            target.make_mut::<f32>()?[0] = 0.0;
+            mark(&mut target, 0.0)?;
             group.send(&self.tensor, 1).await?;
             ensure!(ends(buffer.insert(group.recv(target, 1).await?))? == [1.0; 2], "wrong bytes");
             Ok(())
@@ -49,12 +57,11 @@ impl Rank {
         }
     }
 
-    async fn lead_sums(&self, group: Group) -> Result<f64> {
-        let round = async |_| {
-            ensure!(
-                ends(&group.all_reduce(&self.tensor, ReduceOp::Sum).await?)? == [2.0; 2],
-                "wrong sum"
-            );
+    async fn lead_sums(&mut self, group: Group) -> Result<f64> {
+        let round = async |number| {
+            mark(&mut self.tensor, number as f32)?;
+            let sum = group.all_reduce(&self.tensor, ReduceOp::Sum).await?;
+            ensure!(ends(&sum)? == [number as f32 + 1.0; 2], "wrong sum");
             Ok(())
         };
         let seconds = seconds_per_round(round).await?;

@@ -15,16 +15,12 @@ pub fn memory_mib(pids: &[u32]) -> Result<f64> {
     Ok(pids.iter().map(kib).sum::<Result<f64>>()? / 1024.0)
 }
 
-/// The time that their live threads have run, but for the calling one, which does the measuring.
+/// The time that their live threads have run. As for the peers, that includes the measuring.
 pub fn cpu_seconds(pids: &[u32]) -> Result<f64> {
-    let caller = fs::canonicalize("/proc/thread-self")?;
     let mut nanos = 0.0;
     for pid in pids {
         for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
-            let thread = thread?.path();
-            if let (true, Ok(stat)) =
-                (thread != caller, fs::read_to_string(thread.join("schedstat")))
-            {
+            if let Ok(stat) = fs::read_to_string(thread?.path().join("schedstat")) {
                 nanos += stat.split(' ').next().context("an empty schedstat")?.parse::<f64>()?;
             }
         }
