@@ -176,27 +176,33 @@ impl Worker {
     pub async fn publish(&self, payload: Payload, reader: WorkerHandle) -> Trouble {
         let name = payload.seed.to_string();
         let publish = async {
-            let (mut publisher, mut read) = (Publisher::open(&name).await?, None);
-            for step in 0..3 {
-                let payload = Payload { seed: payload.seed ^ step, ..payload };
-                publisher.publish(&(payload, [payload.tensor(), payload.tensor()])).await?;
-                read.get_or_insert_with(|| reader.read_latest(&name));
+            // A fault can take the versions away before one is read, and then nothing is checked.
+            loop {
+                let (mut publisher, mut read) = (Publisher::open(&name).await?, None);
+                for step in 0..3 {
+                    let payload = Payload { seed: payload.seed ^ step, ..payload };
+                    publisher.publish(&(payload, [payload.tensor(), payload.tensor()])).await?;
+                    read.get_or_insert_with(|| reader.read_latest(&name));
+                }
+                if let Some(trouble) = read.expect("it was just made").await? {
+                    return Ok(trouble);
+                }
             }
-            read.expect("it was just made").await
         };
         publish.await.unwrap_or_else(Some)
     }
 
+    /// `None` if there was no version to read.
     #[stayput(lane = waits)]
-    pub async fn read_latest(&self, name: String) -> Trouble {
+    pub async fn read_latest(&self, name: String) -> Option<Trouble> {
         let read = async { Reader::<(Payload, [Tensor; 2])>::open(&name).await?.latest().await };
         match read.await {
             Ok(version) => {
                 let (payload, tensors) = version?.value;
                 tensors.iter().for_each(|tensor| payload.check(tensor, &self.journal));
-                None
+                Some(None)
             }
-            Err(VersionError::Runtime(error)) => Some(error),
+            Err(VersionError::Runtime(error)) => Some(Some(error)),
             Err(_) => None,
         }
     }

@@ -59,7 +59,7 @@ async fn an_argument_and_a_result_of_100_mb_work_and_stay_off_the_link_that_call
 }
 
 #[stayput::test]
-async fn small_calls_are_not_stuck_behind_a_100_mb_argument() {
+async fn a_small_call_passes_one_whose_large_argument_has_not_come() {
     let (producer, echo) =
         (Echo::spawn().await.unwrap(), Echo::spawn().transport("stream").await.unwrap());
     let large = producer.large();
@@ -97,17 +97,16 @@ struct Sparse {
     third: u8,
 }
 
-async fn assert_whole_or_refused<T>(sent: T, call: ObjectRef<T>, feature: &str)
+async fn assert_refused<T>(call: ObjectRef<T>, feature: &str)
 where
-    T: Debug + PartialEq + serde::de::DeserializeOwned + 'static,
+    T: Debug + serde::de::DeserializeOwned + 'static,
 {
     match promptly(call).await {
-        Ok(arrived) => assert_eq!(arrived, sent),
         Err(Error::Codec(error)) => {
             assert_eq!(error.type_name(), std::any::type_name::<T>());
             assert!(error.reason().contains(feature), "{error}");
         }
-        Err(other) => panic!("{other:?}"),
+        other => panic!("{feature}: {other:?}"),
     }
 }
 
@@ -115,13 +114,13 @@ where
 async fn serde_features_that_the_wire_cannot_carry_give_an_error_that_names_the_type() {
     let echo = Echo::spawn().await.unwrap();
     let flattened = Flattened { id: 1, rest: [("a".to_owned(), 2)].into() };
-    assert_whole_or_refused(flattened.clone(), echo.flattened(flattened), "flatten").await;
+    assert_refused(echo.flattened(flattened), "flatten").await;
     for untagged in [Untagged::Number(1), Untagged::Text("a".into())] {
-        assert_whole_or_refused(untagged.clone(), echo.untagged(untagged), "untagged").await;
+        assert_refused(echo.untagged(untagged), "untagged").await;
     }
     let sparse = Sparse { first: None, second: 1, third: 0 };
-    assert_whole_or_refused(sparse.clone(), echo.sparse(&sparse), "skip_serializing_if").await;
-    assert_whole_or_refused(sparse, echo.make_sparse(), "skip_serializing_if").await;
+    assert_refused(echo.sparse(&sparse), "skip_serializing_if").await;
+    assert_refused(echo.make_sparse(), "skip_serializing_if").await;
 
     let dense = Sparse { first: Some(3), second: 1, third: 0 };
     assert_eq!(promptly(echo.sparse(&dense)).await, Ok(dense));

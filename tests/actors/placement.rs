@@ -79,6 +79,7 @@ async fn an_actor_waits_for_resources_and_a_dropped_wait_takes_none() {
         poll_immediate(&mut dropped).await.is_none() && poll_immediate(&mut second).await.is_none()
     );
     assert_eq!(used("slot").await, 2.0);
+    assert!(poll_immediate(&mut second).await.is_none());
     drop((dropped, first));
     let _second = promptly(second).await.unwrap();
     assert_eq!(used("slot").await, 1.0);

@@ -137,6 +137,10 @@ impl Worker {
         self.kept == [sample(seed)]
     }
 
+    pub fn keeps_only(&self, seed: u64) -> bool {
+        self.kept.iter().all(|tensor| *tensor == sample(seed))
+    }
+
     /// Overwrites whatever memory has been freed.
     pub fn scribble(&self) {
         drop((0..16).map(|seed| sample(!seed)).collect::<Vec<_>>());

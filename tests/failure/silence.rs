@@ -97,13 +97,15 @@ async fn a_reader_that_is_frozen_past_the_detection_time_gets_the_bytes_or_an_er
         let (producer, reader) = (spawn().await, spawn().await);
         let process = Process::of(&reader);
         process.fail_at(Point::Receive, Effect::Stall(DETECTION / 2)).await.unwrap();
-        let verdict = reader.is_sample(producer.make(1), 1);
-        until_stats(&producer, |s| s.fetches == 1).await;
-        process.freeze(DETECTION * 2).await.unwrap();
+        let read = reader.keep(producer.make(1));
+        until_stats(&reader, |s| s.faults_pending == 0).await;
+        process.freeze(DETECTION * 3).await.unwrap();
+        // It ends when the reader is given up, which is when memory could be reused too soon.
+        drop(promptly(read).await);
         producer.scribble().await.unwrap();
         eventually("the reader is back", async || reader.incarnation().await.is_ok()).await;
-        let verdict = promptly(verdict).await;
-        assert!(!matches!(verdict, Ok(false)), "{transport} gave other bytes");
+        assert_eq!(promptly(reader.keeps_only(1)).await, Ok(true), "{transport} gave other bytes");
+        reader.let_go().await.unwrap();
         until_empty(&producer).await;
     };
     tokio::join!(run("shm"), run("stream"));

@@ -125,5 +125,7 @@ async fn a_large_device_tensor_is_relayed_from_node_to_node() {
         for found in consumers.iter().map(|it| it.inspect(&object)).collect::<Vec<_>>() {
             assert_eq!(promptly(found).await, Ok(("cuda:0".to_owned(), Some(2.0))));
         }
+        let sent_bytes: u64 = stats(&producer).await.moved.values().map(|it| it.sent_bytes).sum();
+        assert!(sent_bytes <= 2 * 20 * MIB as u64, "the producer sent {sent_bytes} bytes");
     }
 }

@@ -183,6 +183,8 @@ async fn a_collective_that_stalls_in_the_library_times_out_and_is_aborted() {
     for sum in sums(&members, &group).await {
         assert!(matches!(sum, Err(GroupError::Timeout { .. })), "{sum:?}");
     }
+    let aborts = async || members[1].hook("calls", "ncclCommAbort").await.unwrap();
+    eventually("it is aborted", async || aborts().await > 0).await;
     members[1].hook("release", "").await.unwrap();
     assert_eq!(sums(&members, &whole).await, [Ok(2.0), Ok(2.0)]);
 }

@@ -44,12 +44,13 @@ async fn a_tensor_over_4_gib_arrives_whole() {
     if available_bytes < needed_bytes {
         return skip(&format!("it needs {needed_bytes} bytes, and {available_bytes} are free"));
     }
+    let is_short = || status_bytes("/proc/meminfo", "MemAvailable:") < (ROWS * ROW_BYTES) as u64;
     let producer = Giant::spawn().await.unwrap();
     let object = producer.make();
     for path in ["shm", "stream"] {
         let consumer = Giant::spawn().transport(path).await.unwrap();
         match consumer.right_rows(&object).await {
-            Err(error) if error.to_string().contains("out of memory") => {
+            Err(error) if error.to_string().contains("out of memory") && is_short() => {
                 return skip(&format!("over {path}: {error}"));
             }
             rows => assert_eq!(rows, Ok(ROWS)),

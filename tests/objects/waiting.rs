@@ -20,6 +20,7 @@ over_each_transport! {
 
 async fn a_consumer_waits_for_a_slow_producer_past_every_timeout_of_the_runtime(path: &str) {
     let stall = Duration::from_millis(1000);
+    stayput::chaos::set_detection(stall).unwrap();
     let [producer] = nodes(path).await;
     let consumer = Node::spawn().transport(path);
     let consumer = consumer.env("STAYPUT_STALL_TIMEOUT_MS", stall.as_millis().to_string());

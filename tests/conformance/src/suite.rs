@@ -25,7 +25,7 @@ macro_rules! transport_suite {
             $module, $transport, $devices;
             every_size_arrives_exactly
             every_dtype_arrives_exactly
-            one_read_of_15_000_ranges_arrives_while_the_producer_answers
+            one_read_of_15_000_ranges_arrives
             a_read_fills_the_consumers_own_buffers
             an_arena_added_after_the_peers_have_met_is_read
             nothing_is_left_in_either_store

@@ -20,5 +20,11 @@ example!(1);
 async fn the_stream_runs_to_its_end() -> stayput::Result<()> {
     let model = Model::spawn().await?;
     example!(2);
+    let model = Model::spawn().await?;
+    let (mut stream, mut words) = (model.generate("Once upon"), Vec::new());
+    while let Some(word) = stream.next().await {
+        words.push(word?.await?);
+    }
+    assert_eq!(words, ["Once", "upon"]);
     Ok(())
 }

@@ -197,8 +197,9 @@ impl World {
 
     pub fn lose_actor(&mut self, actor: usize, cause: &DeathCause) {
         let is_wanted = matches!(self.stage, Stage::Ending(_)) || self.is_cut_off(DRIVER);
+        let shares_fate = |of: usize| of == actor || self.calls.is_gang;
         let was_hit = self.members.iter().any(|member| member.is_given_up)
-            || self.processes.iter().any(|process| process.was_hit);
+            || self.processes.iter().any(|it| it.was_hit && it.actor.is_some_and(shares_fate));
         // The first incarnation waits for no node, and the nodes may be slow to join.
         let had_no_node = cause.to_string().contains("no node") || self.calls.has_drained;
         self.check(is_wanted || was_hit || had_no_node, Promise::NoneDiesOfAnother, || {

@@ -125,6 +125,7 @@ impl World {
         self.check(is_at_risk || !is_wanted, Promise::RightBytes, || {
             format!("{object} is freed while it is held")
         });
+        self.tally.lost_fetches += 1;
         Found::Lost
     }
 

@@ -69,6 +69,8 @@ pub struct Tally {
     pub calls: u64,
     pub retries: u64,
     pub fetches: u64,
+    /// Those that came after their object was freed.
+    pub lost_fetches: u64,
     pub collectives: u64,
 }
 
@@ -82,6 +84,7 @@ impl std::ops::AddAssign for Tally {
         self.calls += more.calls;
         self.retries += more.retries;
         self.fetches += more.fetches;
+        self.lost_fetches += more.lost_fetches;
         self.collectives += more.collectives;
     }
 }

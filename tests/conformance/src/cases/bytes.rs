@@ -26,7 +26,7 @@ pub async fn every_dtype_arrives_exactly(rig: Rig) {
     hand_over(&producer, &consumer, &samples).await;
 }
 
-pub async fn one_read_of_15_000_ranges_arrives_while_the_producer_answers(rig: Rig) {
+pub async fn one_read_of_15_000_ranges_arrives(rig: Rig) {
     let (producer, consumer) = rig.pair().await;
     let samples: Vec<_> = (0..15_000).map(|i| Sample::bytes(1 + i % 23, i as u64)).collect();
     let object = producer.make(&samples);
