@@ -90,7 +90,7 @@ impl RawHandle {
             tracing::debug!(target: "stayput", actor = actor.name, method = name, call = %slot.object, "call sent");
             Ok(slot)
         };
-        ObjectRef::new(send().unwrap_or_else(|error| Slot::publish(runtime, Err(error))))
+        send().map_or_else(|error| ObjectRef::refused(runtime, error), ObjectRef::new)
     }
 
     fn send(

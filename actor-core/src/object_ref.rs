@@ -29,16 +29,25 @@ pub struct ObjectRef<T> {
 }
 
 /// Publishes a value from this process. Its tensors stay where they are.
+///
+/// It pauses for a millisecond if objects are being made faster than the runtime can record them.
 pub fn put<T: Serialize + DeserializeOwned>(value: T) -> Result<ObjectRef<T>> {
     let runtime = Runtime::current()?;
     let envelope = Envelope::encode::<T, Error>(&value)?;
     Slot::check_refs_in(&envelope, &runtime)?;
+    runtime.keep_pace();
     Ok(ObjectRef::new(Slot::publish(&runtime, Ok(envelope))))
 }
 
 impl<T> ObjectRef<T> {
     pub(crate) fn new(slot: Arc<Slot>) -> Self {
         Self { slot, value: PhantomData }
+    }
+
+    /// The ref of a call that was not sent.
+    pub(crate) fn refused(runtime: &Runtime, error: Error) -> Self {
+        runtime.keep_pace();
+        Self::new(Slot::publish(runtime, Err(error)))
     }
 
     /// The object's identity, the same in every process.
@@ -58,6 +67,7 @@ macro_rules! split {
         impl<$($part),*> ObjectRef<($($part,)*)> {
             /// One ref for each part of the tuple. Each is fetched, and freed, on its own.
             pub fn split(self) -> ($(ObjectRef<$part>,)*) {
+                self.slot.runtime.keep_pace();
                 let mut parts = self.slot.parts($count);
                 ($(ObjectRef::<$part>::new(parts.next().expect("one for each part")),)*)
             }

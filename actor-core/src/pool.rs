@@ -8,7 +8,6 @@ use parking_lot::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::runtime::Runtime;
-use crate::slot::Slot;
 use crate::{ActorHandle, Error, ObjectRef, Result, Spawn};
 
 /// Actors that serve the same calls. Each call goes to the one with the fewest unfinished.
@@ -64,7 +63,7 @@ impl<H: ActorHandle> Pool<H> {
         };
         chosen.map(|handle| call(&handle)).unwrap_or_else(|| {
             let error = Error::usage("the pool has no live actor; resize() it");
-            ObjectRef::new(Slot::publish(&self.runtime, Err(error)))
+            ObjectRef::refused(&self.runtime, error)
         })
     }
 

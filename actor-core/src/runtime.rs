@@ -4,6 +4,8 @@
 //! 1. Submitting a command never blocks, and after shutdown merely drops it.
 //! 2. Object numbers are taken under the queue's lock, so births reach each keeper in rising
 //!    order, as the ledger requires.
+//! 3. Each way for user code to make objects has a limit of its own, as calls have, or else
+//!    [keeps pace](Runtime::keep_pace) with the lane. That bounds the queue.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -34,6 +36,10 @@ use crate::stream::Streams;
 use crate::supervision::Follower;
 use crate::system::{Answer, Ask, Command, LinkPost, Turns};
 use crate::{Error, Result};
+
+/// How many commands may be queued before a thread that makes objects has to pause, and how long.
+const BACKLOG_LIMIT: usize = 4096;
+const PAUSE: Duration = Duration::from_millis(1);
 
 thread_local! {
     static CURRENT: RefCell<Option<Runtime>> = const { RefCell::new(None) };
@@ -232,6 +238,14 @@ impl Runtime {
             self.wake_control();
         }
         result
+    }
+
+    /// Pauses once if the lane is far behind, since a thread can make and drop objects faster than
+    /// it frees them. It does not wait for the lane, so no lock that the caller holds can hang it.
+    pub fn keep_pace(&self) {
+        if !self.is_on_duty() && self.queue.lock().commands.len() > BACKLOG_LIMIT {
+            std::thread::sleep(PAUSE);
+        }
     }
 
     /// An id for an object that this process keeps itself, for which order does not matter.

@@ -17,7 +17,6 @@ use crate::needs::{CPU, Placement};
 use crate::protocol::{ActorOptions, CallHeader, Request};
 use crate::query::Queried;
 use crate::runtime::Runtime;
-use crate::slot::Slot;
 use crate::system::Command;
 use crate::{Error, Needs, ObjectRef, Result, host};
 
@@ -29,7 +28,7 @@ pub fn run_task<T>(
 ) -> ObjectRef<T> {
     let runtime = match Runtime::current() {
         Ok(runtime) => runtime,
-        Err(error) => return ObjectRef::new(Slot::publish(&Runtime::dormant(), Err(error))),
+        Err(error) => return ObjectRef::refused(&Runtime::dormant(), error),
     };
     needs.resources.entry(CPU.to_owned()).or_insert(1.0);
     let no_actor = stayput_gpu_objects::ObjectId::new(runtime.me.id, 0);
@@ -38,7 +37,7 @@ pub fn run_task<T>(
     let plan = Plan { spec, runner: Runner::Task(needs), header, retries, rebuilds: retries > 0 };
     let started =
         arguments.prepare(&runtime).and_then(|all| errand::start(&runtime, plan, all, None));
-    ObjectRef::new(started.unwrap_or_else(|error| Slot::publish(&runtime, Err(error))))
+    started.map_or_else(|error| ObjectRef::refused(&runtime, error), ObjectRef::new)
 }
 
 pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {

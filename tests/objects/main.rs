@@ -21,6 +21,7 @@ mod budgets;
 mod buffers;
 mod deaths;
 mod files;
+mod floods;
 mod forwarding;
 mod interop;
 mod memory;
