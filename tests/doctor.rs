@@ -161,8 +161,7 @@ fn the_users_settings_count_but_no_cluster_is_joined() {
 
 #[test]
 fn nixl_is_shown_with_its_versions_and_with_having_only_tcp() {
-    let (Ok(_), Ok(library)) =
-        (stayput_transports::nixl_status(), std::env::var("STAYPUT_NIXL_LIBRARY"))
+    let (Ok(_), Ok(library)) = (support::nixl_status(), std::env::var("STAYPUT_NIXL_LIBRARY"))
     else {
         assert!(!cfg!(feature = "nixl") || std::env::var_os("CI").is_none(), "CI must have NIXL");
         return skip("it needs NIXL; use tests/run");

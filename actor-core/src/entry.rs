@@ -12,17 +12,7 @@ use crate::runtime::Runtime;
 use crate::system::{self, Command, Executor, Startup};
 use crate::worker;
 
-/// The driver's settings that its workers on other machines get too. Any others are the node's.
-const JOB_VARIABLES: [&str; 8] = [
-    "STAYPUT_TRANSPORT",
-    "STAYPUT_LINK",
-    "STAYPUT_SPIN",
-    "STAYPUT_MEMORY_LIMIT_BYTES",
-    "STAYPUT_DEVICE_MEMORY_LIMIT_BYTES",
-    "STAYPUT_MEMORY_WAIT_MS",
-    "STAYPUT_ARENA_IDLE_MS",
-    "STAYPUT_STALL_TIMEOUT_MS",
-];
+/// The driver's variables that its workers on other machines get, besides its settings.
 const RUST_VARIABLES: [&str; 2] = ["RUST_LOG", "RUST_BACKTRACE"];
 
 /// What every process of the program runs first.
@@ -93,7 +83,7 @@ impl Client {
                 secret,
                 network,
                 context,
-                config: Ok(config.clone()),
+                config: config.process.clone(),
                 local,
                 on_end: drop,
             },
@@ -138,8 +128,7 @@ impl Driver {
             let (session, joined, local) = Session::local(&config, job, is_test)?;
             Client::start("driver", &config, session, joined, Some(local))?
         } else {
-            job.env = config.to_variables();
-            job.env.retain(|(name, _)| JOB_VARIABLES.contains(&name.as_str()));
+            job.env = config.job_variables();
             let inherited = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
             job.env.extend(RUST_VARIABLES.into_iter().filter_map(inherited));
             job.folder = std::env::current_dir().ok().filter(|folder| folder.to_str().is_some());

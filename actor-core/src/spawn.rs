@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use stayput_gpu_objects::ProcessId;
+use stayput_scheduler::config::Override;
 use stayput_scheduler::{Name, Named, SpawnSpec, ToHead};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
@@ -84,35 +85,41 @@ impl<H: ActorHandle> Spawn<H> {
     /// its container, has left limits them.
     pub fn memory_limit_bytes(mut self, bytes: u64) -> Self {
         self.memory_limit_bytes = Some(bytes);
-        self.env("STAYPUT_MEMORY_LIMIT_BYTES", bytes.to_string())
+        self.setting(Override::MemoryLimitBytes(bytes))
     }
 
     /// The most memory that the actor's tensors may take on each of its accelerators.
     pub fn device_memory_limit_bytes(self, bytes: u64) -> Self {
-        self.env("STAYPUT_DEVICE_MEMORY_LIMIT_BYTES", bytes.to_string())
+        self.setting(Override::DeviceMemoryLimitBytes(bytes))
     }
 
     /// Lets the actor's cold objects move, when memory is short, from its accelerators to the host
     /// and on to a file in this folder of its node. They come back when they are fetched.
     pub fn spill_to(self, folder: impl AsRef<std::path::Path>) -> Self {
-        self.env("STAYPUT_SPILL_DIR", folder.as_ref().to_string_lossy())
+        self.setting(Override::SpillDir(folder.as_ref().to_owned()))
     }
 
     /// How long an allocation past a limit waits for others to let go of the actor's objects, before
     /// it fails. The default is 2 s.
     pub fn memory_wait(self, wait: Duration) -> Self {
-        self.env("STAYPUT_MEMORY_WAIT_MS", wait.as_millis().clamp(1, u32::MAX.into()).to_string())
+        self.setting(Override::MemoryWait(wait))
     }
 
     /// Makes the actor fetch with this transport alone. If it cannot work, fetches fail.
     pub fn transport(self, name: impl Into<String>) -> Self {
-        self.env("STAYPUT_TRANSPORT", name)
+        self.setting(Override::Transport(name.into()))
     }
 
-    /// The network devices that the actor's NIXL and NCCL may use, such as `mlx5_0:1` or `eth0`.
+    /// The network devices that the actor's NIXL and NCCL may use, such as `mlx5_0:1` or `eth0`,
+    /// or `all`. Name only a network that you trust: their traffic is not encrypted.
     pub fn net_devices<S: AsRef<str>>(self, names: impl IntoIterator<Item = S>) -> Self {
         let names: Vec<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
-        self.env(stayput_transports::NET_DEVICES, names.join(","))
+        self.setting(Override::NetDevices(names))
+    }
+
+    fn setting(mut self, setting: Override) -> Self {
+        self.env.push(setting.into_variable());
+        self
     }
 
     /// Sets a variable in the actor's process, which otherwise has its node's.

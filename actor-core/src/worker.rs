@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stayput_gpu_objects::{BoxError, Device, ProcessId};
-use stayput_scheduler::config::Config;
 use stayput_scheduler::{Boot, Control, DeathCause, attach_to_agent};
 
 use crate::entry::run_start_hooks;
@@ -19,8 +18,8 @@ const CRASHED: i32 = 101;
 const BLOCKING_GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) fn run() -> ! {
-    let (Boot { id, name, secret, network, spawner, devices, context }, socket) = attach_to_agent()
-        .unwrap_or_else(|cause| {
+    let (Boot { id, name, secret, network, config, spawner, devices, context }, socket) =
+        attach_to_agent().unwrap_or_else(|cause| {
             eprintln!(
                 "stayput: this process is named as a worker, but no node agent started it: {cause}"
             );
@@ -33,7 +32,7 @@ pub(crate) fn run() -> ! {
         secret,
         network,
         context,
-        config: Config::load(&[]),
+        config,
         local: None,
         on_end: |cause| exit(if cause == DeathCause::Stopped { 0 } else { CRASHED }),
     };

@@ -43,7 +43,7 @@ pub use hold::{Held, Hold};
 pub use ids::{ObjectId, ProcessId, random_bytes};
 pub use landing::{Buffers, Landing};
 pub use manifest::Manifest;
-pub use native::NativeLibrary;
+pub use native::{LibraryPaths, NativeLibrary};
 pub use paged::Paged;
 pub use region::{Region, RegionMut};
 pub use skeleton::Skeleton;

@@ -3,11 +3,34 @@
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+static GIVEN: OnceLock<LibraryPaths> = OnceLock::new();
+
+/// The file, or the folder, that the settings name for each library.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LibraryPaths {
+    /// The setting `nixl_library`.
+    pub nixl: Option<PathBuf>,
+    /// The setting `nccl_library`.
+    pub nccl: Option<PathBuf>,
+}
+
+impl LibraryPaths {
+    /// Makes these the paths of this process. Only the first call counts.
+    pub fn set_for_process(&self) {
+        GIVEN.get_or_init(|| self.clone());
+    }
+}
 
 /// Where one library may be.
 pub struct NativeLibrary {
-    /// The variable that names its file or its folder. If that is set, nothing else is tried.
+    /// What errors call the setting that names its file or its folder.
     pub variable: &'static str,
+    /// That setting's value. If it has one, nothing else is tried.
+    pub given: fn(&LibraryPaths) -> Option<&Path>,
     /// Its file's name.
     pub file: &'static str,
     /// The folders in which its wheels put it, below `site-packages`.
@@ -20,8 +43,8 @@ impl NativeLibrary {
     /// Tries the system's search path, then the wheels of the Python environments in reach.
     pub fn open<T>(&self, open: impl Fn(&Path) -> Result<T, String>) -> Result<T, String> {
         let Self { variable, file, remedy, .. } = self;
-        if let Some(given) = variable_path(variable) {
-            let path = if given.is_dir() { given.join(file) } else { given };
+        if let Some(given) = GIVEN.get().and_then(self.given) {
+            let path = if given.is_dir() { given.join(file) } else { given.to_owned() };
             return open(&path).map_err(|cause| format!("{variable} does not load: {cause}"));
         }
         let mut cause = match open(Path::new(file)) {

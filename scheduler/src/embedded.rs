@@ -14,6 +14,7 @@ use tokio::time::sleep_until;
 use tokio_util::task::TaskTracker;
 
 use crate::agent::{Agent, Detection, Ended, Site, after};
+use crate::config::Config;
 use crate::hub::Hub;
 use crate::output::Printer;
 use crate::placement::{Capacity, NodeId};
@@ -22,7 +23,7 @@ use crate::protocol::{FromNode, ToNode};
 pub(crate) struct Embedded {
     pub id: NodeId,
     pub capacity: Capacity,
-    pub env: Vec<(String, String)>,
+    pub config: Config,
     pub hub: Hub,
     pub secret: Secret,
     pub network: Network,
@@ -52,7 +53,7 @@ impl Embedded {
             name: self.capacity.name.clone(),
             secret: self.secret.clone(),
             network: self.network.clone(),
-            env: self.env.clone(),
+            config: self.config.clone(),
             site: Site::Embedded(self.printer.clone()),
             detection: self.detection.clone(),
             head,

@@ -20,11 +20,10 @@ use crate::hub::Hub;
 use crate::output::Printer;
 use crate::placement::{Capacity, NodeId};
 use crate::session::{Joined, Session, runtime, sorter};
-use crate::{Context, Control, JobSpec, ToHead};
-
-const MEMORY_DOMAIN: &str = "STAYPUT_MEMORY_DOMAIN";
+use crate::{Context, Control, JobSpec, ToHead, net_devices};
 
 struct Parts {
+    config: Config,
     hub: Hub,
     thread: Handle,
     secret: Secret,
@@ -66,18 +65,20 @@ impl Session {
         job: JobSpec,
         capturable_output: bool,
     ) -> io::Result<(Self, Joined, LocalCluster)> {
+        net_devices::check(&config.net_devices)?;
         let (runtime, id) = (runtime()?, ProcessId::random());
         let (printer, printing) = Printer::start(capturable_output)?;
         let parts = Arc::new(Parts {
+            config: config.clone(),
             hub: Hub::new(runtime.handle().clone(), config.detection),
             thread: runtime.handle().clone(),
             secret: Secret::random(),
-            network: Network { ports: config.ports.clone(), ..Network::LOOPBACK },
+            network: config.network(Network::LOOPBACK.host, Network::LOOPBACK.advertised),
             printer,
             nodes: TaskTracker::new(),
             detection: Arc::new(AtomicU64::new(config.detection.as_millis() as u64)),
         });
-        let (node, name) = parts.add_node(capacity(config, || "local".into()), Vec::new());
+        let (node, name) = parts.add_node(capacity(config, || "local".into()), config.clone());
         let context = Context {
             node: Some(name),
             namespace: job.namespace.clone(),
@@ -118,13 +119,13 @@ impl Session {
 }
 
 impl Parts {
-    fn add_node(&self, capacity: Capacity, env: Vec<(String, String)>) -> (NodeId, String) {
+    fn add_node(&self, capacity: Capacity, config: Config) -> (NodeId, String) {
         let (order, orders) = mpsc::unbounded_channel();
         let (id, name) = self.hub.add_node(capacity.clone(), self.network.advertised, true, order);
         let node = Embedded {
             id,
             capacity: Capacity { name: name.clone(), ..capacity },
-            env,
+            config,
             hub: self.hub.clone(),
             secret: self.secret.clone(),
             network: self.network.clone(),
@@ -140,8 +141,10 @@ impl LocalCluster {
     /// Adds a node whose workers share no memory with those of any other, as if it were another
     /// machine. It returns the node's name, unless the cluster has ended.
     pub fn add_node(&self, capacity: Capacity) -> Option<String> {
-        let domain = (MEMORY_DOMAIN.to_owned(), ProcessId::random().to_string());
-        Some(self.0.upgrade()?.add_node(capacity, vec![domain]).1)
+        let parts = self.0.upgrade()?;
+        let mut config = parts.config.clone();
+        config.process.memory_domain = Some(ProcessId::random().to_string());
+        Some(parts.add_node(capacity, config).1)
     }
 
     /// Sets the detection time, for the head and for workers that start from now on.

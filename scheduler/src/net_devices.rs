@@ -3,9 +3,35 @@
 use std::io;
 use std::path::Path;
 
-use stayput_transports::{NET_DEVICES, Network, net_device_names};
+use stayput_transports::{NetDevices, Network};
 
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
+
+/// An error if this machine lacks one of the devices.
+pub(crate) fn check(named: &NetDevices) -> io::Result<()> {
+    sort(named).map(drop)
+}
+
+/// The RDMA adapters among them, and the interfaces.
+fn sort(named: &NetDevices) -> io::Result<(Vec<&str>, Vec<&str>)> {
+    let is_in = |class: &str, name: &str| {
+        let entries = Path::new("/sys/class").join(class).read_dir().into_iter().flatten();
+        entries.flatten().any(|entry| entry.file_name() == name)
+    };
+    let (mut adapters, mut interfaces) = (Vec::new(), Vec::new());
+    for name in named.names().iter().map(String::as_str) {
+        if is_in("infiniband", name.split_once(':').map_or(name, |(adapter, _port)| adapter)) {
+            adapters.push(name);
+        } else if is_in("net", name) {
+            interfaces.push(name);
+        } else {
+            return Err(io::Error::other(format!(
+                "net_devices names {name:?}, which is in neither /sys/class/infiniband nor /sys/class/net"
+            )));
+        }
+    }
+    Ok((adapters, interfaces))
+}
 
 /// The variables to set for a worker that has `env` on top of this process's.
 pub(crate) fn for_nccl(
@@ -16,23 +42,7 @@ pub(crate) fn for_nccl(
         let own = env.iter().rfind(|(name, _)| name == wanted).map(|(_, value)| value.clone());
         own.or_else(|| std::env::var(wanted).ok())
     };
-    let chosen = value(NET_DEVICES).unwrap_or_default();
-    let is_in = |class: &str, name: &str| {
-        let entries = Path::new("/sys/class").join(class).read_dir().into_iter().flatten();
-        entries.flatten().any(|entry| entry.file_name() == name)
-    };
-    let (mut adapters, mut interfaces) = (Vec::new(), Vec::new());
-    for name in net_device_names(&chosen) {
-        if is_in("infiniband", name.split_once(':').map_or(name, |(adapter, _port)| adapter)) {
-            adapters.push(name);
-        } else if is_in("net", name) {
-            interfaces.push(name);
-        } else {
-            return Err(io::Error::other(format!(
-                "{NET_DEVICES} names {name:?}, which is in neither /sys/class/infiniband nor /sys/class/net"
-            )));
-        }
-    }
+    let (adapters, interfaces) = sort(&network.net_devices)?;
     // The sign asks for whole names, not prefixes.
     let exactly = |names: &[&str]| (!names.is_empty()).then(|| format!("={}", names.join(",")));
     let without_adapters = (adapters.is_empty() && !interfaces.is_empty()).then(|| "1".to_owned());

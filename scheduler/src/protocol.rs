@@ -10,6 +10,7 @@ use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_transports::Network;
 use stayput_transports::link::{Peer, Secret};
 
+use crate::config::ProcessConfig;
 use crate::failure::{Fault, Incarnation, Life, Salvage, Supervision};
 use crate::placement::{Demand, Packing, ReservationId};
 use crate::programs::Program;
@@ -141,6 +142,8 @@ pub struct Boot {
     pub secret: Secret,
     /// Where it listens.
     pub network: Network,
+    /// Its other settings.
+    pub config: ProcessConfig,
     /// The process that is to construct its actor, or the actor's guardian. With none, it runs tasks
     /// until it is retired.
     pub spawner: Option<ProcessId>,

@@ -42,7 +42,7 @@ pub struct Checker {
 impl Checker {
     pub fn new(config: &Config, timeout: Duration) -> Self {
         // A transport that hangs is then given up in time for the next one to be seen.
-        let stall_ms = config.stall_timeout.min(timeout / 3).as_millis();
+        let stall_ms = config.process.stall_timeout.min(timeout / 3).as_millis();
         let mut variables = config.to_variables();
         variables.push(("STAYPUT_STALL_TIMEOUT_MS".to_owned(), stall_ms.to_string()));
         // The file may name a cluster, and the checks are of this machine.
@@ -105,12 +105,15 @@ impl Checker {
 pub fn serve(check: &str) -> Result<(), String> {
     // A check that hangs must not outlive a doctor that is killed.
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+    let config = Config::load(&[])?;
+    config.process.libraries.set_for_process();
     match serde_json::from_str(check).map_err(|_| format!("{FLAG} is for the doctor's own use"))? {
         Check::Driver(kind) => answer(libraries::driver(&kind).into()),
         Check::Collectives(kind) => answer(libraries::collectives(&kind).into()),
-        Check::Nixl => answer(stayput_transports::nixl_status().into()),
+        Check::Nixl => answer(stayput_transports::nixl_status(&config.net_devices).into()),
         Check::Pair { pair, gpus, rdma_ports } => stayput::__generated::run_main(|| async move {
-            answer(match pairs::measure(pair, gpus, &rdma_ports).await {
+            let rdma_ports = if config.net_devices.is_named() { &[][..] } else { &rdma_ports };
+            answer(match pairs::measure(pair, gpus, rdma_ports).await {
                 Ok(measured) => Finding::Found(measured),
                 Err(cause) => Finding::Failed(cause.to_string()),
             })

@@ -5,7 +5,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stayput::collective::Group;
 use stayput::{BoxError, store_stats};
-use stayput_transports::NET_DEVICES;
 
 use super::end::{End, EndHandle, LEN_BYTES, ROUNDS};
 
@@ -84,7 +83,7 @@ async fn spawn(
             spawn = spawn.env("UCX_TLS", "^sm,cuda_ipc");
         }
         // A node's UCX has the RDMA cards, and that of a cluster on loopback has not.
-        if !rdma_ports.is_empty() && is_unset(NET_DEVICES) && is_unset("UCX_NET_DEVICES") {
+        if !rdma_ports.is_empty() && is_unset("UCX_NET_DEVICES") {
             spawn = spawn.net_devices(rdma_ports.iter().map(String::as_str).chain(["lo"]));
         }
     }

@@ -12,7 +12,7 @@ use crate::driver::{self, has_double, has_gpus, skip};
 use crate::support::{eventually, promptly, until_empty};
 
 static STATUS: LazyLock<Result<stayput_transports::NixlStatus, String>> =
-    LazyLock::new(stayput_transports::nixl_status);
+    LazyLock::new(crate::support::nixl_status);
 
 fn has_nixl() -> bool {
     STATUS.as_ref().map_or_else(|reason| skip(reason), |_| true)

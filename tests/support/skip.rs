@@ -3,6 +3,9 @@
 use std::io::Write;
 use std::sync::LazyLock;
 
+use stayput_scheduler::config::Config;
+use stayput_transports::NixlStatus;
+
 /// Says that the running test checks nothing, or less, and why. It shows although the test passes.
 pub fn skip(reason: &str) {
     let thread = std::thread::current();
@@ -11,10 +14,16 @@ pub fn skip(reason: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
+/// What NIXL would run on with this process's settings, in a test that may have no cluster.
+pub fn nixl_status() -> Result<NixlStatus, String> {
+    let config = Config::load(&[])?;
+    config.process.libraries.set_for_process();
+    stayput_transports::nixl_status(&config.net_devices)
+}
+
 /// Whether NIXL works here. If not, its part of a test is skipped, or fails in CI.
 pub fn has_nixl() -> bool {
-    static LACK: LazyLock<Option<String>> =
-        LazyLock::new(|| stayput_transports::nixl_status().err());
+    static LACK: LazyLock<Option<String>> = LazyLock::new(|| nixl_status().err());
     let Some(reason) = &*LACK else { return true };
     assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {reason}");
     skip(reason);

@@ -22,7 +22,7 @@ pub use blocking::block_on;
 pub use courier::{Courier, Moved, Path, PathChoice};
 pub use descriptors::{receive_file, send_file};
 pub use door::{Door, Place};
-pub use network::{NET_DEVICES, Network, net_device_names};
+pub use network::{NetDevices, Network};
 #[cfg(feature = "nixl")]
 pub use nixl::NixlCounts;
 pub use nixl::{NixlStatus, nixl_status};

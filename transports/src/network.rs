@@ -1,18 +1,61 @@
 //! Where a process listens, and what it tells others of that.
 
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::random_bytes;
 
-/// The variable that lists the network devices that NIXL and NCCL may use.
-pub const NET_DEVICES: &str = "STAYPUT_NET_DEVICES";
+/// The network devices that the user trusts with the traffic of NIXL and NCCL, which is neither
+/// encrypted nor authenticated. It is the setting `net_devices`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NetDevices {
+    /// The user has named none.
+    #[default]
+    Unnamed,
+    /// All of the machine's.
+    All,
+    /// These, of which there is at least one: interfaces such as `eth0`, RDMA cards such as
+    /// `mlx5_0`, and their ports such as `mlx5_0:1`.
+    Only(Vec<String>),
+}
 
-/// The names in a value of [`NET_DEVICES`].
-pub fn net_device_names(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(str::trim).filter(|name| !name.is_empty())
+impl NetDevices {
+    /// Whether the user has named any, or `all`.
+    pub fn is_named(&self) -> bool {
+        *self != Self::Unnamed
+    }
+
+    /// The names in the list. `all` has none.
+    pub fn names(&self) -> &[String] {
+        if let Self::Only(names) = self { names } else { &[] }
+    }
+}
+
+/// Reads `all`, or names with commas between them. An error is the fix.
+impl FromStr for NetDevices {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let names = Vec::from_iter(text.split(',').map(str::trim).filter(|name| !name.is_empty()));
+        match names.iter().filter(|name| name.eq_ignore_ascii_case("all")).count() {
+            _ if names.is_empty() => Ok(Self::Unnamed),
+            0 => Ok(Self::Only(names.into_iter().map(str::to_owned).collect())),
+            count if count == names.len() => Ok(Self::All),
+            _ => Err("set it to all, or to names such as mlx5_0:1,eth0, but not to both".into()),
+        }
+    }
+}
+
+impl fmt::Display for NetDevices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::All => f.write_str("all"),
+            _ => f.write_str(&self.names().join(",")),
+        }
+    }
 }
 
 /// The network settings of one process.
@@ -26,6 +69,8 @@ pub struct Network {
     pub ports: Option<RangeInclusive<u16>>,
     /// Whether tensor streams between hosts are encrypted.
     pub encrypt: bool,
+    /// The devices that NIXL and NCCL may use.
+    pub net_devices: NetDevices,
 }
 
 impl Network {
@@ -35,6 +80,7 @@ impl Network {
         advertised: IpAddr::V4(Ipv4Addr::LOCALHOST),
         ports: None,
         encrypt: true,
+        net_devices: NetDevices::Unnamed,
     };
 
     /// Binds a listener to a free port among those allowed.

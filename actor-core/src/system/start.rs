@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use stayput_gpu_objects::budget::{self, Budget};
 use stayput_gpu_objects::ledger::Ledger;
 use stayput_gpu_objects::{BoxError, ProcessId, Store, host};
-use stayput_scheduler::config::Config;
+use stayput_scheduler::config::ProcessConfig;
 use stayput_scheduler::{Context, Control, DeathCause, FromHead, LocalCluster, ToHead};
 use stayput_transports::link::{Inbox, Link, Mesh, Peer, QuicLink, Secret};
 use stayput_transports::{Courier, Network, set_memory_domain};
@@ -26,8 +26,7 @@ pub(crate) struct Startup {
     pub secret: Secret,
     pub network: Network,
     pub context: Context,
-    /// A worker's bad setting is reported like any other failure to start.
-    pub config: Result<Config, String>,
+    pub config: ProcessConfig,
     pub local: Option<LocalCluster>,
     /// Runs on the thread when the lane has ended, before its store is freed.
     pub on_end: fn(DeathCause),
@@ -73,7 +72,7 @@ pub(crate) fn start(
 
 fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
     let Startup { id, name, secret, network, context, config, local, .. } = startup;
-    let config = config?;
+    config.libraries.set_for_process();
     host::configure(config.memory_limit_bytes, config.arena_idle);
     budget::configure(Budget {
         host_limit_bytes: config.memory_limit_bytes,

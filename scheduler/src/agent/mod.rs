@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::attend::Order;
+use crate::config::Config;
 use crate::output::Printer;
 use crate::protocol::{FromNode, Launch, ToNode};
 use crate::remote::Downloader;
@@ -67,8 +68,8 @@ pub(crate) struct Agent {
     pub name: String,
     pub secret: Secret,
     pub network: Network,
-    /// Variables for every worker.
-    pub env: Vec<(String, String)>,
+    /// The node's settings, from which each worker's start.
+    pub config: Config,
     pub site: Site,
     pub detection: Detection,
     pub head: mpsc::UnboundedSender<FromNode>,
@@ -193,9 +194,13 @@ impl Agent {
             leaves_records: matches!(self.site, Site::Remote(..)),
             detection: Duration::from_millis(self.detection.load(Ordering::Relaxed)),
         };
-        let (secret, network) = (self.secret.clone(), self.network.clone());
-        let boot = Boot { id, name, secret, network, spawner, devices, context };
-        let env = [&self.env[..], &job.env, &env].concat();
+        let folder = job.folder.clone().filter(|folder| folder.is_dir()).unwrap_or_default();
+        let Config { process: config, net_devices, .. } =
+            self.config.for_worker(&job.env, &env, &folder)?;
+        let (secret, network) =
+            (self.secret.clone(), Network { net_devices, ..self.network.clone() });
+        let boot = Boot { id, name, secret, network, config, spawner, devices, context };
+        let env = [&job.env[..], &env].concat();
         launch(&program, &boot, &job, &env).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::NotFound => format!("{cause}: the node lacks the binary's loader"),
             _ => cause.to_string(),

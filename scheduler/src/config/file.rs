@@ -86,6 +86,11 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
                     }
                 }
             }
+            DeValue::Array(all) if setting.value_name == "LIST" => {
+                let items = all.iter().map(|value| scalar(value.get_ref(), &origin));
+                let text = items.collect::<Result<Vec<_>, _>>()?.join(",");
+                add(&mut layer, setting, origin, &text);
+            }
             DeValue::Array(all) if setting.is_repeated => {
                 for value in all.iter() {
                     add(&mut layer, setting, origin.clone(), &scalar(value.get_ref(), &origin)?);

@@ -3,36 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 use std::time::Duration;
 use std::{env, io};
 
+use stayput_transports::NetDevices;
+
+use super::process::ProcessConfig;
 use super::table::{self, Apply, CONFIG, SETTINGS, Setting};
 use super::{file, values};
 
 /// Every setting, checked. [`Config::settings`] has the keys and the defaults.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
-    /// The only transport that this process fetches with.
-    pub transport: Option<String>,
-    /// Whether messages stay on QUIC between processes of one host too.
-    pub quic_only: bool,
-    /// Whether threads poll for a moment before they sleep.
-    pub spin: bool,
-    /// Host memory for this process's tensors.
-    pub memory_limit_bytes: Option<u64>,
-    /// Memory for its tensors on each accelerator.
-    pub device_memory_limit_bytes: Option<u64>,
-    /// Where its objects spill to.
-    pub spill_dir: Option<PathBuf>,
-    /// How long an allocation waits for others to let go of memory.
-    pub memory_wait: Duration,
-    /// How long freed memory stays pooled.
-    pub arena_idle: Duration,
-    /// How long a transport may take to start, to probe, or to move its next bytes.
-    pub stall_timeout: Duration,
-    /// The network devices that tensors may travel over.
-    pub net_devices: Option<String>,
+    /// What every process has for itself.
+    pub process: ProcessConfig,
+    /// The network devices that NIXL and NCCL may use.
+    pub net_devices: NetDevices,
     /// Whether tensor streams between hosts are encrypted.
     pub encrypt: bool,
     /// The address, name or interface to bind. See [`Config::resolve_host`].
@@ -41,8 +28,6 @@ pub struct Config {
     pub advertise: Option<String>,
     /// The ports that processes listen on.
     pub ports: Option<RangeInclusive<u16>>,
-    /// Processes share memory only within one domain.
-    pub memory_domain: Option<String>,
     /// The head, as `HOST:PORT`. See [`Config::resolve_address`].
     pub address: Option<String>,
     /// The port that a head listens on, or 0 for any.
@@ -96,7 +81,15 @@ impl Config {
     /// A flag is a key of [`Config::settings`] with its text. One that is no map takes its last.
     pub fn load(flags: &[(String, String)]) -> Result<Self, String> {
         let home = env::home_dir().map(|home| ("HOME".into(), home.into()));
-        Self::from_sources(flags, env::vars_os().chain(home), file::read)
+        let mut config = Self::from_sources(flags, env::vars_os().chain(home), file::read)?;
+        // Workers may run in another folder. A library's bare name is for the loader to look up.
+        let ProcessConfig { spill_dir, libraries, .. } = &mut config.process;
+        let libraries = [&mut libraries.nixl, &mut libraries.nccl].into_iter().flatten();
+        let located = libraries.filter(|path| path.components().count() > 1 || path.is_dir());
+        for path in located.chain(spill_dir) {
+            *path = absolute(&path).map_err(|cause| format!("cannot find {path:?}: {cause}"))?;
+        }
+        Ok(config)
     }
 
     /// What [`Config::load`] does, with the variables and the reading of a file passed in.
@@ -156,34 +149,14 @@ impl Config {
         self.given.contains(key)
     }
 
-    /// The process settings that were given, or changed since, as variables for a worker.
-    pub fn to_variables(&self) -> Vec<(String, String)> {
-        let defaults = Self::with_defaults(PathBuf::new(), PathBuf::new());
-        let variable = |setting: &Setting| {
-            let show = setting.show?;
-            let is_set = self.given.contains(setting.key) || show(self) != show(&defaults);
-            Some((setting.variable(), show(self).filter(|_| is_set)?))
-        };
-        SETTINGS.iter().filter_map(variable).collect()
-    }
-
-    fn with_defaults(secret_file: PathBuf, state_dir: PathBuf) -> Self {
+    pub(super) fn with_defaults(secret_file: PathBuf, state_dir: PathBuf) -> Self {
         Self {
-            transport: None,
-            quic_only: false,
-            spin: true,
-            memory_limit_bytes: None,
-            device_memory_limit_bytes: None,
-            spill_dir: None,
-            memory_wait: Duration::from_secs(2),
-            arena_idle: Duration::from_secs(10),
-            stall_timeout: Duration::from_secs(30),
-            net_devices: None,
+            process: ProcessConfig::default(),
+            net_devices: NetDevices::Unnamed,
             encrypt: true,
             host: None,
             advertise: None,
             ports: None,
-            memory_domain: None,
             address: None,
             port: table::HEAD_PORT,
             secret_file,

@@ -42,6 +42,12 @@ impl Network for System {
 }
 
 impl Config {
+    /// The network of a process that binds `host`, and that others reach at `advertised`.
+    pub(crate) fn network(&self, host: IpAddr, advertised: IpAddr) -> stayput_transports::Network {
+        let (ports, net_devices) = (self.ports.clone(), self.net_devices.clone());
+        stayput_transports::Network { host, advertised, ports, encrypt: self.encrypt, net_devices }
+    }
+
     /// The addresses of the head, in the resolver's order. An error if `address` is not set.
     pub fn resolve_address(&self) -> Result<Vec<SocketAddr>, String> {
         let address = (self.address.as_deref())

@@ -1,5 +1,7 @@
 //! The one table of settings: each one's key, help, default and meaning.
 
+use std::path::PathBuf;
+
 use super::load::Config;
 use super::values;
 
@@ -24,6 +26,18 @@ pub struct Setting {
     pub(super) apply: Apply,
     /// For a process setting, the text that gives its present value.
     pub(super) show: Option<Show>,
+    pub(super) reach: Reach,
+}
+
+/// Whether the workers on a cluster's nodes get a setting from their driver.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reach {
+    /// They do, in place of their node's.
+    Job,
+    /// They do if their node has that path, and names none of its own.
+    JobPath,
+    /// They do not.
+    Machine,
 }
 
 type Show = fn(&Config) -> Option<String>;
@@ -44,7 +58,11 @@ pub(super) enum Apply {
 impl Setting {
     /// The environment variable that sets it.
     pub fn variable(&self) -> String {
-        format!("STAYPUT_{}", self.key.to_ascii_uppercase())
+        Self::variable_of(self.key)
+    }
+
+    pub(super) fn variable_of(key: &str) -> String {
+        format!("STAYPUT_{}", key.to_ascii_uppercase())
     }
 
     const fn new(key: &'static str, value_name: &'static str, apply: Apply) -> Self {
@@ -58,11 +76,16 @@ impl Setting {
             default: "",
             apply,
             show: None,
+            reach: Reach::Machine,
         }
     }
 
     const fn text(key: &'static str, value_name: &'static str, set: Set) -> Self {
         Self::new(key, value_name, Apply::Text(set))
+    }
+
+    const fn path(key: &'static str, value_name: &'static str, set: Set) -> Self {
+        Self::new(key, value_name, Apply::Path(set))
     }
 
     const fn switch(key: &'static str, set: Set) -> Self {
@@ -73,8 +96,8 @@ impl Setting {
         Self { help, default, ..self }
     }
 
-    const fn for_workers(self, show: Show) -> Self {
-        Self { show: Some(show), ..self }
+    const fn passed(self, reach: Reach, show: Show) -> Self {
+        Self { show: Some(show), reach, ..self }
     }
 }
 
@@ -82,76 +105,87 @@ impl Setting {
 pub(super) const CONFIG: &str = "config";
 
 pub(super) static SETTINGS: &[Setting] = &[
-    Setting::new(CONFIG, "FILE", Apply::Path(|_, _| Ok(())))
+    Setting::path(CONFIG, "FILE", |_, _| Ok(()))
         .help("The TOML file of settings", "$XDG_CONFIG_HOME/stayput/config.toml"),
     Setting::text("transport", "NAME", |c, text| {
-        c.transport = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
+        c.process.transport = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
         Ok(())
     })
     .help("The only transport to fetch with", "auto")
-    .for_workers(|c| Some(c.transport.clone().unwrap_or("auto".into()))),
-    Setting::text("link", "auto|quic", |c, text| values::is_quic(text).map(|v| c.quic_only = v))
-        .help("With quic, messages stay on QUIC between processes of one host too", "auto")
-        .for_workers(|c| Some(if c.quic_only { "quic" } else { "auto" }.into())),
-    Setting::switch("spin", |c, text| values::switch(text).map(|v| c.spin = v))
+    .passed(Reach::Job, |c| Some(c.process.transport.clone().unwrap_or("auto".into()))),
+    Setting::text("link", "auto|quic", |c, text| {
+        values::is_quic(text).map(|v| c.process.quic_only = v)
+    })
+    .help("With quic, messages stay on QUIC between processes of one host too", "auto")
+    .passed(Reach::Job, |c| Some(if c.process.quic_only { "quic" } else { "auto" }.into())),
+    Setting::switch("spin", |c, text| values::switch(text).map(|v| c.process.spin = v))
         .help("With false, threads sleep at once; calls are slower, and take less CPU", "true")
-        .for_workers(|c| Some(c.spin.to_string())),
+        .passed(Reach::Job, |c| Some(c.process.spin.to_string())),
     Setting::text("memory_limit_bytes", "BYTES", |c, text| {
-        values::positive(text).map(|v| c.memory_limit_bytes = Some(v))
+        values::positive(text).map(|v| c.process.memory_limit_bytes = Some(v))
     })
     .help("Host memory for each process's tensors", "what the machine has left")
-    .for_workers(|c| c.memory_limit_bytes.map(|bytes| bytes.to_string())),
+    .passed(Reach::Job, |c| c.process.memory_limit_bytes.map(|bytes| bytes.to_string())),
     Setting::text("device_memory_limit_bytes", "BYTES", |c, text| {
-        values::positive(text).map(|v| c.device_memory_limit_bytes = Some(v))
+        values::positive(text).map(|v| c.process.device_memory_limit_bytes = Some(v))
     })
     .help("Memory for each process's tensors on each accelerator", "what the device has left")
-    .for_workers(|c| c.device_memory_limit_bytes.map(|bytes| bytes.to_string())),
-    Setting::new(
-        "spill_dir",
-        "DIR",
-        Apply::Path(|c, path| {
-            c.spill_dir = Some(path.into());
-            Ok(())
-        }),
-    )
-    .help("Where cold objects go when memory is short; with none they stay", "")
-    .for_workers(|c| Some(c.spill_dir.as_ref()?.to_str()?.to_owned())),
-    Setting::text("memory_wait_ms", "MS", |c, text| {
-        values::millis(text).map(|v| c.memory_wait = v)
-    })
-    .help("How long an allocation waits for others to let go of memory", "2000")
-    .for_workers(|c| Some(c.memory_wait.as_millis().to_string())),
-    Setting::text("arena_idle_ms", "MS", |c, text| values::millis(text).map(|v| c.arena_idle = v))
-        .help("How long freed memory stays pooled", "10000")
-        .for_workers(|c| Some(c.arena_idle.as_millis().to_string())),
-    Setting::text("stall_timeout_ms", "MS", |c, text| {
-        values::millis(text).map(|v| c.stall_timeout = v)
-    })
-    .help("How long a transport may take to start, to probe, or to move its next bytes", "30000")
-    .for_workers(|c| Some(c.stall_timeout.as_millis().to_string())),
-    Setting::text("net_devices", "LIST", |c, text| {
-        c.net_devices = Some(text.into());
+    .passed(Reach::Job, |c| c.process.device_memory_limit_bytes.map(|bytes| bytes.to_string())),
+    Setting::path("spill_dir", "DIR", |c, path| {
+        c.process.spill_dir = Some(path.into());
         Ok(())
     })
-    .help("The network devices that tensors may travel over", "")
-    .for_workers(|c| c.net_devices.clone()),
+    .help("Where cold objects go when memory is short; with none they stay", "")
+    .passed(Reach::JobPath, |c| path_text(&c.process.spill_dir)),
+    Setting::text("memory_wait_ms", "MS", |c, text| {
+        values::millis(text).map(|v| c.process.memory_wait = v)
+    })
+    .help("How long an allocation waits for others to let go of memory", "2000")
+    .passed(Reach::Job, |c| Some(c.process.memory_wait.as_millis().to_string())),
+    Setting::text("arena_idle_ms", "MS", |c, text| {
+        values::millis(text).map(|v| c.process.arena_idle = v)
+    })
+    .help("How long freed memory stays pooled", "10000")
+    .passed(Reach::Job, |c| Some(c.process.arena_idle.as_millis().to_string())),
+    Setting::text("stall_timeout_ms", "MS", |c, text| {
+        values::millis(text).map(|v| c.process.stall_timeout = v)
+    })
+    .help("How long a transport may take to start, to probe, or to move its next bytes", "30000")
+    .passed(Reach::Job, |c| Some(c.process.stall_timeout.as_millis().to_string())),
+    Setting::text("net_devices", "LIST", |c, text| text.parse().map(|v| c.net_devices = v))
+        .help("The trusted network devices that NIXL and NCCL may use between hosts, or all", "")
+        .passed(Reach::Job, |c| c.net_devices.is_named().then(|| c.net_devices.to_string())),
+    Setting::path("nixl_library", "FILE", |c, path| {
+        c.process.libraries.nixl = Some(path.into());
+        Ok(())
+    })
+    .help("libnixl_capi.so, or its folder", "the system's, else a Python wheel's")
+    .passed(Reach::JobPath, |c| path_text(&c.process.libraries.nixl)),
+    Setting::path("nccl_library", "FILE", |c, path| {
+        c.process.libraries.nccl = Some(path.into());
+        Ok(())
+    })
+    .help("libnccl.so.2, or its folder", "the system's, else a Python wheel's")
+    .passed(Reach::JobPath, |c| path_text(&c.process.libraries.nccl)),
     Setting::switch("encrypt", |c, text| values::switch(text).map(|v| c.encrypt = v))
         .help("Whether tensor streams between hosts are encrypted", "true")
-        .for_workers(|c| Some(c.encrypt.to_string())),
+        .passed(Reach::Machine, |c| Some(c.encrypt.to_string())),
     Setting::text("host", "HOST", |c, text| values::host(text).map(|v| c.host = Some(v)))
         .help("The address, name or interface to bind", "the route to the head, or loopback")
-        .for_workers(|c| c.host.clone()),
+        .passed(Reach::Machine, |c| c.host.clone()),
     Setting::text("advertise", "HOST", |c, text| values::host(text).map(|v| c.advertise = Some(v)))
         .help("The address or name at which others reach this machine", "the bound address")
-        .for_workers(|c| c.advertise.clone()),
+        .passed(Reach::Machine, |c| c.advertise.clone()),
     Setting::text("ports", "FIRST-LAST", |c, text| values::ports(text).map(|v| c.ports = Some(v)))
         .help("The ports that processes listen on", "any")
-        .for_workers(|c| c.ports.as_ref().map(|all| format!("{}-{}", all.start(), all.end()))),
+        .passed(Reach::Machine, |c| {
+            c.ports.as_ref().map(|all| format!("{}-{}", all.start(), all.end()))
+        }),
     Setting::text("memory_domain", "NAME", |c, text| {
-        values::name(text).map(|v| c.memory_domain = Some(v))
+        values::name(text).map(|v| c.process.memory_domain = Some(v))
     })
     .help("Processes share memory only within one domain", "")
-    .for_workers(|c| c.memory_domain.clone()),
+    .passed(Reach::Machine, |c| c.process.memory_domain.clone()),
     Setting::text("address", "HOST:PORT", |c, text| {
         let address = values::endpoint(text, HEAD_PORT)?;
         if address.ends_with(":0") {
@@ -163,23 +197,15 @@ pub(super) static SETTINGS: &[Setting] = &[
     .help("The head of the cluster to join; the port is 7463 unless given", ""),
     Setting::text("port", "PORT", |c, text| values::port(text).map(|v| c.port = v))
         .help("The TCP and UDP port that a head listens on, or 0 for any", "7463"),
-    Setting::new(
-        "secret_file",
-        "FILE",
-        Apply::Path(|c, path| {
-            c.secret_file = path.into();
-            Ok(())
-        }),
-    )
+    Setting::path("secret_file", "FILE", |c, path| {
+        c.secret_file = path.into();
+        Ok(())
+    })
     .help("The file that holds the cluster's secret", "$XDG_CONFIG_HOME/stayput/secret"),
-    Setting::new(
-        "state_dir",
-        "DIR",
-        Apply::Path(|c, path| {
-            c.state_dir = path.into();
-            Ok(())
-        }),
-    )
+    Setting::path("state_dir", "DIR", |c, path| {
+        c.state_dir = path.into();
+        Ok(())
+    })
     .help("Where a node keeps its files", "$XDG_STATE_HOME/stayput"),
     Setting::text("namespace", "NAME", |c, text| values::name(text).map(|v| c.namespace = v))
         .help("The namespace of a job's named actors", "default"),
@@ -214,6 +240,10 @@ pub(super) static SETTINGS: &[Setting] = &[
         "true, but not with a program or a launcher",
     ),
 ];
+
+fn path_text(path: &Option<PathBuf>) -> Option<String> {
+    Some(path.as_ref()?.to_str()?.to_owned())
+}
 
 fn add_resource(config: &mut Config, name: String, text: &str) -> Result<(), String> {
     match name.as_str() {

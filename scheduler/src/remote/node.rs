@@ -20,6 +20,7 @@ use crate::agent::{Agent, Ended, Site, discover};
 use crate::config::Config;
 use crate::local::capacity;
 use crate::membership::{Dismissal, Down, Entrant, Up};
+use crate::net_devices;
 use crate::placement::Capacity;
 use crate::programs::Programs;
 use crate::protocol::ToNode;
@@ -36,8 +37,7 @@ pub(super) fn hostname() -> String {
 /// Where a member of the cluster whose head is at `head` listens.
 pub(super) fn network(config: &Config, head: SocketAddr) -> Result<Network, Failure> {
     let (host, advertised) = config.resolve_host(Some(head.ip())).map_err(Failure::Refused)?;
-    let network =
-        Network { host, advertised, ports: config.ports.clone(), encrypt: config.encrypt };
+    let network = config.network(host, advertised);
     network.bind(std::net::UdpSocket::bind).map_err(|cause| Failure::Refused(cause.to_string()))?;
     Ok(network)
 }
@@ -63,6 +63,7 @@ pub async fn run_node(
     stop: impl Future<Output = ()>,
     mut tell: impl FnMut(Standing<'_>),
 ) -> Result<(), String> {
+    net_devices::check(&config.net_devices).map_err(|cause| cause.to_string())?;
     let programs = Programs::open(&config.state_dir.join("node"))?;
     let mut capacity = capacity(config, hostname);
     for kind in Kind::all().iter().map(|kind| kind.name().to_owned()) {
@@ -144,14 +145,11 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
     let ((order, mut orders), (head, mut news)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let permits = Arc::new(Semaphore::new(OUTPUT_LINES));
-    // The variables stand for this node's file too, which a worker's folder may not lead to.
-    let mut env = downloader.config.to_variables();
-    env.push(("STAYPUT_CONFIG".into(), "/dev/null".into()));
     let agent = Agent {
         name,
         secret: downloader.secret.clone(),
         network,
-        env,
+        config: config.clone(),
         site: Site::Remote(Box::new(downloader), permits.clone(), away),
         detection: Arc::new((terms.detection.as_millis() as u64).into()),
         head,

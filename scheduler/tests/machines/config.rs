@@ -136,7 +136,7 @@ fn a_bad_flag_or_variable_is_named() {
 
 #[test]
 fn only_a_variable_near_a_real_one_draws_a_warning() {
-    let names = ["ADRESS", "TEST_MODELS", "DOUBLE_DEVICES", "BENCH_SYSTEMS", "NIXL_LIBRARY"];
+    let names = ["ADRESS", "TEST_MODELS", "DOUBLE_DEVICES", "BENCH_SYSTEMS", "TEST_PTX"];
     let names = names.map(|name| format!("STAYPUT_{name}"));
     assert_eq!(
         load(&[], &names.each_ref().map(|name| (name.as_str(), "1")), "").unwrap().warnings,

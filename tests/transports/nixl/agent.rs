@@ -86,7 +86,7 @@ async fn an_agent_starts_on_first_use_listens_on_loopback_and_sleeps_when_idle()
 #[stayput::test]
 async fn an_unknown_network_device_is_named() {
     let error = peer().env(NET_DEVICES, "lo,pigeon0").await.unwrap_err().to_string();
-    assert!(error.contains(r#"STAYPUT_NET_DEVICES names "pigeon0""#), "{error}");
+    assert!(error.contains(r#"net_devices names "pigeon0""#), "{error}");
 }
 
 #[stayput::test]

@@ -81,7 +81,7 @@ impl Peer {
 
     /// Exits while another thread is loading UCX.
     pub async fn exit_during_start(&self, code: i32) {
-        std::thread::spawn(stayput_transports::nixl_status);
+        std::thread::spawn(|| stayput_transports::nixl_status(&Default::default()));
         let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
         eventually("UCX is mapped", async || maps().contains("libucp")).await;
         self.exit(code)

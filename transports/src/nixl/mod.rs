@@ -15,7 +15,7 @@ use not_built::{start, status};
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Device, cuda};
 
-use crate::TransportSpec;
+use crate::{NetDevices, TransportSpec};
 
 const NAME: &str = "nixl";
 
@@ -47,8 +47,8 @@ pub struct NixlStatus {
 /// What NIXL would run on in this process, or else why it cannot be used.
 ///
 /// It starts an agent and stops it again, which blocks for about half a second.
-pub fn nixl_status() -> Result<NixlStatus, String> {
-    status()
+pub fn nixl_status(net_devices: &NetDevices) -> Result<NixlStatus, String> {
+    status(net_devices)
 }
 
 #[cfg(not(feature = "nixl"))]
@@ -65,7 +65,7 @@ mod not_built {
         Err(REASON.into())
     }
 
-    pub fn status() -> Result<super::NixlStatus, String> {
+    pub fn status(_: &crate::NetDevices) -> Result<super::NixlStatus, String> {
         Err(REASON.to_owned())
     }
 }

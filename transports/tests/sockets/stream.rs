@@ -19,7 +19,7 @@ const AWAY: [u8; 4] = [127, 0, 0, 2];
 
 fn end(host: [u8; 4], encrypt: bool) -> End {
     let host = IpAddr::from(host);
-    End::new(Network { host, advertised: host, ports: None, encrypt }, secret())
+    End::new(Network { host, advertised: host, encrypt, ..Network::LOOPBACK }, secret())
 }
 
 type Recording = Arc<Mutex<Vec<u8>>>;
@@ -156,6 +156,8 @@ async fn another_member_at_the_producers_address_is_not_taken_for_it() {
 #[tokio::test]
 async fn listeners_keep_to_the_allowed_ports() {
     use std::net::TcpListener;
+    let nixl = std::env::var_os("STAYPUT_NIXL_LIBRARY").map(Into::into);
+    stayput_gpu_objects::LibraryPaths { nixl, nccl: None }.set_for_process();
     for name in ["stream", "nixl"] {
         // Below the ports that the kernel hands out, so that nothing else takes it meanwhile.
         let network = Network { ports: Some(20_000..=30_000), ..Network::LOOPBACK };

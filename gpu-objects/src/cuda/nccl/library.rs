@@ -20,6 +20,7 @@ use crate::{BoxError, NativeLibrary};
 
 const PLACE: NativeLibrary = NativeLibrary {
     variable: "STAYPUT_NCCL_LIBRARY",
+    given: |paths| paths.nccl.as_deref(),
     file: "libnccl.so.2",
     wheel_folders: &["nvidia/nccl/lib"],
     remedy: "install NCCL, as `pip install nvidia-nccl-cu13` does (-cu12 for a CUDA 12 driver)",

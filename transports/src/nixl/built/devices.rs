@@ -4,7 +4,7 @@ use std::env;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use crate::{NET_DEVICES, Network, net_device_names};
+use crate::Network;
 
 /// UCX's own setting, which stands unless ours is set.
 const UCX_VARIABLE: &str = "UCX_NET_DEVICES";
@@ -21,11 +21,10 @@ pub struct NetDevices {
 
 impl NetDevices {
     /// The user's choice; without one, what goes with the address that listeners bind to.
-    pub fn from_env(network: &Network) -> Result<Self, String> {
-        let list = env::var_os(NET_DEVICES).unwrap_or_default();
+    pub fn of(network: &Network) -> Result<Self, String> {
         let present = present(Path::new(CLASSES));
-        let mut names = parse(&list.to_string_lossy(), &present)?;
-        if names.is_empty() && ucx_setting().is_none() {
+        let mut names = choose(&network.net_devices, &present)?;
+        if !network.net_devices.is_named() && ucx_setting().is_none() {
             names = by_default(network.interface(), &present);
         }
         let ports = network.ports.clone().filter(|_| env::var_os(UCX_PORTS_VARIABLE).is_none());
@@ -56,11 +55,12 @@ fn is_rdma(name: &str) -> bool {
 }
 
 /// The ports of this machine's RDMA cards that UCX may use between machines.
-pub fn rdma_ports() -> Vec<String> {
+pub fn rdma_ports(named: &crate::NetDevices) -> Vec<String> {
     let present = present(Path::new(CLASSES));
-    let list = env::var(NET_DEVICES).ok().filter(|list| !list.is_empty()).or_else(ucx_setting);
-    // UCX's own setting may be no plain list, such as `all`.
-    let chosen = list.and_then(|list| parse(&list, &present).ok()).unwrap_or(present);
+    let list = Some(named.clone()).filter(|named| named.is_named());
+    // UCX's own setting may be no plain list.
+    let list = list.or_else(|| ucx_setting()?.parse().ok());
+    let chosen = list.and_then(|list| choose(&list, &present).ok()).unwrap_or(present);
     chosen.into_iter().filter(|name| is_rdma(name)).collect()
 }
 
@@ -73,15 +73,18 @@ fn by_default(interface: Option<String>, present: &[String]) -> Vec<String> {
 }
 
 /// A card's name alone stands for all its ports.
-fn parse(list: &str, present: &[String]) -> Result<Vec<String>, String> {
+fn choose(named: &crate::NetDevices, present: &[String]) -> Result<Vec<String>, String> {
+    if *named == crate::NetDevices::All {
+        return Ok(present.to_vec());
+    }
     let mut chosen = Vec::new();
-    for name in net_device_names(list) {
+    for name in named.names() {
         let is_meant = |known: &&String| *known == name || known.split(':').next() == Some(name);
         let before = chosen.len();
         chosen.extend(present.iter().filter(is_meant).cloned());
         if chosen.len() == before {
             let present = present.join(", ");
-            return Err(format!("{NET_DEVICES} names {name:?}, which is not among {present}"));
+            return Err(format!("net_devices names {name:?}, which is not among {present}"));
         }
     }
     Ok(chosen)
@@ -122,12 +125,14 @@ mod tests {
             std::fs::create_dir_all(classes.path().join(folder)).unwrap();
         }
         let present = present(classes.path());
+        let parse = |list: &str, present| choose(&list.parse().unwrap(), present);
+        assert_eq!(parse("all", &present).unwrap(), present);
         assert_eq!(parse(" mlx5_0:2, eth0,", &present).unwrap(), ["mlx5_0:2", "eth0"]);
         assert_eq!(parse("mlx5_0", &present).unwrap(), ["mlx5_0:2"]);
         assert_eq!(parse("", &present), Ok(Vec::new()));
         assert_eq!(
             parse("eth0,mlx5_0:1", &present).unwrap_err(),
-            r#"STAYPUT_NET_DEVICES names "mlx5_0:1", which is not among eth0, lo, mlx5_0:2"#
+            r#"net_devices names "mlx5_0:1", which is not among eth0, lo, mlx5_0:2"#
         );
     }
 }

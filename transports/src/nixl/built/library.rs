@@ -17,6 +17,7 @@ use stayput_gpu_objects::NativeLibrary;
 
 const NIXL: NativeLibrary = NativeLibrary {
     variable: "STAYPUT_NIXL_LIBRARY",
+    given: |paths| paths.nixl.as_deref(),
     file: "libnixl_capi.so",
     wheel_folders: &[".nixl_cu13.mesonpy.libs", ".nixl_cu12.mesonpy.libs"],
     remedy: "get it with `pip install --no-deps nixl-cu13`",

@@ -36,12 +36,13 @@ use crate::transport::{decode_description, encode_description};
 use crate::{Network, Remote, Setup, Transfer, TransferId, Transport};
 
 pub fn start(setup: &Setup) -> Result<Arc<dyn Transport>, BoxError> {
-    let engine = Engine::start(setup.process(), NetDevices::from_env(&setup.network)?)?;
+    let engine = Engine::start(setup.process(), NetDevices::of(&setup.network)?)?;
     Ok(Arc::new(Nixl { engine, offered: Mutex::default(), producers: Mutex::default() }))
 }
 
-pub fn status() -> Result<NixlStatus, String> {
-    let _engine = Engine::start(ProcessId::random(), NetDevices::from_env(&Network::LOOPBACK)?)?;
+pub fn status(net_devices: &crate::NetDevices) -> Result<NixlStatus, String> {
+    let network = Network { net_devices: net_devices.clone(), ..Network::LOOPBACK };
+    let _engine = Engine::start(ProcessId::random(), NetDevices::of(&network)?)?;
     let (path, ucx_modules) = (library::load()?, library::ucx_modules());
     let has_rdma = ucx_modules.iter().any(|module| module.starts_with("ib"));
     Ok(NixlStatus {
@@ -49,7 +50,7 @@ pub fn status() -> Result<NixlStatus, String> {
         version: library::wheel_version(path),
         ucx_version: library::ucx_version(),
         ucx_modules,
-        rdma_ports: if has_rdma { devices::rdma_ports() } else { Vec::new() },
+        rdma_ports: if has_rdma { devices::rdma_ports(net_devices) } else { Vec::new() },
     })
 }
 

@@ -24,6 +24,8 @@ pub fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) {
     let this = format!("{settings:?}");
     if let Ok(role) = std::env::var(ROLE) {
         if role == this {
+            let nccl = std::env::var_os("STAYPUT_NCCL_LIBRARY").map(Into::into);
+            stayput_gpu_objects::LibraryPaths { nccl, nixl: None }.set_for_process();
             body();
         }
         return;
