@@ -41,7 +41,11 @@ def median(sample: Callable[[], float]) -> float:
     return statistics.median(sample() for _ in range(REPEATS))
 
 
-def seconds_per_round(play_round: Callable[[int], None]) -> float:
+def seconds_per_round(
+    play_round: Callable[[int], None],
+    warm_up_seconds: float = WARM_UP_SECONDS,
+    repeat_seconds: float = REPEAT_SECONDS,
+) -> float:
     """Return the median over repeats of each repeat's mean time for a round.
 
     `play_round` is given the numbers 1, 2, 3 and so on.
@@ -56,8 +60,8 @@ def seconds_per_round(play_round: Callable[[int], None]) -> float:
             rounds += 1
         return (time.perf_counter() - start) / rounds
 
-    repeat(WARM_UP_SECONDS, WARM_UP_ROUNDS)
-    return median(lambda: repeat(REPEAT_SECONDS, 1))
+    repeat(warm_up_seconds, WARM_UP_ROUNDS)
+    return median(lambda: repeat(repeat_seconds, 1))
 
 
 def main(

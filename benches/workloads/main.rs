@@ -22,10 +22,10 @@ use std::time::{Duration, Instant};
 
 use actors::{PAGE_BYTES, Worker, WorkerHandle};
 use anyhow::{Context, Result, bail, ensure};
-use measure::{median, seconds_per_round, warm_median};
+use measure::{median, print_figure, seconds_per_round, warm_median};
 use rustix::process::{Pid, Signal, kill_process};
-use stayput::Device;
 use stayput::pipeline::Backend;
+use stayput_scheduler::config::Config;
 use tokio::time::sleep;
 
 /// The argument that makes this the program whose start `startup` times.
@@ -50,22 +50,18 @@ async fn main() -> Result<()> {
         {
             return cluster::run_on_nodes(workload, count);
         }
+        if workload.ends_with("_cuda") {
+            return cuda::run(workload).await.with_context(|| format!("{workload} failed"));
+        }
         let (value, unit) = run(workload).await.with_context(|| format!("{workload} failed"))?;
-        let is_set = |name, to| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case(to));
-        let system = match () {
-            () if is_set("STAYPUT_TRANSPORT", "nixl") => "stayput-nixl",
-            () if is_set("STAYPUT_LINK", "quic") => "stayput-quic",
-            () if is_set("STAYPUT_SPIN", "false") => "stayput-nospin",
-            () => "stayput",
+        let config = Config::load(&[]).map_err(anyhow::Error::msg)?.process;
+        let system = match config.transport {
+            Some(name) if name.eq_ignore_ascii_case("nixl") => "stayput-nixl",
+            _ if config.quic_only => "stayput-quic",
+            _ if !config.spin => "stayput-nospin",
+            _ => "stayput",
         };
-        let version = env!("CARGO_PKG_VERSION");
-        // The GPU's model goes with its figures, so that the driver double's are never taken for real.
-        let gpu =
-            workload.ends_with("_cuda").then(|| "cuda".parse::<Device>().ok()?.info()).flatten();
-        let gpu = gpu.map_or_else(String::new, |gpu| format!(r#", "device": {:?}"#, gpu.name()));
-        println!(
-            r#"{{"system": "{system}", "version": "{version}", "workload": "{workload}", "value": {value:.4}, "unit": "{unit}"{gpu}}}"#
-        );
+        print_figure(system, workload, value, unit, None);
         return Ok(());
     }
     for workload in &args {
@@ -115,11 +111,6 @@ async fn run(workload: &str) -> Result<(f64, &'static str)> {
         "hop_4k_group" => us(pipeline::hop(Backend::Group, 4 << 10).await?),
         "gather_1k" => us(gather::gather(1000).await?),
         "gather_100k" => us(gather::gather(100_000).await?),
-        "handoff_4k_cuda" => us(cuda::handoff(4 << 10).await?),
-        "handoff_1m_cuda" => us(cuda::handoff(1 << 20).await?),
-        "handoff_64m_cuda" => us(cuda::handoff(64 << 20).await?),
-        "handoff_512m_cuda" => us(cuda::handoff(512 << 20).await?),
-        "weight_sync_cuda" => ms(cuda::weight_sync().await?),
         "idle_rss" => (idle(async |pids| footprint::memory_mib(pids)).await?, "MiB"),
         "idle_cpu" => (idle(cpu_percent).await?, "%"),
         _ => bail!("no such workload; see benches/run --help"),
