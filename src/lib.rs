@@ -168,7 +168,9 @@ pub mod device {
 /// [`Tensor::device_address_mut`] to the kernel, and return or drop the tensors without waiting.
 /// `Tensor::try_from` takes over a `CudaSlice`.
 pub mod cuda {
+    #[cfg(feature = "cudarc")]
     #[doc(no_inline)]
     pub use cudarc;
+    #[cfg(feature = "cudarc")]
     pub use stayput_gpu_objects::cuda::stream;
 }

@@ -13,7 +13,7 @@ use crate::support::skip;
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
 
-const CUDA: (&str, &str) = ("cuda", "libcuda.so");
+const CUDA: (&str, &str) = ("cuda", "libcuda.so.1");
 const NCCL: (&str, &str) = ("nccl", "libnccl.so.2");
 const NO_GPUS: (&str, &str) = ("CUDA_VISIBLE_DEVICES", "");
 

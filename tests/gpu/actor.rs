@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use stayput::cuda::cudarc::driver::sys::CUresult;
 use stayput::prelude::*;
 use stayput::{Result, TensorError};
 
@@ -11,6 +10,8 @@ use crate::{driver, kernels};
 
 /// Far longer than a hand-off, so that a missing wait is certain to show.
 pub const SLOW: Duration = Duration::from_millis(400);
+/// Longer than any test waits; the actor is killed instead.
+pub const ENDLESS: Duration = Duration::from_secs(100);
 
 /// The one value that every element has.
 pub fn uniform(tensor: &Tensor) -> Result<Option<f32>> {
@@ -164,8 +165,8 @@ impl Gpu {
         functions.iter().map(|function| driver::calls(function)).collect()
     }
 
-    pub fn fail_driver_call(&self, function: String, times: u32) {
-        driver::fail(&function, CUresult::CUDA_ERROR_UNKNOWN, times);
+    pub fn fail_driver_call(&self, function: String, code: i32, times: u32) {
+        driver::fail(&function, code, times);
     }
 }
 

@@ -9,6 +9,9 @@ use stayput::cuda::cudarc::driver::sys;
 
 use crate::kernels::PTX_VARIABLE;
 
+/// `CUDA_ERROR_UNKNOWN`, which is not sticky.
+pub const UNKNOWN: i32 = 999;
+
 /// Says so, and gives `false`.
 pub fn skip(reason: &str) -> bool {
     crate::support::skip(reason);
@@ -51,13 +54,13 @@ pub fn calls(function: &str) -> u64 {
 }
 
 /// Makes the next calls of a function of the double fail.
-pub fn fail(function: &str, code: sys::CUresult, times: u32) {
+pub fn fail(function: &str, code: i32, times: u32) {
     let name = CString::new(function).unwrap();
     // SAFETY: the double exports this function with this signature.
     unsafe {
         let fail = sys::culib()
             .get::<unsafe extern "C" fn(*const c_char, i32, u32, u32)>(b"stayput_double_fail\0");
-        fail.unwrap()(name.as_ptr(), code as i32, 0, times);
+        fail.unwrap()(name.as_ptr(), code, 0, times);
     }
 }
 

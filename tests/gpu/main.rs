@@ -7,6 +7,7 @@ mod collectives;
 #[cfg(feature = "dlpack")]
 mod dlpack;
 mod driver;
+mod drivers;
 mod kernels;
 mod memory;
 mod nccl;

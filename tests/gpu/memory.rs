@@ -3,7 +3,7 @@
 use stayput::{DeathCause, Error, TensorError};
 
 use crate::actor::{Gpu, sharing, uniform};
-use crate::driver::{has_double, has_gpus};
+use crate::driver::{UNKNOWN, has_double, has_gpus};
 use crate::support::{eventually, until_stats};
 
 const MIB: usize = 1 << 20;
@@ -101,7 +101,7 @@ async fn a_full_gpu_gives_up_dropped_tensors_and_empty_arenas_before_it_fails() 
 async fn a_gpu_that_could_not_be_opened_is_tried_again() {
     if has_double() {
         let actor = sharing().await;
-        actor.fail_driver_call("cuDevicePrimaryCtxRetain", 1).await.unwrap();
+        actor.fail_driver_call("cuDevicePrimaryCtxRetain", UNKNOWN, 1).await.unwrap();
         assert!(matches!(
             actor.try_allocate(1usize).await.unwrap(),
             Some(TensorError::Device { .. })

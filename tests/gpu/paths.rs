@@ -3,7 +3,7 @@
 use stayput::{Device, Tensor};
 
 use crate::actor::{Gpu, GpuHandle, sharing, uniform};
-use crate::driver::{has_double, has_gpus};
+use crate::driver::{UNKNOWN, has_double, has_gpus};
 use crate::support::{stats, until_empty};
 
 async fn transports_used(consumer: &GpuHandle) -> Vec<String> {
@@ -136,7 +136,7 @@ async fn a_driver_call_that_fails_in_a_transfer_costs_no_actor_and_no_value() {
         ] {
             let (producer, consumer) = (sharing().await, sharing().await);
             let faulty = if at_producer { &producer } else { &consumer };
-            faulty.fail_driver_call(function, 1).await.unwrap();
+            faulty.fail_driver_call(function, UNKNOWN, 1).await.unwrap();
             assert_eq!(consumer.inspect(producer.filled(1000, 1.0)).await.unwrap().1, Some(1.0));
             assert_eq!(transports_used(&consumer).await, ["stream"], "{function}");
             until_empty(&producer).await;

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use stayput::{DeathCause, Error};
 
-use crate::actor::{Gpu, SLOW, sharing, uniform};
-use crate::driver::{has_double, has_gpus};
+use crate::actor::{ENDLESS, Gpu, SLOW, sharing, uniform};
+use crate::driver::{UNKNOWN, has_double, has_gpus};
 use crate::support::{eventually, promptly, until_empty};
 
 const LEN: usize = 100_000;
-/// Longer than any test waits; the actor is killed instead.
-const ENDLESS: Duration = Duration::from_secs(100);
 
 #[stayput::test]
 async fn a_consumer_sees_the_finished_values_of_a_kernel_that_was_still_running() {
@@ -113,7 +111,7 @@ async fn a_passing_driver_error_ends_no_actor_and_frees_nothing_early() {
     if has_double() {
         let (producer, consumer) = (sharing().await, sharing().await);
         consumer.keep_filled(1, 1.0).await.unwrap();
-        consumer.fail_driver_call("cuStreamQuery", 12).await.unwrap();
+        consumer.fail_driver_call("cuStreamQuery", UNKNOWN, 12).await.unwrap();
         consumer.read_slowly(producer.filled(LEN, 1.0)).await.unwrap();
         until_empty(&producer).await;
         producer.keep_filled(LEN, 9.0).await.unwrap();

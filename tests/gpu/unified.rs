@@ -68,6 +68,18 @@ async fn a_gather_is_one_launch_that_reads_a_peer_and_the_host_in_place() {
 }
 
 #[stayput::test]
+async fn a_gpu_that_cannot_pin_pages_read_only_still_reads_a_host_shard_in_place() {
+    if has_double() {
+        let reader = Holder::spawn().gpus(0.5).env("STAYPUT_DOUBLE_REGISTERS_READ_ONLY", "0");
+        let (builder, reader) = (holder(0.0).await, reader.await.unwrap());
+        reader.check(&builder.build(&[(500, "cpu")], 100).await).await;
+        let moved = received_by(&reader, "shm").await;
+        assert_eq!(reader.rows(&[499, 0]).await, Ok(rows_of([499, 0], 100)));
+        assert_eq!(received_by(&reader, "shm").await, moved);
+    }
+}
+
+#[stayput::test]
 async fn shards_on_two_gpus_of_one_actor_are_read_from_either_and_from_a_third() {
     if has_gpus(3) {
         let (builder, reader) = (holder(2.0).await, holder(1.0).await);

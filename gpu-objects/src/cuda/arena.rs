@@ -5,27 +5,28 @@
 
 #![allow(unsafe_code)]
 
-use std::mem;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::{
-    self, CUdevice_attribute as Attribute, CUmemAccess_flags as Access,
-    CUmemAllocationHandleType as HandleType, CUresult,
-};
 use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::failed;
+use super::driver::{Address, DriverError, Grant, Location, OUT_OF_MEMORY, Properties, call};
 use super::gpu::Gpu;
+use super::handles::Attribute;
 use crate::host::ArenaId;
 use crate::{BoxError, Device, Wanted, random_bytes};
 
-const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+// Values of `cuda.h`.
+const DESCRIPTOR: u32 = 1;
+const ON_DEVICE: u32 = 1;
+const PINNED: u32 = 1;
+const RECOMMENDED: u32 = 1;
+const READ: u32 = 1;
+const READ_WRITE: u32 = 3;
 
 /// What another process must be told, besides the descriptor, to map an arena.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -55,17 +56,17 @@ pub struct CudaArena {
     wanted: Mutex<Vec<Wanted>>,
 }
 
-struct Handle(sys::CUmemGenericAllocationHandle);
+struct Handle(u64);
 
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the handle is live and released once. Nothing can be done about a failure.
-        let _ = unsafe { sys::cuMemRelease(self.0) };
+        let _ = unsafe { call!(cuMemRelease(self.0)) };
     }
 }
 
 struct Mapping {
-    address: sys::CUdeviceptr,
+    address: Address,
     len_bytes: usize,
     is_mapped: bool,
 }
@@ -75,39 +76,36 @@ impl Drop for Mapping {
         // SAFETY: this is the whole range that was reserved. Memory is dropped only after the work
         // queued on it, so nothing uses the range.
         unsafe {
-            if !self.is_mapped
-                || sys::cuMemUnmap(self.address, self.len_bytes) == CUresult::CUDA_SUCCESS
-            {
-                let _ = sys::cuMemAddressFree(self.address, self.len_bytes);
+            if !self.is_mapped || call!(cuMemUnmap(self.address, self.len_bytes)).is_ok() {
+                let _ = call!(cuMemAddressFree(self.address, self.len_bytes));
             }
         }
     }
 }
 
-fn location(gpu: Gpu) -> sys::CUmemLocation {
-    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
-    // SAFETY: the struct is a type and an index under every CUDA version. Only the second field's
-    // name differs, and a program's other crates may select any version.
-    unsafe { mem::transmute([kind, gpu.context.ordinal() as i32]) }
+impl Mapping {
+    fn grant(&self, to: Gpu, access: u32) -> Result<(), DriverError> {
+        let grant = Grant { location: location(to), access };
+        // SAFETY: the driver checks that the range is mapped, and the pointer is to one live grant.
+        unsafe { call!(cuMemSetAccess(self.address, self.len_bytes, &grant, 1)) }
+    }
 }
 
-fn properties(gpu: Gpu) -> Result<sys::CUmemAllocationProp, BoxError> {
-    let has = |attribute| {
-        gpu.context.attribute(attribute).map(|n| n != 0).map_err(failed("cuDeviceGetAttribute"))
-    };
-    let shareable =
-        has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?;
-    // NCCL and UCX can only give the memory to a network card with this flag.
-    let rdma = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
-    // SAFETY: the struct is integers, a pointer and enums that each have a zero.
-    let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
-    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = location(gpu);
-    properties.allocFlags.gpuDirectRDMACapable = rdma.into();
-    if shareable {
-        properties.requestedHandleTypes = DESCRIPTOR;
-    }
-    Ok(properties)
+fn location(gpu: Gpu) -> Location {
+    Location { kind: ON_DEVICE, ordinal: gpu.context.device }
+}
+
+fn properties(gpu: Gpu) -> Result<Properties, DriverError> {
+    Ok(Properties {
+        kind: PINNED,
+        handle_types: if gpu.context.has(Attribute::ExportsDescriptors)? { DESCRIPTOR } else { 0 },
+        location: location(gpu),
+        windows_metadata: 0,
+        compression: 0,
+        // NCCL and UCX can only give the memory to a network card with this flag.
+        is_rdma_capable: gpu.context.has(Attribute::RdmaWithVirtualMemory)?.into(),
+        unused: [0; _],
+    })
 }
 
 impl CudaArena {
@@ -116,20 +114,16 @@ impl CudaArena {
         gpu.bind()?;
         let properties = properties(gpu)?;
         let (mut granule, mut handle) = (0, 0);
-        let recommended =
-            sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
         // SAFETY: both pointers are to live values of the right types.
-        let asked =
-            unsafe { sys::cuMemGetAllocationGranularity(&mut granule, &properties, recommended) };
-        asked.result().map_err(failed("cuMemGetAllocationGranularity"))?;
+        unsafe { call!(cuMemGetAllocationGranularity(&mut granule, &properties, RECOMMENDED)) }?;
         let len_bytes = len_bytes.next_multiple_of(granule.max(1));
         // SAFETY: likewise.
-        match unsafe { sys::cuMemCreate(&mut handle, len_bytes, &properties, 0) }.result() {
-            Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => return Ok(None),
-            created => created.map_err(failed("cuMemCreate"))?,
+        match unsafe { call!(cuMemCreate(&mut handle, len_bytes, &properties, 0)) } {
+            Err(DriverError { code: OUT_OF_MEMORY, .. }) => return Ok(None),
+            created => created?,
         }
         let info = ArenaInfo { id: ArenaId::from_bytes(random_bytes()), len_bytes, gpu: gpu.uuid };
-        Self::map(gpu, info, Handle(handle), Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE).map(Some)
+        Self::map(gpu, info, Handle(handle), READ_WRITE).map(Some)
     }
 
     /// Maps another process's arena read-only for `device`. It fails if the memory is on another
@@ -137,32 +131,24 @@ impl CudaArena {
     pub fn import(device: Device, info: ArenaInfo, file: OwnedFd) -> Result<Self, BoxError> {
         let gpu = *device.context::<Gpu>()?;
         gpu.bind()?;
-        let (mut handle, raw) = (0, std::ptr::without_provenance_mut(file.as_raw_fd() as usize));
+        let (mut handle, raw) = (0, file.as_raw_fd() as usize);
         // SAFETY: the driver takes a descriptor in place of the pointer, and this one is open.
-        let imported = unsafe { sys::cuMemImportFromShareableHandle(&mut handle, raw, DESCRIPTOR) };
-        imported.result().map_err(failed("cuMemImportFromShareableHandle"))?;
-        let arena = Self::map(gpu, info, Handle(handle), Access::CU_MEM_ACCESS_FLAGS_PROT_READ)?;
+        unsafe { call!(cuMemImportFromShareableHandle(&mut handle, raw, DESCRIPTOR)) }?;
+        let arena = Self::map(gpu, info, Handle(handle), READ)?;
         // Kept in order to forward views, since an imported handle may not export again.
         arena.file.get_or_init(|| file);
         Ok(arena)
     }
 
-    fn map(gpu: Gpu, info: ArenaInfo, handle: Handle, flags: Access) -> Result<Self, BoxError> {
+    fn map(gpu: Gpu, info: ArenaInfo, handle: Handle, access: u32) -> Result<Self, BoxError> {
         let (mut address, len_bytes) = (0, info.len_bytes);
         // SAFETY: the pointer is to a live integer, and the driver picks unused addresses.
-        let reserved = unsafe { sys::cuMemAddressReserve(&mut address, len_bytes, 0, 0, 0) };
-        reserved.result().map_err(failed("cuMemAddressReserve"))?;
+        unsafe { call!(cuMemAddressReserve(&mut address, len_bytes, 0, 0, 0)) }?;
         let mut mapping = Mapping { address, len_bytes, is_mapped: false };
         // SAFETY: the range was just reserved, and the driver checks the size against the handle's.
-        unsafe { sys::cuMemMap(address, len_bytes, 0, handle.0, 0) }
-            .result()
-            .map_err(failed("cuMemMap"))?;
+        unsafe { call!(cuMemMap(address, len_bytes, 0, handle.0, 0)) }?;
         mapping.is_mapped = true;
-        let access = sys::CUmemAccessDesc { location: location(gpu), flags };
-        // SAFETY: the range is mapped, and the pointer is to one live descriptor.
-        unsafe { sys::cuMemSetAccess(address, len_bytes, &access, 1) }
-            .result()
-            .map_err(failed("cuMemSetAccess"))?;
+        mapping.grant(gpu, access)?;
         Ok(Self {
             gpu,
             info,
@@ -180,12 +166,7 @@ impl CudaArena {
             return Ok(());
         }
         self.gpu.bind()?;
-        let flags = Access::CU_MEM_ACCESS_FLAGS_PROT_READ;
-        let access = sys::CUmemAccessDesc { location: location(reader), flags };
-        // SAFETY: the range is mapped, and the pointer is to one live descriptor.
-        unsafe { sys::cuMemSetAccess(self.address(), self.len_bytes(), &access, 1) }
-            .result()
-            .map_err(failed("cuMemSetAccess"))
+        Ok(self.mapping.grant(reader, READ)?)
     }
 
     /// What to tell a process that wants to map the arena.
@@ -201,10 +182,7 @@ impl CudaArena {
         self.gpu.bind()?;
         let mut raw = -1i32;
         // SAFETY: for this handle type the driver writes one `int`.
-        let exported = unsafe {
-            sys::cuMemExportToShareableHandle((&raw mut raw).cast(), self.handle.0, DESCRIPTOR, 0)
-        };
-        exported.result().map_err(failed("cuMemExportToShareableHandle"))?;
+        unsafe { call!(cuMemExportToShareableHandle(&mut raw, self.handle.0, DESCRIPTOR, 0)) }?;
         // SAFETY: the driver has just opened this descriptor for the caller.
         let file = unsafe { OwnedFd::from_raw_fd(raw) };
         // A child process that inherited it would keep the memory.

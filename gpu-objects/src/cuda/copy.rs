@@ -5,35 +5,25 @@
 
 #![allow(unsafe_code)]
 
-use std::slice;
-use std::sync::Arc;
+use std::{ptr, slice};
 
-use cudarc::driver::sys::{self, CUresult};
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 use parking_lot::Mutex;
 
-use super::failed;
+use super::driver::{DriverError, call};
+use super::handles::{Context, Event, OwnedStream, RawStream};
 use crate::BoxError;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
-/// Whether the stream has no work left. It does not wait, and fails if the context has faulted.
-pub(super) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
-    // SAFETY: the stream is live.
-    match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        other => other.result().map(|()| true),
-    }
-}
-
 /// As many copiers as have been needed at once.
 pub(super) struct Copiers {
-    context: Arc<CudaContext>,
+    context: Context,
     idle: Mutex<Vec<Copier>>,
 }
 
 struct Copier {
-    stream: Arc<CudaStream>,
+    context: Context,
+    stream: OwnedStream,
     staging: Option<Staging>,
 }
 
@@ -41,23 +31,22 @@ struct Copier {
 /// dropped after an error, when the GPU may still be using it.
 struct Staging {
     base: *mut u8,
-    copied: [CudaEvent; 2],
+    copied: [Event; 2],
 }
 
 // SAFETY: the pinned memory belongs to no thread, and only its one owner touches it.
 unsafe impl Send for Staging {}
 
 impl Copier {
-    fn staging(&mut self) -> Result<(&CudaStream, &Staging), DriverError> {
+    fn staging(&mut self) -> Result<(&RawStream, &Staging), DriverError> {
         if self.staging.is_none() {
-            let context = self.stream.context();
-            let copied = [context.new_event(None)?, context.new_event(None)?];
+            let copied = [self.context.new_event()?, self.context.new_event()?];
+            let mut base = ptr::null_mut::<u8>();
             // SAFETY: the context is current. The memory is zeroed before any slice is made of it.
-            let base = unsafe {
-                let base = result::malloc_host(2 * CHUNK_BYTES, 0)?.cast::<u8>();
+            unsafe {
+                call!(cuMemHostAlloc(&mut base, 2 * CHUNK_BYTES, 0))?;
                 base.write_bytes(0, 2 * CHUNK_BYTES);
-                base
-            };
+            }
             self.staging = Some(Staging { base, copied });
         }
         Ok((&self.stream, self.staging.as_ref().expect("it was just made")))
@@ -83,7 +72,7 @@ impl Staging {
 
 impl Copiers {
     /// The first is made now, since pinning memory later may wait for a running kernel.
-    pub fn new(context: Arc<CudaContext>) -> Result<Self, BoxError> {
+    pub fn new(context: Context) -> Result<Self, BoxError> {
         let copiers = Self { context, idle: Mutex::default() };
         copiers.with(|copier| copier.staging().map(drop))?;
         Ok(copiers)
@@ -94,9 +83,10 @@ impl Copiers {
         copy: impl FnOnce(&mut Copier) -> Result<(), DriverError>,
     ) -> Result<(), BoxError> {
         let run = || {
-            self.context.bind_to_thread()?;
+            let context = self.context;
+            context.bind()?;
             let idle = self.idle.lock().pop();
-            let new = || Ok(Copier { stream: self.context.new_stream()?, staging: None });
+            let new = || Ok(Copier { context, stream: context.new_stream()?, staging: None });
             let mut copier = idle.map_or_else(new, Ok)?;
             let queued = copy(&mut copier);
             // Also after an error, since the caller may free the memory next.
@@ -104,7 +94,7 @@ impl Copiers {
             self.idle.lock().push(copier);
             queued
         };
-        run().map_err(failed("a copy"))
+        Ok(run()?)
     }
 
     /// # Safety
@@ -117,17 +107,12 @@ impl Copiers {
             let start = |turn: usize| {
                 let offset = turn * CHUNK_BYTES;
                 staging.with_chunk(turn, CHUNK_BYTES.min(total - offset), |chunk| {
+                    let (to, from) = (chunk.as_mut_ptr(), address + offset as u64);
                     // SAFETY: the source is the caller's promise, and the chunk is next touched
                     // after the event below, or after the stream has been awaited.
-                    unsafe {
-                        result::memcpy_dtoh_async(
-                            chunk,
-                            address + offset as u64,
-                            stream.cu_stream(),
-                        )
-                    }
+                    unsafe { call!(cuMemcpyDtoHAsync_v2(to, from, chunk.len(), stream.raw())) }
                 })??;
-                staging.copied[turn % 2].record(stream)
+                stream.record(&staging.copied[turn % 2])
             };
             let turns = total.div_ceil(CHUNK_BYTES);
             (0..turns.min(2)).try_for_each(start)?;
@@ -150,16 +135,11 @@ impl Copiers {
             for (turn, part) in source.chunks(CHUNK_BYTES).enumerate() {
                 staging.with_chunk(turn, part.len(), |chunk| {
                     chunk.copy_from_slice(part);
+                    let (to, from) = (address + (turn * CHUNK_BYTES) as u64, chunk.as_ptr());
                     // SAFETY: as in `download`.
-                    unsafe {
-                        result::memcpy_htod_async(
-                            address + (turn * CHUNK_BYTES) as u64,
-                            chunk,
-                            stream.cu_stream(),
-                        )
-                    }
+                    unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, chunk.len(), stream.raw())) }
                 })??;
-                staging.copied[turn % 2].record(stream)?;
+                stream.record(&staging.copied[turn % 2])?;
             }
             Ok(())
         })
@@ -175,7 +155,7 @@ impl Copiers {
             copies.iter().try_for_each(|&(target, source, len_bytes)| {
                 // SAFETY: the caller's promise lasts until the stream has been awaited.
                 unsafe {
-                    result::memcpy_dtod_async(target, source, len_bytes, copier.stream.cu_stream())
+                    call!(cuMemcpyDtoDAsync_v2(target, source, len_bytes, copier.stream.raw()))
                 }
             })
         })

@@ -2,28 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
-use cudarc::nvrtc::Ptx;
-
-use super::failed;
 use super::gpu::Gpu;
+use super::module::{BLOCK_THREADS, Module, argument};
+use crate::Tensor;
 use crate::gather::{GatherError, Table};
-use crate::{BoxError, Tensor};
 
-const BLOCK_THREADS: u32 = 256;
 /// A warp copies one row at a time.
-const BLOCK_ROWS: u64 = BLOCK_THREADS as u64 / 32;
-const BLOCKS_LIMIT: u64 = 1 << 16;
-
-fn kernel(gpu: Gpu) -> Result<CudaFunction, BoxError> {
-    let mut loaded = gpu.gather.lock();
-    if let Some(kernel) = &*loaded {
-        return Ok(kernel.clone());
-    }
-    let module = gpu.context.load_module(Ptx::from_src(include_str!("gather.ptx")));
-    let kernel = module.and_then(|module| module.load_function("gather_rows"));
-    Ok(loaded.insert(kernel.map_err(failed("loading the gather kernel"))?).clone())
-}
+const BLOCK_ROWS: u64 = BLOCK_THREADS / 32;
 
 /// The table has been checked, `ids` is not empty, and `out` has a row for each.
 pub(crate) fn gather(table: &Table<'_>, ids: &Tensor, out: &mut Tensor) -> Result<(), GatherError> {
@@ -46,17 +31,14 @@ pub(crate) fn gather(table: &Table<'_>, ids: &Tensor, out: &mut Tensor) -> Resul
         table.row_bytes() as u64,
         out.device_address_mut()?,
     ];
-    let config = LaunchConfig {
-        grid_dim: (count.div_ceil(BLOCK_ROWS).min(BLOCKS_LIMIT) as u32, 1, 1),
-        block_dim: (BLOCK_THREADS, 1, 1),
-        shared_mem_bytes: 0,
+    let launch = || {
+        let kernel = gpu.kernels.get(gpu.context, Module::Gather, "gather_rows")?;
+        let (blocks, arguments) = (count.div_ceil(BLOCK_ROWS), arguments.each_ref().map(argument));
+        // SAFETY: the arguments are the kernel's. It reads only rows below `rows`, which the shards
+        // have, and writes `count` rows. The shards are borrowed until the wait below has ended.
+        unsafe { kernel.launch(&gpu.stream, blocks, &arguments) }
     };
-    let kernel = kernel(gpu).map_err(|cause| device.error(cause))?;
-    let mut launch = gpu.stream.launch_builder(&kernel);
-    arguments.iter().for_each(|argument| _ = launch.arg(argument));
-    // SAFETY: the arguments are the kernel's. It reads only rows below `rows`, which the shards
-    // have, and writes `count` rows. The shards are borrowed until the wait below has ended.
-    unsafe { launch.launch(config) }.map_err(|cause| device.error(failed("a gather")(cause)))?;
+    launch().map_err(|cause| device.error(cause.into()))?;
     plan.storage().wait_for_stream()?;
 
     match plan.slice(0, ..1)?.to_vec::<u64>()?[0] {

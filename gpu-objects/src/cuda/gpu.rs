@@ -1,36 +1,42 @@
 //! One open GPU: its primary context, its stream and its pool.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::CUevent_flags;
-use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaStream};
 use parking_lot::Mutex;
 
-use super::copy::{Copiers, is_idle};
+use super::copy::Copiers;
+use super::driver::DriverError;
+use super::handles::{self, Context, Event, OwnedStream};
 use super::memory::CudaMemory;
+use super::module::Kernels;
 use super::pool::Pool;
-use super::{discovery, failed};
 use crate::{BoxError, DeviceContext, DeviceMemory, Fence};
 
 /// The errors after which a context runs nothing more: an uncorrectable memory or link error, a
-/// destroyed context, and each way in which a kernel can fault or time out. After any other, queued
-/// work may still be running.
-const STICKY: [u32; 13] = [214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719];
+/// destroyed context, each way in which a kernel can fault or time out, an ended MPS client and a
+/// fault of an external device. After any other, queued work may still be running.
+const STICKY: [u32; 16] =
+    [214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+
+/// The call that reports such an error is not the one that caused it.
+fn in_queued_work(error: DriverError) -> BoxError {
+    DriverError { call: "its queued work", ..error }.into()
+}
 
 /// A handle to what lasts as long as the process.
 #[derive(Clone, Copy)]
 pub(super) struct Gpu(&'static Shared);
 
 pub(super) struct Shared {
-    pub context: Arc<CudaContext>,
+    pub context: Context,
     pub uuid: [u8; 16],
-    pub stream: Arc<CudaStream>,
+    pub stream: OwnedStream,
     pub copiers: Copiers,
     pub pool: Pool,
-    /// Loaded when it is first needed.
-    pub gather: Mutex<Option<CudaFunction>>,
-    spare_events: Mutex<Vec<CudaEvent>>,
+    pub kernels: Kernels,
+    #[cfg(feature = "cudarc")]
+    pub in_cudarc: std::sync::OnceLock<std::sync::Arc<cudarc::driver::CudaStream>>,
+    spare_events: Mutex<Vec<Event>>,
 }
 
 impl std::ops::Deref for Gpu {
@@ -43,27 +49,23 @@ impl std::ops::Deref for Gpu {
 
 impl Gpu {
     pub fn open(index: u32) -> Result<Self, BoxError> {
-        let context =
-            CudaContext::new(index as usize).map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        let context = Context::retain(index as i32)?;
         Ok(Self(Box::leak(Box::new(Shared {
-            uuid: discovery::uuid(context.cu_device()).map_err(failed("cuDeviceGetUuid"))?,
-            stream: context.new_stream().map_err(failed("cuStreamCreate"))?,
-            copiers: Copiers::new(context.clone())?,
-            pool: Pool::default(),
-            gather: Mutex::default(),
-            spare_events: Mutex::default(),
             context,
+            uuid: handles::uuid(context.device)?,
+            stream: context.new_stream()?,
+            copiers: Copiers::new(context)?,
+            pool: Pool::default(),
+            kernels: Kernels::default(),
+            #[cfg(feature = "cudarc")]
+            in_cudarc: Default::default(),
+            spare_events: Mutex::default(),
         }))))
-    }
-
-    fn is_idle(self) -> Result<bool, BoxError> {
-        self.bind()?;
-        is_idle(&self.stream).map_err(failed("its queued work"))
     }
 
     /// Makes this GPU's context the calling thread's.
     pub fn bind(self) -> Result<(), BoxError> {
-        self.context.bind_to_thread().map_err(failed("cuCtxSetCurrent"))
+        Ok(self.context.bind()?)
     }
 }
 
@@ -74,22 +76,18 @@ impl DeviceContext for Gpu {
     }
 
     fn record(&self) -> Result<Box<dyn Fence>, BoxError> {
-        if self.is_idle()? {
+        if self.stream.is_idle().map_err(in_queued_work)? {
             return Ok(Box::new(Recorded { gpu: *self, event: None }));
         }
-        // A thread that waits for such an event sleeps instead of spinning.
-        let create = || self.context.new_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC));
         let spare = self.spare_events.lock().pop();
-        let event = spare.map_or_else(create, Ok).map_err(failed("cuEventCreate"))?;
-        event.record(&self.stream).map_err(failed("cuEventRecord"))?;
+        let event = spare.map_or_else(|| self.context.new_sleeping_event(), Ok)?;
+        self.stream.record(&event)?;
         Ok(Box::new(Recorded { gpu: *self, event: Some(event) }))
     }
 
     fn check(&self) -> Result<(), BoxError> {
-        match self.context.bind_to_thread().and_then(|()| is_idle(&self.stream)) {
-            Err(error) if STICKY.contains(&(error.0 as u32)) => {
-                Err(failed("its queued work")(error))
-            }
+        match self.stream.is_idle() {
+            Err(error) if STICKY.contains(&error.code) => Err(in_queued_work(error)),
             _ => Ok(()),
         }
     }
@@ -106,22 +104,16 @@ impl DeviceContext for Gpu {
 struct Recorded {
     gpu: Gpu,
     /// `None` if there was no work to wait for.
-    event: Option<CudaEvent>,
+    event: Option<Event>,
 }
 
 impl Fence for Recorded {
     fn is_done(&self) -> Result<bool, BoxError> {
-        self.event
-            .as_ref()
-            .map_or(Ok(true), CudaEvent::try_is_complete)
-            .map_err(failed("its queued work"))
+        self.event.as_ref().map_or(Ok(true), Event::is_done).map_err(in_queued_work)
     }
 
     fn wait(&self) -> Result<(), BoxError> {
-        self.event
-            .as_ref()
-            .map_or(Ok(()), CudaEvent::synchronize)
-            .map_err(failed("its queued work"))
+        self.event.as_ref().map_or(Ok(()), Event::synchronize).map_err(in_queued_work)
     }
 }
 

@@ -6,16 +6,14 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, DevicePtr, DeviceRepr, result};
-
+use super::CudaArena;
+use super::driver::call;
+use super::gpu::Gpu;
 use super::pool::Block;
-use super::{CudaArena, KIND, failed};
 use crate::device::DeviceBuffer;
 use crate::paged::Lease;
 use crate::storage::Storage;
-use crate::{
-    BoxError, Device, DeviceMemory, Element, Hold, Region, RegionMut, Tensor, TensorError, device,
-};
+use crate::{BoxError, Device, DeviceMemory, Hold, Region, RegionMut, Tensor, TensorError, device};
 
 pub(super) struct CudaMemory {
     /// `None` for a view. It is dropped first, so that the pool is the arena's last owner.
@@ -75,8 +73,7 @@ impl DeviceMemory for CudaMemory {
         let gpu = self.arena.gpu;
         gpu.bind()?;
         // SAFETY: both ranges were checked, and stay mapped until the work on this stream has ended.
-        unsafe { result::memcpy_dtod_async(to, from, len_bytes, gpu.stream.cu_stream()) }
-            .map_err(failed("cuMemcpyDtoDAsync"))
+        Ok(unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, len_bytes, gpu.stream.raw())) }?)
     }
 }
 
@@ -119,13 +116,13 @@ pub(crate) fn page(lease: Lease) -> Result<DeviceBuffer, TensorError> {
 /// As many bytes as the tensor has must be readable at `address`.
 pub unsafe fn copy_from_address(target: &mut Tensor, address: u64) -> Result<(), TensorError> {
     let (device, to) = (target.device(), target.device_address_mut()?);
-    let stream = super::stream(device)?;
+    let gpu = device.context::<Gpu>()?;
     let copy = || {
-        stream.context().bind_to_thread()?;
+        gpu.context.bind()?;
         // SAFETY: the target is unique, and the caller vouches for the source until the wait ends.
-        unsafe { result::memcpy_dtod_async(to, address, target.len_bytes(), stream.cu_stream()) }
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to, address, target.len_bytes(), gpu.stream.raw())) }
     };
-    copy().map_err(|cause| device.error(failed("a copy")(cause)))?;
+    copy().map_err(|cause| device.error(cause.into()))?;
     target.storage().wait_for_stream()
 }
 
@@ -156,33 +153,4 @@ pub fn own_copies(views: &[Region]) -> Result<Vec<Region>, BoxError> {
     let mut targets = views.iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
     copy_all(views, &mut targets)?;
     Ok(targets.into_iter().map(RegionMut::freeze).collect())
-}
-
-/// Makes a one-dimensional tensor of a slice, after the work queued on the slice's stream.
-///
-/// cudarc allocates from memory that cannot safely be shared with another process, so the elements
-/// are copied into an arena, on the GPU and with no waiting. [`Tensor::allocate`] avoids the copy.
-impl<T: Element + DeviceRepr> TryFrom<CudaSlice<T>> for Tensor {
-    type Error = TensorError;
-
-    fn try_from(slice: CudaSlice<T>) -> Result<Self, TensorError> {
-        let device: Device = format!("{KIND}:{}", slice.ordinal()).parse()?;
-        let mut tensor = Tensor::allocate(device, T::DTYPE, &[slice.len()])?;
-        let (target, ours, theirs) =
-            (tensor.device_address_mut()?, super::stream(device)?, slice.stream());
-        let copy = || {
-            let (source, _read) = slice.device_ptr(theirs);
-            ours.join(theirs)?;
-            // SAFETY: both ranges have this size. The tensor is freed after our stream's work, and
-            // the slice after its own stream's, which is made to wait for the copy.
-            unsafe {
-                result::memcpy_dtod_async(target, source, slice.num_bytes(), ours.cu_stream())
-            }?;
-            theirs.join(&ours)
-        };
-        if !slice.is_empty() {
-            copy().map_err(|cause| device.error(failed("a copy")(cause)))?;
-        }
-        Ok(tensor)
-    }
 }

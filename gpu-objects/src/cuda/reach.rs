@@ -6,12 +6,16 @@ use std::ffi::c_void;
 use std::os::fd::AsFd;
 use std::ptr;
 
-use cudarc::driver::sys;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::driver::call;
 use super::gpu::Gpu;
-use super::{failed, place};
+use super::handles::Attribute;
+use super::place;
 use crate::{BoxError, Device, Region, Tensor, TensorError};
+
+const DEVICE_MAP: u32 = 2;
+const READ_ONLY: u32 = 8;
 
 /// An address at which a GPU's kernels can read a tensor.
 pub(crate) struct Reach {
@@ -62,23 +66,24 @@ impl Pinned {
         let skipped = offset_bytes % page_bytes;
         let len_bytes = (skipped + region.len_bytes()).next_multiple_of(page_bytes);
         let (file, from) = (arena.as_fd(), (offset_bytes - skipped) as u64);
-        // SAFETY: with a null hint the kernel picks unused addresses, so nothing is replaced.
-        let start = unsafe {
-            mm::mmap(ptr::null_mut(), len_bytes, ProtFlags::READ, MapFlags::SHARED, file, from)?
+        // Some GPUs can only pin pages for writing. No kernel of the runtime's writes to them.
+        let (access, flags) = match gpu.context.has(Attribute::RegistersReadOnly)? {
+            true => (ProtFlags::READ, DEVICE_MAP | READ_ONLY),
+            false => (ProtFlags::READ | ProtFlags::WRITE, DEVICE_MAP),
         };
+        // SAFETY: with a null hint the kernel picks unused addresses, so nothing is replaced.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len_bytes, access, MapFlags::SHARED, file, from)? };
         let mut pinned =
             Self { gpu, start: start.expose_provenance(), len_bytes, is_registered: false };
 
         gpu.bind()?;
-        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_READ_ONLY;
         // SAFETY: the range is mapped until it has been unregistered.
-        let registered = unsafe { sys::cuMemHostRegister_v2(start, len_bytes, flags) };
-        registered.result().map_err(failed("cuMemHostRegister"))?;
+        unsafe { call!(cuMemHostRegister_v2(start, len_bytes, flags)) }?;
         pinned.is_registered = true;
         let mut address = 0;
         // SAFETY: the first pointer is to a live integer, and the second was just registered.
-        let found = unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0) };
-        found.result().map_err(failed("cuMemHostGetDevicePointer"))?;
+        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut address, start, 0)) }?;
         Ok((address + skipped as u64, pinned))
     }
 }
@@ -89,7 +94,7 @@ impl Drop for Pinned {
         // SAFETY: this is the range that `new` mapped and registered. A gather waits for its
         // kernel, so none reads it. If the driver will not let go, the mapping stays.
         unsafe {
-            let unregister = || sys::cuMemHostUnregister(start).result().is_ok();
+            let unregister = || call!(cuMemHostUnregister(start)).is_ok();
             if !self.is_registered || (self.gpu.bind().is_ok() && unregister()) {
                 let _ = mm::munmap(start, self.len_bytes);
             }

@@ -4,10 +4,8 @@
 
 use std::ffi::c_int;
 
-use cudarc::driver::sys::{CUdeviceptr, CUstream};
-use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t};
-
-use super::library::Library;
+use super::library::{DataType, Library, RawComm, Reduction};
+use crate::cuda::driver::{Address, Handle};
 use crate::cuda::place;
 use crate::{BoxError, DType, Device, Operation, ReduceOp, Region, RegionMut};
 
@@ -24,18 +22,18 @@ enum Function {
     Receive { from: c_int },
     Broadcast { root: c_int },
     AllGather,
-    AllReduce(ncclRedOp_t),
-    Reduce(ncclRedOp_t, c_int),
-    ReduceScatter(ncclRedOp_t),
+    AllReduce(Reduction),
+    Reduce(Reduction, c_int),
+    ReduceScatter(Reduction),
 }
 
 /// A call that stays within its operation's regions.
 pub(super) struct Call {
     function: Function,
-    source: CUdeviceptr,
-    target: CUdeviceptr,
+    source: Address,
+    target: Address,
     count: usize,
-    dtype: ncclDataType_t,
+    dtype: DataType,
 }
 
 impl Seat {
@@ -115,7 +113,7 @@ impl Seat {
         region: &Region,
         dtype: DType,
         shares: usize,
-    ) -> Result<(CUdeviceptr, usize), BoxError> {
+    ) -> Result<(Address, usize), BoxError> {
         let (arena, offset_bytes) = place(region)
             .filter(|_| region.device() == self.device)
             .ok_or_else(|| format!("{region:?} is not memory of {}", self.device))?;
@@ -137,8 +135,8 @@ impl Call {
     pub unsafe fn issue(
         &self,
         nccl: &Library,
-        comm: ncclComm_t,
-        stream: CUstream,
+        comm: RawComm,
+        stream: Handle,
     ) -> Result<(), BoxError> {
         let Self { source, target, count, dtype, .. } = *self;
         macro_rules! call {
@@ -164,28 +162,30 @@ impl Call {
     }
 }
 
-fn reduction(op: ReduceOp) -> ncclRedOp_t {
+/// Its number in `nccl.h`.
+fn reduction(op: ReduceOp) -> Reduction {
     match op {
-        ReduceOp::Sum => ncclRedOp_t::ncclSum,
-        ReduceOp::Product => ncclRedOp_t::ncclProd,
-        ReduceOp::Min => ncclRedOp_t::ncclMin,
-        ReduceOp::Max => ncclRedOp_t::ncclMax,
-        ReduceOp::Mean => ncclRedOp_t::ncclAvg,
+        ReduceOp::Sum => 0,
+        ReduceOp::Product => 1,
+        ReduceOp::Min => 3,
+        ReduceOp::Max => 2,
+        ReduceOp::Mean => 4,
     }
 }
 
-fn element_type(dtype: DType) -> Result<ncclDataType_t, BoxError> {
+/// Its number in `nccl.h`.
+fn element_type(dtype: DType) -> Result<DataType, BoxError> {
     Ok(match dtype {
-        DType::U8 => ncclDataType_t::ncclUint8,
-        DType::I8 => ncclDataType_t::ncclInt8,
-        DType::U32 => ncclDataType_t::ncclUint32,
-        DType::I32 => ncclDataType_t::ncclInt32,
-        DType::U64 => ncclDataType_t::ncclUint64,
-        DType::I64 => ncclDataType_t::ncclInt64,
-        DType::F16 => ncclDataType_t::ncclFloat16,
-        DType::BF16 => ncclDataType_t::ncclBfloat16,
-        DType::F32 => ncclDataType_t::ncclFloat32,
-        DType::F64 => ncclDataType_t::ncclFloat64,
+        DType::U8 => 1,
+        DType::I8 => 0,
+        DType::U32 => 3,
+        DType::I32 => 2,
+        DType::U64 => 5,
+        DType::I64 => 4,
+        DType::F16 => 6,
+        DType::BF16 => 9,
+        DType::F32 => 7,
+        DType::F64 => 8,
         other => return Err(format!("NCCL cannot reduce {other}").into()),
     })
 }

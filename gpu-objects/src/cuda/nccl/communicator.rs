@@ -17,15 +17,12 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
-use cudarc::driver::CudaStream;
-use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 use parking_lot::Mutex;
 
 use super::call::{Call, Seat};
-use super::library::{Config, Library, UniqueId};
-use crate::cuda::copy::is_idle;
-use crate::cuda::failed;
+use super::library::{Config, Library, RawComm, UniqueId};
 use crate::cuda::gpu::Gpu;
+use crate::cuda::handles::OwnedStream;
 use crate::{BoxError, Communicator, Device, DeviceContext, GiveUp, Operation, Region};
 
 const SPIN: Duration = Duration::from_micros(200);
@@ -42,9 +39,9 @@ pub(super) struct Comm {
 #[derive(Clone)]
 struct Handle {
     nccl: &'static Library,
-    raw: ncclComm_t,
+    raw: RawComm,
     gpu: Gpu,
-    stream: Arc<CudaStream>,
+    stream: Arc<OwnedStream>,
 }
 
 // SAFETY: any thread may use a communicator while no other does, and a `Handle` has one user.
@@ -65,8 +62,7 @@ impl Comm {
         // NCCL takes its device from the thread's context.
         let gpu = *device.context::<Gpu>()?;
         gpu.bind()?;
-        let stream = gpu.context.new_stream().map_err(failed("cuStreamCreate"))?;
-        let id = ncclUniqueId { internal: bytemuck::cast(id) };
+        let stream = Arc::new(gpu.context.new_stream()?);
         let (mut raw, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
         // SAFETY: the pointers are to live locals, with which NCCL is done when it returns.
         let code = unsafe {
@@ -110,7 +106,7 @@ impl Handle {
     ///
     /// As for [`Call::issue`].
     unsafe fn start(&self, calls: &[Call]) -> Result<(), BoxError> {
-        let (nccl, stream) = (self.nccl, self.stream.cu_stream());
+        let (nccl, stream) = (self.nccl, self.stream.raw());
         self.gpu.bind()?;
         // SAFETY: the caller's promise. The group is this thread's, so it is ended whatever fails.
         unsafe {
@@ -138,7 +134,7 @@ impl Handle {
     }
 
     fn is_idle(&self) -> Result<bool, BoxError> {
-        is_idle(&self.stream).map_err(failed("an NCCL operation"))
+        Ok(self.stream.is_idle()?)
     }
 
     /// Ends the communicator. If that takes too long, the operations' memory goes to the aborting

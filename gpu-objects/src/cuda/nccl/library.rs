@@ -1,21 +1,15 @@
 //! Finding `libnccl.so.2`, and the table of its functions.
-//!
-//! The types are cudarc's, but not the functions. Those search the system's path under names that
-//! no run-time package installs, cannot be given a file, and panic at a missing symbol. They also
-//! return a Rust enum, which a result code from a later release would not fit.
 
 #![allow(unsafe_code)]
 
 use std::error::Error;
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use cudarc::driver::sys::{CUdeviceptr as Address, CUstream};
-use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
-
+use crate::cuda::driver::{Address, Handle as Stream};
 use crate::{BoxError, NativeLibrary};
 
 const PLACE: NativeLibrary = NativeLibrary {
@@ -35,10 +29,19 @@ const BLOCKING_VARIABLE: &str = "NCCL_COMM_BLOCKING";
 
 /// An `ncclResult_t`.
 pub(super) type Code = c_uint;
-const SUCCESS: Code = ncclResult_t::ncclSuccess as Code;
-const IN_PROGRESS: Code = ncclResult_t::ncclInProgress as Code;
+const SUCCESS: Code = 0;
+const IN_PROGRESS: Code = 7;
 
-pub(super) type UniqueId = [u8; size_of::<ncclUniqueId>()];
+/// An `ncclComm_t`.
+pub(super) type RawComm = *mut c_void;
+/// An `ncclDataType_t`.
+pub(super) type DataType = c_uint;
+/// An `ncclRedOp_t`.
+pub(super) type Reduction = c_uint;
+
+/// An `ncclUniqueId`.
+#[repr(C)]
+pub(super) struct UniqueId(pub [u8; 128]);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) struct Version(c_int);
@@ -93,25 +96,25 @@ macro_rules! functions {
 
 functions! {
     ncclGetErrorString(Code) -> *const c_char;
-    ncclGetLastError(ncclComm_t) -> *const c_char;
-    ncclGetUniqueId(*mut ncclUniqueId) -> Code;
-    ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Config) -> Code;
-    ncclCommGetAsyncError(ncclComm_t, *mut Code) -> Code;
-    ncclCommAbort(ncclComm_t) -> Code;
+    ncclGetLastError(RawComm) -> *const c_char;
+    ncclGetUniqueId(*mut UniqueId) -> Code;
+    ncclCommInitRankConfig(*mut RawComm, c_int, UniqueId, c_int, *mut Config) -> Code;
+    ncclCommGetAsyncError(RawComm, *mut Code) -> Code;
+    ncclCommAbort(RawComm) -> Code;
     ncclGroupStart() -> Code;
     ncclGroupEnd() -> Code;
-    ncclSend(Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Code;
-    ncclRecv(Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Code;
-    ncclBroadcast(Address, Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Code;
-    ncclAllGather(Address, Address, usize, ncclDataType_t, ncclComm_t, CUstream) -> Code;
+    ncclSend(Address, usize, DataType, c_int, RawComm, Stream) -> Code;
+    ncclRecv(Address, usize, DataType, c_int, RawComm, Stream) -> Code;
+    ncclBroadcast(Address, Address, usize, DataType, c_int, RawComm, Stream) -> Code;
+    ncclAllGather(Address, Address, usize, DataType, RawComm, Stream) -> Code;
     ncclAllReduce(
-        Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream
+        Address, Address, usize, DataType, Reduction, RawComm, Stream
     ) -> Code;
     ncclReduceScatter(
-        Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream
+        Address, Address, usize, DataType, Reduction, RawComm, Stream
     ) -> Code;
     ncclReduce(
-        Address, Address, usize, ncclDataType_t, ncclRedOp_t, c_int, ncclComm_t, CUstream
+        Address, Address, usize, DataType, Reduction, c_int, RawComm, Stream
     ) -> Code;
 }
 
@@ -171,9 +174,9 @@ impl Library {
 
     /// Starts a thread of NCCL's that listens for the ranks of one communicator.
     pub fn unique_id(&self) -> Result<UniqueId, BoxError> {
-        let mut id = ncclUniqueId { internal: [0; _] };
+        let mut id = UniqueId([0; _]);
         // SAFETY: the pointer is to a live id.
         self.check("ncclGetUniqueId", unsafe { (self.ncclGetUniqueId)(&mut id) })?;
-        Ok(bytemuck::cast(id.internal))
+        Ok(id)
     }
 }

@@ -8,7 +8,7 @@ mod communicator;
 mod library;
 
 use communicator::Comm;
-use library::library;
+use library::{UniqueId, library};
 
 use super::gpu::Gpu;
 use crate::{BoxError, CollectiveBackend, Communicator, Device, GiveUp};
@@ -27,7 +27,7 @@ impl CollectiveBackend for Nccl {
     fn rendezvous(&self, device: Device) -> Result<Vec<u8>, BoxError> {
         let library = library()?;
         device.context::<Gpu>()?.bind()?;
-        Ok(library.unique_id()?.to_vec())
+        Ok(library.unique_id()?.0.to_vec())
     }
 
     fn join(
@@ -39,6 +39,6 @@ impl CollectiveBackend for Nccl {
         give_up: GiveUp<'_>,
     ) -> Result<Box<dyn Communicator>, BoxError> {
         let id = rendezvous.try_into().map_err(|_| "the rendezvous was not made by NCCL")?;
-        Ok(Box::new(Comm::join(library()?, device, id, rank, size, give_up)?))
+        Ok(Box::new(Comm::join(library()?, device, UniqueId(id), rank, size, give_up)?))
     }
 }

@@ -51,6 +51,16 @@ impl Context {
         Stream { context: self.clone(), id: LEGACY }
     }
 
+    /// The calling thread's own default stream, whose id is odd, unlike any handle.
+    pub fn per_thread_stream(self: &Arc<Self>) -> Result<Stream> {
+        let id = rustix::thread::gettid().as_raw_pid() as usize * 2 + 1;
+        let is_started = self.queues.lock().contains_key(&id);
+        match is_started {
+            true => Ok(Stream { context: self.clone(), id }),
+            false => self.start_stream(id, Blocking::Yes),
+        }
+    }
+
     pub fn synchronize(&self) -> Result {
         let tails: Vec<_> = self.queues.lock().values().map(|(q, _)| q.tail.clone()).collect();
         self.wait(&tails)

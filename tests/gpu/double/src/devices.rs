@@ -30,20 +30,21 @@ impl Device {
     /// The value of a `CUdevice_attribute`, after an H100.
     pub fn attribute(self, attribute: u32) -> Result<i32> {
         Ok(match attribute {
-            1..=3 => 1024,        // threads in a block, and along its x and y
-            4 => 64,              // threads along a block's z
-            5 => i32::MAX,        // blocks along a grid's x
-            6 | 7 => 65535,       // blocks along its y and z
-            8 => 48 << 10,        // shared memory of a block
-            10 => 32,             // warp size
-            16 => 132,            // multiprocessors
-            18 | 20 => 0,         // integrated; compute mode
-            19 | 31 | 41 => 1,    // maps host memory; concurrent kernels; unified addressing
-            33 => self.0.into(),  // PCI bus
-            34 | 50 => 0,         // PCI device and domain
-            40 => 3,              // copy engines
-            75 => 9,              // compute capability, major
-            76 => 0,              // and minor
+            1..=3 => 1024,       // threads in a block, and along its x and y
+            4 => 64,             // threads along a block's z
+            5 => i32::MAX,       // blocks along a grid's x
+            6 | 7 => 65535,      // blocks along its y and z
+            8 => 48 << 10,       // shared memory of a block
+            10 => 32,            // warp size
+            16 => 132,           // multiprocessors
+            18 | 20 => 0,        // integrated; compute mode
+            19 | 31 | 41 => 1,   // maps host memory; concurrent kernels; unified addressing
+            33 => self.0.into(), // PCI bus
+            34 | 50 => 0,        // PCI device and domain
+            40 => 3,             // copy engines
+            75 => SETTINGS.compute_capability / 10,
+            76 => SETTINGS.compute_capability % 10,
+            113 => SETTINGS.registers_read_only.into(),
             83 => 0,              // managed memory
             102 | 103 => 1,       // virtual memory, and its export by descriptor
             104 | 105 | 128 => 0, // its export by Windows and fabric handles

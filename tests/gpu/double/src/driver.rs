@@ -185,9 +185,11 @@ impl Driver {
 
     /// A stream of any context.
     pub fn stream(&self, handle: usize) -> Result<Stream> {
-        ensure!(handle != 2, NOT_SUPPORTED, "the per-thread default stream is not modelled");
-        let stream =
-            if handle < 2 { self.current()?.legacy_stream() } else { self.streams.get(handle)? };
+        let stream = match handle {
+            0 | 1 => self.current()?.legacy_stream(),
+            2 => self.current()?.per_thread_stream()?,
+            _ => self.streams.get(handle)?,
+        };
         stream.context.check().map(|()| stream)
     }
 

@@ -5,8 +5,8 @@
 //!
 //! # Loading it
 //!
-//! Make a symlink `libcuda.so` to `libstayput_cuda_double.so`, and start the program with the
-//! symlink's directory first on `LD_LIBRARY_PATH`. These settings are read at the first call, and
+//! Make symlinks `libcuda.so.1` and `libcuda.so` to `libstayput_cuda_double.so`, and start the program with the
+//! symlinks' directory first on `LD_LIBRARY_PATH`. These settings are read at the first call, and
 //! a malformed one aborts the process:
 //!
 //! | Variable | Default | Meaning |
@@ -15,6 +15,10 @@
 //! | `STAYPUT_DOUBLE_MEMORY_BYTES` | 8 GiB | Memory of each device |
 //! | `STAYPUT_DOUBLE_DRIVER_VERSION` | 13000 | The version reported; it limits the PTX version |
 //! | `STAYPUT_DOUBLE_PEER_ACCESS` | 1 | 0 keeps devices from mapping each other's memory |
+//! | `STAYPUT_DOUBLE_COMPUTE_CAPABILITY` | 90 | It limits the target of PTX |
+//! | `STAYPUT_DOUBLE_REGISTERS_READ_ONLY` | 1 | 0 refuses to register host memory read-only, as a B300 does |
+//! | `STAYPUT_DOUBLE_SLICES` | 0 | 1 makes the devices MIG slices, to which the old `cuDeviceGetUuid` gives one UUID |
+//! | `STAYPUT_DOUBLE_MAPPING_WAITS` | 0 | 1 makes `cuMemSetAccess` and `cuMemUnmap` wait for the current context's work |
 //! | `STAYPUT_DOUBLE_LATENESS_US` | 500 | The least time from queueing work to running it |
 //!
 //! Two extra C functions serve tests. Both name a driver function without its `_v2`.
@@ -55,14 +59,14 @@
 //! 9. **Kernels** are host twins of those in `tests/gpu/kernels.cu` and of the gather kernel, on
 //!    one-dimensional grids.
 //! 10. **Registered host memory** has another address on the device, which alone can reach it.
-//!     Registered ranges may not overlap.
+//!     Registered ranges may not overlap, and must be writable unless they are registered read-only.
 //!
 //! # What it does not model
 //!
 //! - Running PTX, or checking more of it than its version and entry names.
 //! - Memory pressure between processes. Each is charged only for what it allocated and still holds.
-//! - Contexts other than the primary ones, the per-thread default stream, IPC events, graphs,
-//!   managed memory, explicit pools and `cuCtxEnablePeerAccess`.
+//! - Contexts other than the primary ones, IPC events, graphs, managed memory, explicit
+//!   pools and `cuCtxEnablePeerAccess`.
 //! - A full launch queue, and the other waits that the real driver may add to any call.
 //! - `cuGetProcAddress`, so the CUDA runtime, NCCL and UCX cannot run on it.
 

@@ -7,7 +7,9 @@
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect, munmap,
+};
 
 use crate::error::Result;
 
@@ -97,6 +99,14 @@ impl Region {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Whether the pages could be pinned for writing.
+    pub fn is_writable(&self) -> bool {
+        let skipped = self.address() % rustix::param::page_size();
+        let first = self.start.wrapping_sub(skipped).cast();
+        // SAFETY: this advice faults the pages in, and changes no byte.
+        unsafe { madvise(first, skipped + self.len, Advice::LinuxPopulateWrite) }.is_ok()
     }
 
     fn at(&self, offset: usize, len: usize) -> *mut u8 {

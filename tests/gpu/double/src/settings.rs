@@ -11,6 +11,10 @@ pub struct Settings {
     pub memory_bytes: usize,
     pub driver_version: i32,
     pub peer_access: bool,
+    pub compute_capability: i32,
+    pub registers_read_only: bool,
+    pub are_slices: bool,
+    pub mapping_waits: bool,
     pub lateness: Duration,
 }
 
@@ -19,6 +23,10 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     memory_bytes: read("STAYPUT_DOUBLE_MEMORY_BYTES", 8 << 30),
     driver_version: read("STAYPUT_DOUBLE_DRIVER_VERSION", 13000),
     peer_access: read::<u8>("STAYPUT_DOUBLE_PEER_ACCESS", 1) != 0,
+    compute_capability: read("STAYPUT_DOUBLE_COMPUTE_CAPABILITY", 90),
+    registers_read_only: read::<u8>("STAYPUT_DOUBLE_REGISTERS_READ_ONLY", 1) != 0,
+    are_slices: read::<u8>("STAYPUT_DOUBLE_SLICES", 0) != 0,
+    mapping_waits: read::<u8>("STAYPUT_DOUBLE_MAPPING_WAITS", 0) != 0,
     lateness: Duration::from_micros(read("STAYPUT_DOUBLE_LATENESS_US", 500)),
 });
 

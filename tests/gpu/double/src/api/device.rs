@@ -2,6 +2,7 @@
 
 use std::ffi::c_char;
 
+use crate::devices::Device;
 use crate::driver::{self, driver, with_stack};
 use crate::error::{self, Code, Error, INVALID_CONTEXT, INVALID_VALUE, Result, ensure};
 use crate::ffi::{HostBuffer, Out, entry_points};
@@ -47,7 +48,8 @@ entry_points! {
     }
 
     fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, ordinal: i32) {
-        uuid.set(driver()?.device(ordinal)?.uuid())
+        let device = driver()?.device(ordinal)?;
+        uuid.set(if SETTINGS.are_slices { Device(u8::MAX) } else { device }.uuid())
     }
 
     fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, ordinal: i32) {

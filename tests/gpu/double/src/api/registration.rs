@@ -4,6 +4,7 @@ use crate::driver::driver;
 use crate::error::{Error, HOST_MEMORY_NOT_REGISTERED, Result, ensure};
 use crate::ffi::{HostBuffer, Out, entry_points};
 use crate::memory::Memory;
+use crate::settings::SETTINGS;
 use crate::space::{Access, Kind, Space};
 
 const DEVICE_MAP: u32 = 2;
@@ -15,6 +16,11 @@ entry_points! {
         ensure!(len > 0 && flags < 16, INVALID_VALUE, "{len} bytes with flags {flags:#x}");
         ensure!(flags & !READ_ONLY == DEVICE_MAP, NOT_SUPPORTED, "only mapping is modelled");
         let region = host.registered(len)?;
+        if flags & READ_ONLY == 0 {
+            ensure!(region.is_writable(), INVALID_VALUE, "the pages are mapped read-only");
+        } else {
+            ensure!(SETTINGS.registers_read_only, NOT_SUPPORTED, "device attribute 113 is zero");
+        }
         let (start, mut space) = (region.address(), driver()?.space.lock());
         let overlaps = space.mappings.values().any(|other| match other.kind {
             Kind::Registered { host, .. } => host < start + len && start < host + other.len,

@@ -8,6 +8,7 @@ use crate::driver::{Driver, healthy_driver};
 use crate::error::{Error, INVALID_VALUE, Result, ensure};
 use crate::ffi::{In, Out, entry_points};
 use crate::memory::Memory;
+use crate::settings::SETTINGS;
 use crate::space::{Access, Kind, Mapping};
 
 const GRANULARITY_BYTES: usize = 2 << 20;
@@ -124,7 +125,7 @@ entry_points! {
     }
 
     fn cuMemUnmap(start: usize, len: usize) {
-        let mut space = healthy_driver()?.space.lock();
+        let mut space = synchronous_driver()?.space.lock();
         for base in space.whole_mappings(start, len)? {
             space.mappings.remove(&base);
         }
@@ -132,7 +133,7 @@ entry_points! {
     }
 
     fn cuMemSetAccess(start: usize, len: usize, grants: In<Grant>, count: usize) {
-        let driver = healthy_driver()?;
+        let driver = synchronous_driver()?;
         ensure!(count > 0, INVALID_VALUE, "there are no access descriptors");
         let grants = (0..count).map(|index| parse_grant(driver, grants.at(index)?));
         let grants = grants.collect::<Result<Vec<_>>>()?;
@@ -166,6 +167,17 @@ entry_points! {
         driver.check_reachable(memory.device)?;
         handle.set(driver.allocations.insert(|_| Ok(Arc::new(memory)))?)
     }
+}
+
+/// The driver, for a call that `cuda.h` allows to wait for queued work.
+fn synchronous_driver() -> Result<&'static Driver> {
+    let driver = healthy_driver()?;
+    if SETTINGS.mapping_waits
+        && let Ok(context) = driver.current()
+    {
+        context.synchronize()?;
+    }
+    Ok(driver)
 }
 
 /// The driver, for a call whose flags are reserved.

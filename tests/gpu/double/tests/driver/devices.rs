@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::{CudaContext, result, sys};
 
 use crate::support::{isolated, stream_on};
 
@@ -32,7 +32,8 @@ fn visible_devices_are_chosen_by_index_or_uuid() {
     ] {
         isolated(&on(list), || {
             let ordinals = 0..CudaContext::device_count().unwrap();
-            let places: Vec<_> = ordinals.map(|i| get!(cuDeviceGetUuid(i)).bytes[15]).collect();
+            let places: Vec<_> =
+                ordinals.map(|i| result::device::get_uuid(i).unwrap().bytes[15]).collect();
             assert_eq!(places, expected);
         });
     }

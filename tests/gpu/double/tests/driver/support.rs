@@ -81,7 +81,9 @@ pub fn byte_at(pointer: u64, stream: sys::CUstream) -> u8 {
 }
 
 fn location(id: i32) -> sys::CUmemLocation {
-    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id }
+    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+    // SAFETY: it is a type and an index under every release of CUDA, whatever their names.
+    unsafe { std::mem::transmute([kind, id]) }
 }
 
 pub fn properties(ordinal: i32) -> sys::CUmemAllocationProp {

@@ -31,7 +31,8 @@ pub fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    for (name, link) in [("cuda", "libcuda.so"), ("nccl", "libnccl.so.2")] {
+    for (name, link) in [("cuda", "libcuda.so"), ("cuda", "libcuda.so.1"), ("nccl", "libnccl.so.2")]
+    {
         let file = format!("libstayput_{name}_double.so");
         let library = std::env::current_exe().unwrap().with_file_name(file);
         std::os::unix::fs::symlink(library, folder.path().join(link)).unwrap();
