@@ -162,15 +162,19 @@ pub mod device {
     };
 }
 
-/// Launching your own kernels on GPU tensors, with [`cudarc`].
+/// Your own kernels, and other libraries' streams, on GPU tensors.
 ///
-/// Take the [`stream`](cuda::stream), pass [`Tensor::device_address`] and
+/// Take the runtime's [stream](cuda::Stream::of), pass [`Tensor::device_address`] and
 /// [`Tensor::device_address_mut`] to the kernel, and return or drop the tensors without waiting.
-/// `Tensor::try_from` takes over a `CudaSlice`.
+/// For work on any other stream, [track](cuda::Stream::track) that stream.
+///
+/// The default feature `cudarc` adds that crate, the runtime's stream in its type as `stream`, and
+/// `try_from` for a [`Stream`](cuda::Stream) of a `CudaStream` and a [`Tensor`] of a `CudaSlice`.
 pub mod cuda {
     #[cfg(feature = "cudarc")]
     #[doc(no_inline)]
     pub use cudarc;
+    pub use stayput_gpu_objects::cuda::Stream;
     #[cfg(feature = "cudarc")]
     pub use stayput_gpu_objects::cuda::stream;
 }

@@ -83,7 +83,7 @@ impl Envelope {
             0..=INLINE_LIMIT_BYTES => Body::Inline(bytes),
             len => Body::Stored(Box::new(Tensor::from_slice(&[len], &bytes)?)),
         };
-        let fences = Fences::record(tables.tensors.iter().map(Tensor::device))?;
+        let fences = Fences::record(&tables.tensors)?;
         Ok(Self { marks, fences, ..Self::new(body, tables) })
     }
 
@@ -126,7 +126,7 @@ impl Envelope {
                 *tensor = tensor.to_device(Device::arrival(kind))?;
             }
         }
-        Fences::record(tables.tensors.iter().map(Tensor::device))?.wait()?;
+        Fences::record(&tables.tensors)?.wait()?;
         self.published_on = Some(kinds);
         Ok(())
     }

@@ -128,6 +128,11 @@ impl RegionMut {
         self.0
     }
 
+    /// Its storage, and its offset there.
+    pub(crate) fn storage_mut(&mut self) -> (&mut Storage, usize) {
+        (&mut self.0.storage, self.0.range.start)
+    }
+
     pub(crate) fn set_valid(&mut self, valid: bool) {
         self.0.storage.set_valid(valid);
     }

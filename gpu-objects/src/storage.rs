@@ -8,9 +8,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::device::{self, DeviceBuffer};
+use crate::device::{self, DeviceBuffer, OtherStreams};
 use crate::host::{Arena, Block, View};
 use crate::{Device, DeviceMemory, Hold, TensorError, budget};
 
@@ -165,9 +166,23 @@ impl Storage {
         }
     }
 
+    /// The other libraries' streams that use it, if it is on an accelerator.
+    pub fn other_streams(&self) -> Option<&Mutex<OtherStreams>> {
+        let Memory::Device(buffer) = &self.inner.memory else { return None };
+        Some(buffer.other_streams())
+    }
+
+    /// Adds to those.
+    pub fn track(&self, streams: &OtherStreams) {
+        if let Some(known) = self.other_streams() {
+            known.lock().add(streams);
+        }
+    }
+
     /// Blocks until no work that is queued now can touch this storage.
     pub fn wait_for_stream(&self) -> Result<(), TensorError> {
         if let Memory::Device(buffer) = &self.inner.memory {
+            OtherStreams::of([self]).go_first()?;
             buffer.opened().wait_for_stream()
         } else {
             Ok(())

@@ -35,11 +35,6 @@ pub fn has_double() -> bool {
     has_gpus(1) && (is_double() || skip("it needs the driver double"))
 }
 
-/// Whether the test can run, given that it is about what a kernel's host twin does not do.
-pub fn has_real_gpu() -> bool {
-    has_gpus(1) && (!is_double() || skip("it needs a real GPU"))
-}
-
 /// How often this process has called a function of the double.
 pub fn calls(function: &str) -> u64 {
     let name = CString::new(function).unwrap();

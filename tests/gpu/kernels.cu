@@ -1,7 +1,4 @@
 // Kernels for the device tests. They need no headers, so NVRTC compiles them as they are.
-//
-// The driver double cannot run PTX. It runs a host twin of each kernel instead
-// (double/src/kernels.rs), so a change here needs the same change there.
 
 __device__ static unsigned long long first_index() {
     return (unsigned long long)blockIdx.x * blockDim.x + threadIdx.x;
@@ -12,9 +9,13 @@ __device__ static unsigned long long grid_stride() {
 }
 
 __device__ static unsigned long long clock_ns() {
+#ifdef __CUDACC__
     unsigned long long now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
+#else
+    return host_clock_ns();
+#endif
 }
 
 // out[i] = value
@@ -36,11 +37,12 @@ extern "C" __global__ void scale_add(const float* in, float* out, float scale, f
 extern "C" __global__ void spin(unsigned long long nanoseconds) {
     unsigned long long start = clock_ns();
     while (clock_ns() - start < nanoseconds) {
+        __nanosleep(1000000);
     }
 }
 
-// Leaves its context with a sticky CUDA_ERROR_ILLEGAL_ADDRESS. The store is in assembly because
-// the compiler may delete a store through a null pointer.
+// Leaves its context with a sticky CUDA_ERROR_ILLEGAL_ADDRESS. The compiler may delete a store
+// through a null pointer, but not this one.
 extern "C" __global__ void fault() {
-    asm volatile("st.global.u32 [%0], %1;" : : "l"(0ULL), "r"(1) : "memory");
+    *(volatile int*)8 = 1;
 }

@@ -1,4 +1,4 @@
-//! Launches the kernels of `kernels.cu` on the current device's stream. None of these waits.
+//! Launches the kernels of `kernels.cu` on the current device's stream, or on another. None of these waits.
 
 #![allow(unsafe_code)]
 #![allow(dead_code, reason = "the benchmarks use a part")]
@@ -6,7 +6,9 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use stayput::cuda::cudarc::driver::{CudaModule, LaunchArgs, LaunchConfig, PushKernelArg};
+use stayput::cuda::cudarc::driver::{
+    CudaContext, CudaModule, CudaStream, LaunchArgs, LaunchConfig, PushKernelArg,
+};
 use stayput::cuda::cudarc::nvrtc::Ptx;
 use stayput::{DType, Device, Tensor};
 
@@ -27,8 +29,11 @@ static MODULE: LazyLock<Arc<CudaModule>> = LazyLock::new(|| {
 });
 
 macro_rules! launch {
-    ($name:literal, $threads:expr $(, $argument:expr)*) => {{
-        let stream = stayput::cuda::stream(Device::current()).unwrap();
+    ($name:literal, $($rest:tt)*) => {
+        launch!(stayput::cuda::stream(Device::current()).unwrap() => $name, $($rest)*)
+    };
+    ($stream:expr => $name:literal, $threads:expr $(, $argument:expr)*) => {{
+        let stream = $stream;
         let function = MODULE.load_function($name).unwrap();
         let mut launch: LaunchArgs<'_> = stream.launch_builder(&function);
         $(launch.arg($argument);)*
@@ -79,4 +84,40 @@ pub fn spin(time: Duration) {
 
 pub fn fault() {
     launch!("fault", 1);
+}
+
+/// Another library's stream on the current device. Addresses are of `len` floats.
+pub struct Other(pub Arc<CudaStream>);
+
+impl Other {
+    pub fn new() -> Self {
+        Self(Self::context().new_stream().unwrap())
+    }
+
+    /// The calling thread's default stream, which candle uses.
+    pub fn per_thread() -> Self {
+        Self(Self::context().per_thread_stream())
+    }
+
+    fn context() -> Arc<CudaContext> {
+        let context = CudaContext::new(Device::current().index() as usize).unwrap();
+        // SAFETY: no slice is made. With tracking on, making a stream awaits all the others.
+        unsafe { context.disable_event_tracking() };
+        context
+    }
+
+    pub fn spin(&self, time: Duration) {
+        let nanos = time.as_nanos() as u64;
+        launch!(&self.0 => "spin", 1, &nanos);
+    }
+
+    pub fn fill(&self, to: u64, len: usize, value: f32) {
+        let len = len as u64;
+        launch!(&self.0 => "fill", len, &to, &value, &len);
+    }
+
+    pub fn copy(&self, from: u64, to: u64, len: usize) {
+        let len = len as u64;
+        launch!(&self.0 => "scale_add", len, &from, &to, &1f32, &0f32, &len);
+    }
 }

@@ -4,6 +4,7 @@ mod actor;
 mod budgets;
 #[path = "../collectives/mod.rs"]
 mod collectives;
+mod device_work;
 #[cfg(feature = "dlpack")]
 mod dlpack;
 mod driver;
@@ -12,6 +13,7 @@ mod kernels;
 mod memory;
 mod nccl;
 mod nixl;
+mod other_streams;
 mod pages;
 mod paths;
 #[path = "../pipelines/mod.rs"]

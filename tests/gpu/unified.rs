@@ -5,10 +5,11 @@ mod table;
 
 use stayput::UnifiedTensor;
 use stayput::cluster::LocalNode;
-use table::{Holder, HolderHandle, rows_of};
+pub use table::Holder;
+use table::{HolderHandle, rows_of};
 
 use crate::actor::{Gpu, GpuHandle};
-use crate::driver::{has_double, has_gpus, has_real_gpu};
+use crate::driver::{has_double, has_gpus};
 use crate::support::{received_by, stats, until_empty};
 
 const SHARDS: [(usize, &str); 5] =
@@ -38,7 +39,7 @@ async fn the_kernel_gathers_rows_of_every_alignment_and_names_a_bad_id() {
 
 #[stayput::test]
 async fn the_kernel_takes_more_ids_than_it_has_warps() {
-    if has_real_gpu() {
+    if has_gpus(1) {
         let holder = holder(1.0).await;
         holder.keep(holder.build(&SHARDS, 4).await).await.unwrap();
         let ids = Vec::from_iter((0..600_000).map(|i| i * 31 % 113));

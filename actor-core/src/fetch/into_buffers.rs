@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::incoming::{Incoming, Opened};
 use super::sources::is_loss;
-use super::{Fetch, value, without_fetch};
+use super::{Fetch, decode, value, without_fetch};
 use crate::host::note_wait;
 use crate::slot::Slot;
 use crate::{Error, Result};
@@ -79,6 +79,10 @@ impl<T: DeserializeOwned + 'static> Fetch<T> {
             Ok(threads) => threads,
             Err(error) => return Err(failed(error, Some(buffers))),
         };
+        let stream = self.stream.clone();
+        if let Some(Err(error)) = stream.as_ref().map(|stream| stream.track(&buffers)) {
+            return Err(failed(error.into(), Some(buffers)));
+        }
         let taken = Buffers::take(buffers)
             .map_err(|(buffers, error)| failed(error.into(), Some(buffers)))?;
 
@@ -99,7 +103,7 @@ impl<T: DeserializeOwned + 'static> Fetch<T> {
         };
         let ended = AbortOnDropHandle::new(threads.spawn(run)).await;
         let (result, buffers) = ended.unwrap_or((Err(Error::Shutdown), None));
-        let value = result.and_then(|envelope| Ok(envelope.decode()?));
+        let value = result.and_then(|envelope| decode(&envelope, stream.as_ref()));
         value.map_err(|error| failed(error, buffers.map(Buffers::give_back)))
     }
 }

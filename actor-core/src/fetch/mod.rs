@@ -22,6 +22,7 @@ pub(crate) use relay::Relay;
 use serde::de::DeserializeOwned;
 pub(crate) use sources::{is_loss, own_value};
 use stayput_gpu_objects::Envelope;
+use stayput_gpu_objects::cuda::Stream;
 
 use crate::host::note_wait;
 use crate::slot::Slot;
@@ -35,12 +36,13 @@ pub struct Fetch<T> {
     slot: Arc<Slot>,
     timeout: Option<Duration>,
     transport: Option<String>,
+    stream: Option<Stream>,
     value: PhantomData<fn() -> T>,
 }
 
 impl<T> Fetch<T> {
     pub(crate) fn new(slot: Arc<Slot>) -> Self {
-        Self { slot, timeout: None, transport: None, value: PhantomData }
+        Self { slot, timeout: None, transport: None, stream: None, value: PhantomData }
     }
 
     /// Gives up with [`Error::Timeout`] if the value has not arrived by then.
@@ -53,6 +55,13 @@ impl<T> Fetch<T> {
     /// them, already.
     pub fn transport(mut self, name: impl Into<String>) -> Self {
         self.transport = Some(name.into());
+        self
+    }
+
+    /// Says that the value's GPU tensors, and any buffers, are used on this stream. It is
+    /// [tracked](Stream::track) for them.
+    pub fn stream(mut self, stream: &Stream) -> Self {
+        self.stream = Some(stream.clone());
         self
     }
 
@@ -74,6 +83,7 @@ impl<T> fmt::Debug for Fetch<T> {
             .field("object", &self.slot.object)
             .field("timeout", &self.timeout)
             .field("transport", &self.transport)
+            .field("stream", &self.stream)
             .finish()
     }
 }
@@ -85,7 +95,8 @@ impl<T: DeserializeOwned + 'static> IntoFuture for Fetch<T> {
     fn into_future(self) -> Self::IntoFuture {
         // Most results of a batch of calls are here by now, and need none of the large future below.
         if let Some(known) = self.slot.known().filter(|_| self.transport.is_none()) {
-            return Box::pin(async move { Ok(known?.decode()?) });
+            let stream = self.stream;
+            return Box::pin(async move { decode(&*known?, stream.as_ref()) });
         }
         Box::pin(async move {
             self.check_transport()?;
@@ -95,9 +106,16 @@ impl<T: DeserializeOwned + 'static> IntoFuture for Fetch<T> {
                 envelope = value(&self.slot, self.transport.as_deref()) => envelope?,
                 error = self.timed_out() => return Err(error),
             };
-            Ok(envelope.decode()?)
+            decode(&envelope, self.stream.as_ref())
         })
     }
+}
+
+fn decode<T: DeserializeOwned>(envelope: &Envelope, stream: Option<&Stream>) -> Result<T> {
+    if let Some(stream) = stream {
+        stream.track_tensors(envelope.value_tensors())?;
+    }
+    Ok(envelope.decode()?)
 }
 
 /// The value or the error, if it comes with no fetch.

@@ -4,16 +4,15 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, result};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr};
 
-use super::KIND;
 use super::gpu::Gpu;
+use super::{KIND, Stream};
 use crate::{Device, Element, Tensor, TensorError};
 
-/// The stream on which the runtime expects all work on a GPU's tensors.
+/// The runtime's stream on a GPU, to launch kernels on.
 ///
-/// Launch kernels on it, or make it wait for the stream that you did use before you return or drop
-/// a tensor. Its context is the device's primary one.
+/// It is [`Stream::of`] the device, and its context is the device's primary one.
 pub fn stream(device: Device) -> Result<Arc<CudaStream>, TensorError> {
     let gpu = device.context::<Gpu>()?;
     if let Some(stream) = gpu.in_cudarc.get() {
@@ -26,6 +25,21 @@ pub fn stream(device: Device) -> Result<Arc<CudaStream>, TensorError> {
     Ok(gpu.in_cudarc.get_or_init(|| stream).clone())
 }
 
+/// It keeps the stream alive. It fails for a stream of a context other than a GPU's primary one.
+impl TryFrom<&Arc<CudaStream>> for Stream {
+    type Error = TensorError;
+
+    fn try_from(theirs: &Arc<CudaStream>) -> Result<Self, TensorError> {
+        let device: Device = format!("{KIND}:{}", theirs.context().ordinal()).parse()?;
+        if theirs.context().cu_ctx() != stream(device)?.context().cu_ctx() {
+            let cause = "the stream is not of its primary context; use CudaContext::new";
+            return Err(device.error(cause.into()));
+        }
+        // SAFETY: the context has been checked, and the stream lives while its clone does.
+        unsafe { Self::from_raw(device, theirs.cu_stream() as usize, theirs.clone()) }
+    }
+}
+
 /// Makes a one-dimensional tensor of a slice, after the work queued on the slice's stream.
 ///
 /// cudarc allocates from memory that cannot safely be shared with another process, so the elements
@@ -34,23 +48,9 @@ impl<T: Element + DeviceRepr> TryFrom<CudaSlice<T>> for Tensor {
     type Error = TensorError;
 
     fn try_from(slice: CudaSlice<T>) -> Result<Self, TensorError> {
-        let device: Device = format!("{KIND}:{}", slice.ordinal()).parse()?;
-        let mut tensor = Tensor::allocate(device, T::DTYPE, &[slice.len()])?;
-        let (target, ours, theirs) =
-            (tensor.device_address_mut()?, stream(device)?, slice.stream());
-        let copy = || {
-            let (source, _read) = slice.device_ptr(theirs);
-            ours.join(theirs)?;
-            // SAFETY: both ranges have this size. The tensor is freed after our stream's work, and
-            // the slice after its own stream's, which is made to wait for the copy.
-            unsafe {
-                result::memcpy_dtod_async(target, source, slice.num_bytes(), ours.cu_stream())
-            }?;
-            theirs.join(&ours)
-        };
-        if !slice.is_empty() {
-            copy().map_err(|cause| device.error(cause.into()))?;
-        }
-        Ok(tensor)
+        let (stream, (address, _read)) =
+            (Stream::try_from(slice.stream())?, slice.device_ptr(slice.stream()));
+        // SAFETY: the slice is ours, and is freed after the work on its stream.
+        unsafe { stream.copy_in(address, T::DTYPE, &[slice.len()], &[1]) }
     }
 }

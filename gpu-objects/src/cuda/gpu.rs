@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 
 use super::copy::Copiers;
 use super::driver::DriverError;
-use super::handles::{self, Context, Event, OwnedStream};
+use super::handles::{self, Context, Event, OwnedStream, RawStream};
+use super::kernels::Kernels;
+use super::loans::Loans;
 use super::memory::CudaMemory;
-use super::module::Kernels;
 use super::pool::Pool;
 use crate::{BoxError, DeviceContext, DeviceMemory, Fence};
 
@@ -34,6 +35,7 @@ pub(super) struct Shared {
     pub copiers: Copiers,
     pub pool: Pool,
     pub kernels: Kernels,
+    pub loans: Loans,
     #[cfg(feature = "cudarc")]
     pub in_cudarc: std::sync::OnceLock<std::sync::Arc<cudarc::driver::CudaStream>>,
     spare_events: Mutex<Vec<Event>>,
@@ -57,10 +59,29 @@ impl Gpu {
             copiers: Copiers::new(context)?,
             pool: Pool::default(),
             kernels: Kernels::default(),
+            loans: Loans::default(),
             #[cfg(feature = "cudarc")]
             in_cudarc: Default::default(),
             spare_events: Mutex::default(),
         }))))
+    }
+
+    /// Marks the work that is on one of its streams now.
+    pub fn mark(self, stream: &RawStream) -> Result<Recorded, BoxError> {
+        // That the default stream is idle says nothing of those that take turns with it.
+        if stream.raw() == self.stream.raw() && stream.is_idle().map_err(in_queued_work)? {
+            return Ok(Recorded { gpu: self, event: None });
+        }
+        let spare = self.spare_events.lock().pop();
+        let event = spare.map_or_else(|| self.context.new_sleeping_event(), Ok)?;
+        stream.record(&event)?;
+        Ok(Recorded { gpu: self, event: Some(event) })
+    }
+
+    /// Makes later work on `second` wait for the work that is on `first` now.
+    pub fn order(self, first: &RawStream, second: &RawStream) -> Result<(), BoxError> {
+        let mark = self.mark(first)?;
+        Ok(mark.event.iter().try_for_each(|event| second.wait_for(event))?)
     }
 
     /// Makes this GPU's context the calling thread's.
@@ -76,13 +97,7 @@ impl DeviceContext for Gpu {
     }
 
     fn record(&self) -> Result<Box<dyn Fence>, BoxError> {
-        if self.stream.is_idle().map_err(in_queued_work)? {
-            return Ok(Box::new(Recorded { gpu: *self, event: None }));
-        }
-        let spare = self.spare_events.lock().pop();
-        let event = spare.map_or_else(|| self.context.new_sleeping_event(), Ok)?;
-        self.stream.record(&event)?;
-        Ok(Box::new(Recorded { gpu: *self, event: Some(event) }))
+        Ok(Box::new(self.mark(&self.stream)?))
     }
 
     fn check(&self) -> Result<(), BoxError> {
@@ -96,12 +111,16 @@ impl DeviceContext for Gpu {
         Some(self.pool.reserved_bytes())
     }
 
+    fn reclaim(&self) {
+        self.loans.settle(*self);
+    }
+
     fn trim(&self, idle: Duration) -> bool {
         self.pool.trim(idle)
     }
 }
 
-struct Recorded {
+pub(super) struct Recorded {
     gpu: Gpu,
     /// `None` if there was no work to wait for.
     event: Option<Event>,

@@ -57,6 +57,13 @@ impl Context {
         unsafe { call!(cuCtxSetCurrent(self.raw)) }
     }
 
+    /// Blocks until the work that is on any of its streams now has ended.
+    pub fn synchronize(self) -> Result {
+        self.bind()?;
+        // SAFETY: it takes no arguments.
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+
     pub fn has(self, attribute: Attribute) -> Result<bool> {
         let mut value = 0;
         // SAFETY: the pointer is to a live integer.
@@ -102,6 +109,13 @@ pub(super) struct RawStream {
 }
 
 impl RawStream {
+    /// # Safety
+    ///
+    /// The stream must be the context's, and outlive the result.
+    pub unsafe fn borrowed(context: Context, raw: Handle) -> Self {
+        Self { context, raw }
+    }
+
     pub fn raw(&self) -> Handle {
         self.raw
     }
@@ -117,6 +131,13 @@ impl RawStream {
         self.context.bind()?;
         // SAFETY: the stream is live.
         unsafe { call!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// Makes later work wait for the event, as it was last recorded.
+    pub fn wait_for(&self, event: &Event) -> Result {
+        self.context.bind()?;
+        // SAFETY: both are live.
+        unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
     }
 
     /// Moves the event to the end of the work that is queued now.

@@ -8,12 +8,11 @@ use std::sync::Arc;
 
 use super::CudaArena;
 use super::driver::call;
-use super::gpu::Gpu;
 use super::pool::Block;
 use crate::device::DeviceBuffer;
 use crate::paged::Lease;
 use crate::storage::Storage;
-use crate::{BoxError, Device, DeviceMemory, Hold, Region, RegionMut, Tensor, TensorError, device};
+use crate::{BoxError, Device, DeviceMemory, Hold, Region, RegionMut, TensorError, device};
 
 pub(super) struct CudaMemory {
     /// `None` for a view. It is dropped first, so that the pool is the arena's last owner.
@@ -107,23 +106,6 @@ pub(crate) fn page(lease: Lease) -> Result<DeviceBuffer, TensorError> {
     let (arena, start) = place(lease.whole()).expect("the pool is on a GPU");
     let (arena, range) = (arena.clone(), lease.range(start));
     Ok(opened.page(Box::new(CudaMemory { _block: None, _lease: Some(lease), arena, range })))
-}
-
-/// Fills a tensor from memory on its GPU that another library owns, and blocks until that is done.
-///
-/// # Safety
-///
-/// As many bytes as the tensor has must be readable at `address`.
-pub unsafe fn copy_from_address(target: &mut Tensor, address: u64) -> Result<(), TensorError> {
-    let (device, to) = (target.device(), target.device_address_mut()?);
-    let gpu = device.context::<Gpu>()?;
-    let copy = || {
-        gpu.context.bind()?;
-        // SAFETY: the target is unique, and the caller vouches for the source until the wait ends.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to, address, target.len_bytes(), gpu.stream.raw())) }
-    };
-    copy().map_err(|cause| device.error(cause.into()))?;
-    target.storage().wait_for_stream()
 }
 
 /// Copies each published source to its target, all on one GPU, and blocks until that is done.

@@ -10,24 +10,28 @@ mod bridge;
 mod copy;
 mod discovery;
 mod driver;
-mod gather;
 mod gpu;
 mod handles;
+mod kernels;
+mod loans;
 mod memory;
-mod module;
 mod nccl;
 mod pool;
 mod reach;
+mod streams;
 
 pub use arena::{ArenaInfo, CudaArena};
 #[cfg(feature = "cudarc")]
 pub use bridge::stream;
 pub(crate) use discovery::Cuda;
 pub use driver::driver_version;
-pub(crate) use gather::gather;
+pub use kernels::reduce;
+pub(crate) use kernels::{Strided, cast, gather, queue_copy};
+pub use loans::{Lent, Sweep, keep_sweeping};
 pub(crate) use memory::page;
-pub use memory::{copy_all, copy_from_address, own_copies, place, view};
+pub use memory::{copy_all, own_copies, place, view};
 pub(crate) use reach::Reach;
+pub use streams::Stream;
 
 /// The name of this kind of device.
 pub const KIND: &str = "cuda";

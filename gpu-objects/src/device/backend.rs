@@ -84,6 +84,10 @@ pub trait DeviceContext: Any + Send + Sync {
         None
     }
 
+    /// Drops the tensors that other libraries were lent and have let go of. It may block.
+    #[doc(hidden)]
+    fn reclaim(&self) {}
+
     /// Gives back pooled memory that has been unused for `idle`. True if more may be, later.
     fn trim(&self, idle: Duration) -> bool {
         let _ = idle;

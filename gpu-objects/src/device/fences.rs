@@ -3,18 +3,28 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Device, Fence, open};
-use crate::TensorError;
+use super::{Device, Fence, OtherStreams, open};
+use crate::storage::Storage;
+use crate::{Tensor, TensorError};
 
 /// One fence for each of some devices. It is empty for host memory.
 #[derive(Clone, Default)]
 pub struct Fences(Vec<(Device, Arc<dyn Fence>)>);
 
 impl Fences {
-    /// Marks the work now on the stream of each device, without waiting for it.
-    pub fn record(devices: impl Iterator<Item = Device>) -> Result<Self, TensorError> {
+    /// Marks the work that is queued now and may use the tensors, without waiting for it.
+    pub fn record<'a>(
+        tensors: impl IntoIterator<Item = &'a Tensor, IntoIter: Clone>,
+    ) -> Result<Self, TensorError> {
+        Self::for_storages(tensors.into_iter().map(Tensor::storage))
+    }
+
+    pub(crate) fn for_storages<'a>(
+        storages: impl Iterator<Item = &'a Storage> + Clone,
+    ) -> Result<Self, TensorError> {
+        OtherStreams::of(storages.clone()).go_first()?;
         let mut fences: Vec<(Device, Arc<dyn Fence>)> = Vec::new();
-        for device in devices {
+        for device in storages.map(Storage::device) {
             if !device.is_cpu() && fences.iter().all(|(other, _)| *other != device) {
                 let fence = open(device)?.context.record().map_err(|cause| device.error(cause))?;
                 fences.push((device, fence.into()));

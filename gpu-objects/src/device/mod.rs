@@ -4,6 +4,7 @@ mod backend;
 mod collective;
 mod fences;
 mod open;
+mod other_streams;
 mod registry;
 
 use std::any::Any;
@@ -18,6 +19,7 @@ pub use backend::{
 pub use collective::{CollectiveBackend, Communicator, GiveUp, Operation, ReduceOp};
 pub use fences::Fences;
 pub(crate) use open::DeviceBuffer;
+pub(crate) use other_streams::{OtherStream, OtherStreams};
 pub use registry::Kind;
 pub(crate) use registry::open;
 use serde::{Deserialize, Serialize};

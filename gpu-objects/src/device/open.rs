@@ -1,8 +1,9 @@
 //! An open device, and the memory that tensors have on it.
 //!
 //! Invariant: memory is given back, and a view's hold is released, only after the work that was on
-//! the stream when it was dropped has ended. So fresh memory has no work pending. One thread for
-//! each device does that waiting; dropping a tensor never blocks and calls no driver.
+//! the stream when it was dropped has ended, and that on any other stream that was tracked for it.
+//! So fresh memory has no work pending. One thread for each device does that waiting; dropping
+//! a tensor never blocks and calls no driver.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{BoxError, Device, DeviceContext, DeviceMemory};
+use super::{BoxError, Device, DeviceContext, DeviceMemory, OtherStreams};
 use crate::{Hold, TensorError, budget, host};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -37,6 +38,13 @@ struct Contents {
     owned_bytes: u64,
     is_view: bool,
     hold: Option<Hold>,
+    other_streams: Mutex<OtherStreams>,
+}
+
+impl Contents {
+    fn new(memory: Box<dyn DeviceMemory>) -> Self {
+        Self { memory, owned_bytes: 0, is_view: false, hold: None, other_streams: Mutex::default() }
+    }
 }
 
 impl Opened {
@@ -85,17 +93,14 @@ impl Opened {
             };
             TensorError::out_of_memory(self.device, len_bytes, self.used_bytes(), cause)
         };
-        let contents = Contents {
-            memory: memory.ok_or_else(full)?,
-            owned_bytes: len_bytes as u64,
-            is_view: false,
-            hold: None,
-        };
+        let contents =
+            Contents { owned_bytes: len_bytes as u64, ..Contents::new(memory.ok_or_else(full)?) };
         Ok(DeviceBuffer { opened: self, contents: Some(contents) })
     }
 
     /// Blocks until the memory that has been dropped by now is back in the pool.
     pub fn wait_for_dropped(&self) {
+        self.context.reclaim();
         let mut dropped = self.dropped.lock();
         let count = dropped.count;
         self.changed.wait_while(&mut dropped, |dropped| dropped.freed < count);
@@ -103,14 +108,13 @@ impl Opened {
 
     /// Wraps another process's memory, which `hold` keeps as it is.
     pub fn view(&'static self, memory: Box<dyn DeviceMemory>, hold: Option<Hold>) -> DeviceBuffer {
-        let contents = Contents { memory, owned_bytes: 0, is_view: true, hold };
+        let contents = Contents { is_view: true, hold, ..Contents::new(memory) };
         DeviceBuffer { opened: self, contents: Some(contents) }
     }
 
     /// Wraps a part of another buffer that nothing else covers.
     pub fn page(&'static self, memory: Box<dyn DeviceMemory>) -> DeviceBuffer {
-        let contents = Contents { memory, owned_bytes: 0, is_view: false, hold: None };
-        DeviceBuffer { opened: self, contents: Some(contents) }
+        DeviceBuffer { opened: self, contents: Some(Contents::new(memory)) }
     }
 
     /// Blocks until the work that is on the stream now has ended.
@@ -136,8 +140,12 @@ impl Opened {
             }
             let (batch, count) = (std::mem::take(&mut dropped.waiting), dropped.count);
             drop(dropped);
+            let mut others = OtherStreams::default();
+            batch.iter().for_each(|contents| others.add(&contents.other_streams.lock()));
             // A device that has failed for good runs no more work.
-            while self.wait_for_stream().is_err() && self.context.check().is_ok() {
+            while others.wait().and_then(|()| self.wait_for_stream()).is_err()
+                && self.context.check().is_ok()
+            {
                 thread::sleep(RETRY_DELAY);
             }
             let owned_bytes = batch.iter().map(|contents| contents.owned_bytes).sum();
@@ -171,6 +179,10 @@ impl DeviceBuffer {
 
     pub fn memory_mut(&mut self) -> &mut dyn DeviceMemory {
         &mut *self.contents.as_mut().expect("it has not been dropped").memory
+    }
+
+    pub fn other_streams(&self) -> &Mutex<OtherStreams> {
+        &self.contents().other_streams
     }
 
     pub fn is_view(&self) -> bool {

@@ -74,8 +74,8 @@ impl Buffers {
 
     /// Marks the device work that may still use the buffers.
     pub fn fences(&self) -> Result<Fences, TensorError> {
-        Fences::record(self.buffers.iter().filter_map(|buffer| match &buffer.memory {
-            Memory::Ours(region) => Some(region.device()),
+        Fences::for_storages(self.buffers.iter().filter_map(|buffer| match &buffer.memory {
+            Memory::Ours(region) => Some(&region.as_region().storage),
             Memory::Shared(_) | Memory::Lent => None,
         }))
     }

@@ -3,11 +3,9 @@
 use std::borrow::Cow;
 
 use super::check_fit;
+use super::queued_copy::{Elements, is_queued, queue_copy};
 use crate::layout::Layout;
 use crate::{DType, Device, Region, RegionMut, TensorError};
-
-/// A strided view with more runs than this is gathered on the host, not by as many device copies.
-const QUEUED_RUNS_LIMIT: usize = 1 << 16;
 
 /// Copies the elements that `layout` picks from `source` into `target`, in row-major order.
 ///
@@ -20,17 +18,11 @@ pub(crate) fn copy_elements(
     target: &mut RegionMut,
 ) -> Result<(), TensorError> {
     check_fit(source, dtype, layout)?;
-    let (device, runs) = (target.device(), layout.runs(dtype));
-    if is_queued(source.device(), layout, dtype, device)
-        && let Some(((from, start), (to, mut at))) =
-            source.device_memory().zip(target.device_memory_mut())
-    {
-        for run in runs {
-            to.queue_copy(at, from, start + run.start, run.len())
-                .map_err(|cause| device.error(cause))?;
-            at += run.len();
-        }
-        return Ok(());
+    if is_queued(source.device(), layout, dtype, target.device()) {
+        let (packed, (storage, start)) =
+            (Layout::contiguous(layout.shape())?, target.storage_mut());
+        let from = Elements(&source.storage, source.range.start, layout);
+        return queue_copy(Elements(storage, start, &packed), from, dtype);
     }
     source.storage.wait_for_stream()?;
     if let (true, Some(target)) = (layout.is_contiguous(), target.as_host_mut()) {
@@ -48,7 +40,7 @@ pub(crate) fn copy_elements(
         return target.write(0, &span);
     }
     let gather = |ordered: &mut [u8]| {
-        runs.fold(0, |at, run| {
+        layout.runs(dtype).fold(0, |at, run| {
             ordered[at..][..run.len()].copy_from_slice(&span[run.clone()]);
             at + run.len()
         });
@@ -61,9 +53,4 @@ pub(crate) fn copy_elements(
     let ordered = staged.as_host_mut().expect("it was allocated on the host");
     gather(ordered);
     target.write(0, ordered)
-}
-
-/// Whether such a copy goes on a stream, and so is in order with the work on its target.
-pub(super) fn is_queued(source: Device, layout: &Layout, dtype: DType, target: Device) -> bool {
-    source == target && !target.is_cpu() && layout.runs(dtype).len() <= QUEUED_RUNS_LIMIT
 }

@@ -8,6 +8,7 @@
 mod cast;
 mod copy;
 mod create;
+mod queued_copy;
 mod view;
 mod write;
 
@@ -18,7 +19,7 @@ pub(crate) use copy::copy_elements;
 
 use crate::layout::Layout;
 use crate::storage::Storage;
-use crate::{DType, Device, Element, Region, StorageId, TensorError};
+use crate::{DType, Device, Element, Region, StorageId, TensorError, cuda};
 
 /// An n-dimensional array on some device.
 ///
@@ -202,8 +203,8 @@ impl Tensor {
 
 fn check_fit(region: &Region, dtype: DType, layout: &Layout) -> Result<(), TensorError> {
     layout.len_bytes(dtype)?;
-    let address =
-        region.as_host().filter(|bytes| !bytes.is_empty()).map_or(0, |b| b.as_ptr().addr());
+    let on_host = region.as_host().filter(|bytes| !bytes.is_empty()).map(|b| b.as_ptr().addr());
+    let address = on_host.or_else(|| Some(cuda::place(region)?.1)).unwrap_or(0);
     if layout.span_bytes(dtype) != region.len_bytes()
         || !address.is_multiple_of(dtype.size_bytes())
         || (dtype.is_packed() && !layout.is_contiguous())

@@ -7,10 +7,14 @@ use std::time::Duration;
 use futures::future::select;
 use futures_timer::Delay;
 
-use super::copy::is_queued;
+use super::queued_copy::{Elements, is_queued, queue_copy};
 use super::{Tensor, copy_elements};
+use crate::device::OtherStreams;
 use crate::storage::{Storage, count_copy_on_write};
-use crate::{Device, Element, Region, RegionMut, TensorError, witness};
+use crate::{Device, Element, Region, RegionMut, TensorError, cuda, witness};
+
+/// From elsewhere, a block of shorter runs than this goes to a GPU whole, and is unpacked there.
+const LONG_RUN_BYTES: usize = 1 << 20;
 
 impl Tensor {
     /// Whether a write would happen in place: the tensor is contiguous, and nothing else in any
@@ -88,9 +92,7 @@ impl Tensor {
             return Err(TensorError::shape(self.shape(), reason));
         }
         if !self.is_unique() {
-            *self = source.copy_to(self.device())?;
-            count_copy_on_write();
-            return Ok(());
+            return self.become_copy(source.copy_to(self.device())?);
         }
         source.check_valid()?;
         if !is_queued(source.device(), &source.layout, self.dtype, self.device()) {
@@ -126,33 +128,42 @@ impl Tensor {
             })?;
         drop(storage);
 
-        let device = self.device();
-        let is_queued = is_queued(source.device(), &layout, self.dtype, device);
-        let source =
-            source.to_device(if is_queued { device } else { Device::CPU })?.contiguous()?;
         source.check_valid()?;
-        if !is_queued {
-            self.storage.wait_for_stream()?;
+        let (device, mut runs) = (self.device(), layout.runs(self.dtype).peekable());
+        let is_gpu = device.kind() == cuda::KIND;
+        let is_fine = runs.len() > 1 && runs.peek().is_some_and(|run| run.len() < LONG_RUN_BYTES);
+        if (is_gpu && is_fine) || is_queued(source.device(), &layout, self.dtype, device) {
+            let source = source.to_device(device)?;
+            let source = if is_gpu { source } else { source.contiguous()? };
+            let from = Elements(&source.storage, source.offset_bytes, &source.layout);
+            return queue_copy(
+                Elements(&mut self.storage, offset_bytes, &layout),
+                from,
+                self.dtype,
+            );
         }
-        let mut read = 0;
-        for run in layout.runs(self.dtype).filter(|run| !run.is_empty()) {
-            let at = offset_bytes + run.start;
-            match source.storage.device_memory().zip(self.storage.device_memory_mut()) {
-                Some((from, to)) => to
-                    .queue_copy(at, from, source.offset_bytes + read, run.len())
-                    .map_err(|cause| device.error(cause))?,
-                None => self.storage.write(at, &source.as_bytes()?[read..][..run.len()])?,
-            }
-            read += run.len();
+        let source = source.to_device(Device::CPU)?.contiguous()?;
+        let mut rest = source.as_bytes()?;
+        self.storage.wait_for_stream()?;
+        for run in runs.filter(|run| !run.is_empty()) {
+            let (part, later) = rest.split_at(run.len());
+            self.storage.write(offset_bytes + run.start, part)?;
+            rest = later;
         }
         Ok(())
     }
 
     fn copy_unless_unique(&mut self) -> Result<(), TensorError> {
-        if !self.is_unique() {
-            *self = self.copy()?;
-            count_copy_on_write();
-        }
+        if self.is_unique() { Ok(()) } else { self.become_copy(self.copy()?) }
+    }
+
+    /// The streams that used this tensor go on to use the copy.
+    fn become_copy(&mut self, copy: Tensor) -> Result<(), TensorError> {
+        let others = OtherStreams::of([&self.storage]);
+        others.go_next()?;
+        copy.storage.track(&others);
+        *self = copy;
+        count_copy_on_write();
         Ok(())
     }
 }

@@ -6,18 +6,42 @@ use std::ptr;
 
 use dlpark::ffi::{DLDataType, DLDeviceType};
 use dlpark::versioned::Dlpack;
-use stayput_gpu_objects::{DType, Device, Tensor, cuda};
+use stayput_gpu_objects::cuda::{self, Stream};
+use stayput_gpu_objects::{DType, Device, Fences, Tensor};
 
-use super::{describe, failed};
+use super::{check_stream, describe, failed};
 use crate::InteropError;
 
-/// A contiguous copy, on the same device, of a host tensor of any strides or a compact CUDA one.
+/// A contiguous copy, on the same device, of a host or CUDA tensor of any strides. It is done when
+/// this returns.
 ///
 /// # Safety
 ///
 /// The tensor's elements must be readable where it says that they are, and nothing may write to
 /// them meanwhile. On a GPU, the work that fills them must have ended.
 pub unsafe fn from_dlpack(source: &Dlpack) -> Result<Tensor, InteropError> {
+    // SAFETY: the caller's promise lasts until the wait has ended.
+    let tensor = unsafe { import(source, None) }?;
+    Fences::record([&tensor])?.wait()?;
+    Ok(tensor)
+}
+
+/// Like [`from_dlpack`], for a CUDA tensor that is filled on `stream`. No thread waits: the copy
+/// runs after the work that is queued there, and before what is queued there next.
+///
+/// # Safety
+///
+/// The tensor's elements must be readable where it says that they are. Until the copy has run, only
+/// work on that stream may write to them or free them.
+pub unsafe fn from_dlpack_on(source: &Dlpack, stream: &Stream) -> Result<Tensor, InteropError> {
+    // SAFETY: the caller's promise.
+    unsafe { import(source, Some(stream)) }
+}
+
+/// # Safety
+///
+/// As for [`from_dlpack_on`]. With no stream, the copy is queued on the runtime's own.
+unsafe fn import(source: &Dlpack, stream: Option<&Stream>) -> Result<Tensor, InteropError> {
     let source = source.validate().map_err(failed)?;
     let key = |dtype: DLDataType| (dtype.code.0, dtype.bits, dtype.lanes);
     let (code, bits, lanes) = key(source.dtype());
@@ -33,25 +57,24 @@ pub unsafe fn from_dlpack(source: &Dlpack) -> Result<Tensor, InteropError> {
             return Err(failed(format!("Stayput has no device of type {other}")));
         }
     };
-    let mut tensor = Tensor::allocate(device, dtype, &shape)?;
-    if tensor.numel() == 0 {
-        return Ok(tensor);
+    check_stream(stream, device)?;
+    if shape.contains(&0) {
+        return Ok(Tensor::allocate(device, dtype, &shape)?);
     }
     if source.data_ptr().is_null() {
         return Err(failed("the tensor has elements and no data"));
     }
     let first = source.data_ptr().cast::<u8>().wrapping_add(source.byte_offset() as usize);
-    let is_compact = source.is_compact().map_err(failed)?;
+    let (strides, size) = (source.strides_or_compact().map_err(failed)?, dtype.bits() / 8);
     if !device.is_cpu() {
-        if !is_compact {
-            return Err(failed("a CUDA tensor must be compact; call contiguous() on it first"));
-        }
-        // SAFETY: the caller vouches for that many bytes there.
-        unsafe { cuda::copy_from_address(&mut tensor, first.addr() as u64) }?;
-        return Ok(tensor);
+        let stream = stream.cloned().map_or_else(|| Stream::of(device), Ok)?;
+        let strides = Vec::from_iter(strides.iter().map(|&stride| stride as usize));
+        // SAFETY: the caller vouches for the elements there.
+        return Ok(unsafe { stream.copy_in(first.addr() as u64, dtype, &shape, &strides) }?);
     }
 
-    let (strides, size) = (source.strides_or_compact().map_err(failed)?, dtype.bits() / 8);
+    let mut tensor = Tensor::allocate(device, dtype, &shape)?;
+    let is_compact = source.is_compact().map_err(failed)?;
     // Runs of neighbouring elements: the whole tensor, its innermost rows, or each element alone.
     let outer = match strides.last() {
         _ if is_compact => 0,

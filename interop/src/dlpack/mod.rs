@@ -9,14 +9,24 @@ mod import;
 pub use dlpark;
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
 pub use dlpark::versioned::Dlpack;
-pub use export::{into_dlpack, to_dlpack};
-pub use import::from_dlpack;
-use stayput_gpu_objects::DType;
+pub use export::{into_dlpack, into_dlpack_on, to_dlpack, to_dlpack_on};
+pub use import::{from_dlpack, from_dlpack_on};
+use stayput_gpu_objects::cuda::Stream;
+use stayput_gpu_objects::{DType, Device};
 
 use crate::InteropError;
 
 fn failed(cause: impl ToString) -> InteropError {
     InteropError::of("DLPack", cause)
+}
+
+fn check_stream(stream: Option<&Stream>, device: Device) -> Result<(), InteropError> {
+    match stream.map(Stream::device) {
+        Some(other) if other != device => {
+            Err(failed(format!("the tensor is on {device}, and the stream on {other}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// `None` for a type of under eight bits, whose packing differs between libraries.

@@ -105,7 +105,7 @@ pub(super) fn prepare(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Fences), String
     let ready = |input: &Tensor| input.check_valid().and_then(|()| input.contiguous());
     let inputs = inputs.iter().map(ready).collect::<Result<Vec<_>, _>>();
     let inputs = inputs.map_err(|cause| cause.to_string())?;
-    let fences = Fences::record(inputs.iter().map(Tensor::device));
+    let fences = Fences::record(&inputs);
     Ok((inputs, fences.map_err(|cause| cause.to_string())?))
 }
 

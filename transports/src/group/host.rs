@@ -1,10 +1,11 @@
 //! The host backend: each rank reads what it needs straight from the rank that has it.
 //!
 //! Tensors travel as parcels, by whichever transport suits the pair. On one host that is a view, so
-//! a reduction reads its peers' memory in place and a broadcast copies nothing.
+//! a reduction reads its peers' memory in place and a broadcast copies nothing. On a GPU, a
+//! reduction is a kernel.
 
 use futures::future::try_join_all;
-use stayput_gpu_objects::{Device, ReduceOp, Tensor, TensorError};
+use stayput_gpu_objects::{Device, Fences, ReduceOp, Tensor, TensorError, cuda};
 
 use super::error::Result;
 use super::inbox::Heard;
@@ -60,7 +61,9 @@ pub(super) async fn finish(
     let device = input.device();
     match action {
         Action::AllReduce(op) if is_in_shares(group, input) => {
-            let share = reduce_onto(group, op, parts, Device::CPU).await?;
+            let share = reduce_onto(group, op, parts, reducer(device)).await?;
+            // Its readers take a parcel to be finished.
+            group.until(Fences::record([&share]).map_err(|cause| group.failed(cause))?).await?;
             for rank in group.others() {
                 group.post(rank, Body::Word(second, Word::Done), Some(share.clone()))?;
             }
@@ -68,12 +71,12 @@ pub(super) async fn finish(
             let (shares, input) = (open_all(group, Some(share), heard, wait).await?, input.clone());
             let join = move || {
                 let (mut whole, mut at) =
-                    (Tensor::allocate(device, input.dtype(), input.shape())?, 0);
+                    (Tensor::allocate(device, input.dtype(), &[input.numel()])?, 0);
                 for share in shares {
-                    whole.write_bytes(at, share.as_bytes()?)?;
-                    at += share.len_bytes();
+                    whole.write_block(&[at], &share)?;
+                    at += share.numel();
                 }
-                Ok::<_, TensorError>(vec![whole])
+                Ok::<_, TensorError>(vec![whole.reshape(input.shape())?])
             };
             group.blocking(join).await
         }
@@ -111,6 +114,11 @@ async fn open(group: &Membership, mut parcel: Box<dyn Parcel>) -> Result<Tensor>
     }
 }
 
+/// Where a reduction onto `device` is computed.
+fn reducer(device: Device) -> Device {
+    if device.kind() == cuda::KIND { device } else { Device::CPU }
+}
+
 async fn reduce_onto(
     group: &Membership,
     op: ReduceOp,
@@ -119,8 +127,14 @@ async fn reduce_onto(
 ) -> Result<Tensor> {
     let is_quick = device.is_cpu() && is_quick(&parts);
     let work = move || {
-        let on_host = parts.iter().map(|part| part.to_device(Device::CPU));
-        reduce(op, &on_host.collect::<Result<Vec<_>, _>>()?)?.to_device(device)
+        let reducer = reducer(device);
+        let parts =
+            parts.iter().map(|part| part.to_device(reducer)).collect::<Result<Vec<_>, _>>()?;
+        if reducer.is_cpu() {
+            reduce(op, &parts)?.to_device(device)
+        } else {
+            cuda::reduce(op, &parts)
+        }
     };
     compute(group, is_quick, work).await
 }

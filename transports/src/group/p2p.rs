@@ -63,7 +63,7 @@ impl P2pOp {
             let fresh = Tensor::allocate(tensor.device(), tensor.dtype(), tensor.shape());
             *tensor = fresh.map_err(|cause| cause.to_string())?;
         }
-        let fences = Fences::record([tensor.device()].into_iter());
+        let fences = Fences::record([&*tensor]);
         Ok((self, fences.map_err(|cause| cause.to_string())?))
     }
 }

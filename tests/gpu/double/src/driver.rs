@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use crate::context::{Context, Stream};
 use crate::devices::{self, Device};
 use crate::error::{self, Code, Error, Result, ensure};
-use crate::kernels::{Module, Twin};
+use crate::kernels::Module;
 use crate::memory::Memory;
+use crate::on_host::Kernel;
 use crate::queue::Done;
 use crate::space::{Access, Engine, Kind, Space, Span};
 
@@ -108,7 +109,7 @@ pub struct Driver {
     pub events: Table<Arc<Event>>,
     pub modules: Table<Arc<Module>>,
     /// Each function with the handle of its module.
-    pub functions: Table<(Twin, usize)>,
+    pub functions: Table<(Kernel, usize)>,
     pub allocations: Table<Arc<Memory>>,
     pub space: Mutex<Space>,
 }

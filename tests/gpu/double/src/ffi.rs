@@ -98,14 +98,7 @@ impl<T: Copy> In<T> {
 
 /// The array of pointers to a kernel's arguments.
 #[repr(transparent)]
-pub struct Arguments(In<*const c_void>);
-
-impl Arguments {
-    /// Reads an argument, whose place and type must be those in the kernel's signature.
-    pub fn get<T: bytemuck::Pod>(&self, index: usize) -> Result<T> {
-        In(self.0.at(index)?.cast::<T>()).get()
-    }
-}
+pub struct Arguments(*const *const c_void);
 
 /// A string that ends with a zero byte.
 #[repr(transparent)]

@@ -19,6 +19,7 @@
 //! | `STAYPUT_DOUBLE_REGISTERS_READ_ONLY` | 1 | 0 refuses to register host memory read-only, as a B300 does |
 //! | `STAYPUT_DOUBLE_SLICES` | 0 | 1 makes the devices MIG slices, to which the old `cuDeviceGetUuid` gives one UUID |
 //! | `STAYPUT_DOUBLE_MAPPING_WAITS` | 0 | 1 makes `cuMemSetAccess` and `cuMemUnmap` wait for the current context's work |
+//! | `STAYPUT_DOUBLE_KERNELS` | none | Folders, with colons between, that have each `NAME.ptx` that may be run, and its `NAME.so` |
 //! | `STAYPUT_DOUBLE_LATENESS_US` | 500 | The least time from queueing work to running it |
 //!
 //! Two extra C functions serve tests. Both name a driver function without its `_v2`.
@@ -36,7 +37,7 @@
 //! 1. **Devices** have the same UUIDs in every process. `cuInit` reads `CUDA_VISIBLE_DEVICES`.
 //!    A hidden device's memory can be imported only with peer access. Without it the import gives
 //!    `CUDA_ERROR_INVALID_DEVICE`.
-//! 2. **Device pointers** crash a host that touches them. The first 8 MiB of a new allocation
+//! 2. **Device pointers** crash a host that touches them, unless a kernel is using them. The first 8 MiB of a new allocation
 //!    hold garbage. No address or handle is issued twice, so a stale one is always caught.
 //! 3. **Streams run late.** Each operation is held for one to three times the lateness after it is
 //!    queued, so streams overtake each other. To decide such a race, queue `spin` first, or a host
@@ -56,14 +57,15 @@
 //! 8. **Virtual memory** lives while any process holds a handle, a mapping or a descriptor. An
 //!    imported handle cannot be exported again. A legacy IPC view faults once its exporter has
 //!    freed the memory or died.
-//! 9. **Kernels** are host twins of those in `tests/gpu/kernels.cu` and of the gather kernel, on
-//!    one-dimensional grids.
+//! 9. **Kernels** are their own sources, compiled for the host by `host/compile`, on
+//!    one-dimensional grids. Each load and store is checked for its mapping, its access and its
+//!    alignment. Threads run in turn, and change over only at barriers and shuffles.
 //! 10. **Registered host memory** has another address on the device, which alone can reach it.
 //!     Registered ranges may not overlap, and must be writable unless they are registered read-only.
 //!
 //! # What it does not model
 //!
-//! - Running PTX, or checking more of it than its version and entry names.
+//! - Running PTX, or checking more of it than its version, target and entry names.
 //! - Memory pressure between processes. Each is charged only for what it allocated and still holds.
 //! - Contexts other than the primary ones, IPC events, graphs, managed memory, explicit
 //!   pools and `cuCtxEnablePeerAccess`.
@@ -76,11 +78,12 @@ mod devices;
 mod driver;
 mod error;
 mod ffi;
-mod gather;
 mod kernels;
 mod memory;
+mod on_host;
 mod probe;
 mod queue;
 mod region;
 mod settings;
 mod space;
+mod window;

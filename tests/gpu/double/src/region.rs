@@ -74,9 +74,11 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
+    /// Memory that no other process has, and that this one can map twice.
     pub fn private(len: usize) -> Result<Self> {
+        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
         // SAFETY: the kernel picks an unused range.
-        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, READ_WRITE, LAZY) }?;
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }?;
         Ok(Self { start: start.cast(), len, origin: Origin::Mapped })
     }
 
@@ -117,11 +119,6 @@ impl Region {
     pub fn fill(&self, offset: usize, len: usize, byte: u8) {
         // SAFETY: `at` checks the range.
         unsafe { self.at(offset, len).write_bytes(byte, len) }
-    }
-
-    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
-        // SAFETY: `at` checks the range.
-        unsafe { ptr::copy(self.at(offset, bytes.len()), bytes.as_mut_ptr(), bytes.len()) }
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {

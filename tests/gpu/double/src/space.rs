@@ -81,12 +81,18 @@ pub struct Space {
 }
 
 impl Space {
-    /// Maps all of `memory` at a new address, which is aligned no better than the driver promises.
+    /// Maps all of `memory` at a new address, at the same offset in its page, so that a kernel can
+    /// be given a window on it.
     pub fn place(&mut self, memory: Memory, kind: Kind) -> Result<usize> {
         let len = memory.region.len();
         let start = match kind {
             Kind::Pinned => memory.region.address(),
-            _ => self.addresses.take(len, 256)?,
+            _ => {
+                let page_bytes = rustix::param::page_size();
+                let skipped = memory.region.address() % page_bytes;
+                self.addresses.take(skipped + len.next_multiple_of(page_bytes), page_bytes)?
+                    + skipped
+            }
         };
         self.mappings.insert(start, Mapping { memory: Arc::new(memory), len, kind });
         Ok(start)
@@ -179,16 +185,6 @@ impl Span {
                 visitor(&piece.memory.region, offset, from - start..to - start);
             }
         }
-    }
-
-    pub fn read(&self, start: usize, bytes: &mut [u8]) {
-        self.visit(start, bytes.len(), |region, offset, part| {
-            region.read(offset, &mut bytes[part])
-        });
-    }
-
-    pub fn write(&self, start: usize, bytes: &[u8]) {
-        self.visit(start, bytes.len(), |region, offset, part| region.write(offset, &bytes[part]));
     }
 
     pub fn copy_from(&self, source: &Span) {

@@ -1,12 +1,22 @@
-//! `stayput-compile-kernels FILE.cu` prints the file's PTX. It needs NVRTC, and no GPU.
+//! `stayput-compile-kernels FILE.cu 70` prints the file's PTX for that compute capability. It needs
+//! NVRTC, and no GPU.
 
-use anyhow::{Context, Result, anyhow};
-use cudarc::nvrtc::{CompileError, compile_ptx};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
 
 fn main() -> Result<()> {
-    let path = std::env::args().nth(1).context("usage: stayput-compile-kernels FILE.cu")?;
-    let source = std::fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
-    let ptx = compile_ptx(source).map_err(|error| match error {
+    let [_, path, capability] = &Vec::from_iter(std::env::args())[..] else {
+        bail!("usage: stayput-compile-kernels FILE.cu COMPUTE_CAPABILITY");
+    };
+    let source = std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
+    let options = CompileOptions {
+        include_paths: vec![Path::new(path).with_file_name(".").display().to_string()],
+        options: vec![format!("--gpu-architecture=compute_{capability}")],
+        ..CompileOptions::default()
+    };
+    let ptx = compile_ptx_with_opts(source, options).map_err(|error| match error {
         CompileError::CompileError { log, .. } => anyhow!("{path}:\n{}", log.to_string_lossy()),
         other => anyhow!("{path}: {other}"),
     })?;

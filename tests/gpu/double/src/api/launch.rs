@@ -19,8 +19,8 @@ entry_points! {
     }
 
     fn cuModuleGetFunction(function: Out<usize>, module: usize, name: Text) {
-        let twin = current_module(module)?.twin(&name.get()?)?;
-        function.set(driver()?.functions.insert(|_| Ok((twin, module)))?)
+        let kernel = current_module(module)?.kernel(&name.get()?)?;
+        function.set(driver()?.functions.insert(|_| Ok((kernel, module)))?)
     }
 
     fn cuLaunchKernel(
@@ -38,7 +38,7 @@ entry_points! {
     ) {
         let driver = driver()?;
         let stream = driver.current_stream(stream)?;
-        let (twin, module) = driver.functions.get(function)?;
+        let (kernel, module) = driver.functions.get(function)?;
         stream.accepts(&driver.modules.get(module)?.context)?;
         let others = [grid_y, grid_z, block_y, block_z];
         let fits = (1..1 << 31).contains(&grid_x)
@@ -48,7 +48,9 @@ entry_points! {
         ensure!(fits, INVALID_VALUE, "the launch's dimensions are out of range");
         ensure!(others == [1; 4], NOT_SUPPORTED, "the kernels are one-dimensional");
         ensure!(extra == 0, NOT_SUPPORTED, "packed arguments are not modelled");
-        stream.submit("a kernel", None, twin(stream.context.device, &arguments)?).map(drop)
+        ensure!(shared_bytes == 0, NOT_SUPPORTED, "dynamic shared memory is not modelled");
+        let work = kernel.launch(stream.context.device, grid_x, block_x, arguments);
+        stream.submit("a kernel", None, work).map(drop)
     }
 
     fn cuLaunchHostFunc(stream: usize, function: HostFunction, data: usize) {

@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 
 use cudarc::driver::{CudaContext, CudaStream, sys};
 
+pub const KERNELS: &str = "STAYPUT_DOUBLE_KERNELS";
 pub const GRANULE: usize = 2 << 20;
 pub const READ: sys::CUmemAccess_flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ;
 pub const WRITE: sys::CUmemAccess_flags =
@@ -37,7 +38,9 @@ pub fn run_on_double(role: &str, settings: &[(&str, &str)]) -> std::process::Out
     let mut command = rerun(role);
     command.env("LD_LIBRARY_PATH", format!("{}:{inherited}", directory.path().display()));
     for (name, _) in std::env::vars() {
-        if name == "CUDA_VISIBLE_DEVICES" || name.starts_with("STAYPUT_DOUBLE_") {
+        if name == "CUDA_VISIBLE_DEVICES"
+            || (name.starts_with("STAYPUT_DOUBLE_") && name != KERNELS)
+        {
             command.env_remove(name);
         }
     }

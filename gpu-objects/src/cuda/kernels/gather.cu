@@ -1,9 +1,6 @@
-// The gather of a unified tensor. It needs no headers, so NVRTC compiles it as it is.
-//
-// After a change, run `tests/gpu/compile-kernels --update DIR` to refresh gather.ptx, and make the
-// same change to its host twin in tests/gpu/double/src/gather.rs.
+// The gather of a unified tensor.
 
-typedef unsigned long long u64;
+#include "common.cuh"
 
 struct Shard {
     u64 end;           // the number after its last row
@@ -27,8 +24,7 @@ __device__ static void copy_row(char* to, const char* from, u64 row_bytes, unsig
 extern "C" __global__ void gather_rows(
     Plan* plan, const u64* ids, u64 count, const u64* places, u64 rows, u64 row_bytes, char* out
 ) {
-    const u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x;
-    const u64 warps = (u64)gridDim.x * blockDim.x / warpSize;
+    const u64 thread = first_index(), warps = grid_threads() / warpSize;
     const unsigned lane = thread % warpSize;
     const Shard* shards = (const Shard*)(plan + 1);
 

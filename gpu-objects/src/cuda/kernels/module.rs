@@ -1,4 +1,4 @@
-//! The runtime's own kernels, whose PTX is built in. Each file is loaded when it is first needed.
+//! Loading and launching kernels. Each file of PTX is loaded when it is first needed.
 
 #![allow(unsafe_code)]
 
@@ -8,8 +8,8 @@ use std::ptr;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::driver::{DriverError, Handle, call};
-use super::handles::{Context, RawStream};
+use crate::cuda::driver::{DriverError, Handle, call};
+use crate::cuda::handles::{Context, RawStream};
 
 /// Every kernel is written for blocks of this many threads.
 pub(super) const BLOCK_THREADS: u64 = 256;
@@ -19,20 +19,26 @@ const BLOCKS_LIMIT: u64 = 1 << 16;
 /// One file of kernels.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Module {
+    Cast,
+    Copy,
     Gather,
+    Reduce,
 }
 
 impl Module {
     fn ptx(self) -> &'static str {
         match self {
+            Self::Cast => include_str!("cast.ptx"),
+            Self::Copy => include_str!("copy.ptx"),
             Self::Gather => include_str!("gather.ptx"),
+            Self::Reduce => include_str!("reduce.ptx"),
         }
     }
 }
 
 /// What has been loaded on one GPU. Nothing is unloaded.
 #[derive(Default)]
-pub(super) struct Kernels(Mutex<Loaded>);
+pub(crate) struct Kernels(Mutex<Loaded>);
 
 #[derive(Default)]
 struct Loaded {
@@ -45,7 +51,12 @@ pub(super) struct Kernel(Handle);
 
 impl Kernels {
     /// It also makes the context the calling thread's.
-    pub fn get(&self, context: Context, module: Module, name: &str) -> Result<Kernel, DriverError> {
+    pub(super) fn get(
+        &self,
+        context: Context,
+        module: Module,
+        name: &str,
+    ) -> Result<Kernel, DriverError> {
         context.bind()?;
         let Loaded { modules, kernels } = &mut *self.0.lock();
         if let Some(&kernel) = kernels.get(name) {

@@ -1,10 +1,11 @@
-//! The gather on a GPU: one launch of `gather.cu`, whose PTX is built in.
+//! The gather on a GPU: one launch.
 
 #![allow(unsafe_code)]
 
-use super::gpu::Gpu;
 use super::module::{BLOCK_THREADS, Module, argument};
 use crate::Tensor;
+use crate::cuda::gpu::Gpu;
+use crate::device::OtherStreams;
 use crate::gather::{GatherError, Table};
 
 /// A warp copies one row at a time.
@@ -38,6 +39,8 @@ pub(crate) fn gather(table: &Table<'_>, ids: &Tensor, out: &mut Tensor) -> Resul
         // have, and writes `count` rows. The shards are borrowed until the wait below has ended.
         unsafe { kernel.launch(&gpu.stream, blocks, &arguments) }
     };
+    let shards = table.shards.iter().map(|shard| shard.tensor()).filter(|it| it.device() == device);
+    OtherStreams::of(shards.chain([ids]).map(Tensor::storage)).go_first()?;
     launch().map_err(|cause| device.error(cause.into()))?;
     plan.storage().wait_for_stream()?;
 

@@ -1,0 +1,17 @@
+//! The runtime's own kernels. Each `.rs` file launches those of the `.cu` file of its name.
+//!
+//! The PTX is built in, so a program needs no toolkit. It is for compute capability 5.0 and
+//! CUDA 12.0, which every supported driver compiles for every GPU that it serves.
+
+mod cast;
+mod copy;
+mod gather;
+mod module;
+mod reduce;
+mod walk;
+
+pub(crate) use cast::cast;
+pub(crate) use copy::{Strided, queue_copy};
+pub(crate) use gather::gather;
+pub(super) use module::Kernels;
+pub use reduce::reduce;
