@@ -4,9 +4,11 @@
 //! caller is invalid before it has been checked.
 
 mod allocation;
+mod context;
 mod copy;
 mod device;
 mod launch;
+mod pointer;
 mod registration;
 mod stream;
 mod virtual_memory;
@@ -16,9 +18,11 @@ const _: () = assert!(usize::BITS == 64, "a device pointer has 64 bits");
 pub fn symbols() -> impl Iterator<Item = &'static str> {
     let groups = [
         allocation::SYMBOLS,
+        context::SYMBOLS,
         copy::SYMBOLS,
         device::SYMBOLS,
         launch::SYMBOLS,
+        pointer::SYMBOLS,
         registration::SYMBOLS,
         stream::SYMBOLS,
         virtual_memory::SYMBOLS,

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -14,6 +15,10 @@ const LEGACY: usize = 0;
 
 pub struct Context {
     pub device: Device,
+    /// No other context of the process has had it.
+    pub id: u64,
+    /// Its `CUctx_flags`, which change nothing here.
+    pub flags: AtomicU32,
     fault: Fault,
     queues: Mutex<HashMap<usize, (Queue, Blocking)>>,
 }
@@ -27,7 +32,14 @@ pub enum Blocking {
 
 impl Context {
     pub fn new(device: Device) -> Result<Arc<Self>> {
-        let context = Arc::new(Self { device, fault: Fault::default(), queues: Mutex::default() });
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let context = Arc::new(Self {
+            device,
+            id: MADE.fetch_add(1, Relaxed) + 1,
+            flags: AtomicU32::new(0),
+            fault: Fault::default(),
+            queues: Mutex::default(),
+        });
         context.start_stream(LEGACY, Blocking::Yes)?;
         Ok(context)
     }

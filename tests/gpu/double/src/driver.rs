@@ -135,8 +135,13 @@ impl Driver {
         Ok(())
     }
 
+    /// The handle of a device's primary context, live or not.
+    pub fn primary(&self, ordinal: i32) -> Result<usize> {
+        self.device(ordinal).map(|_| FIRST_CONTEXT + ordinal as usize)
+    }
+
     pub fn retain(&self, ordinal: i32) -> Result<usize> {
-        let (device, handle) = (self.device(ordinal)?, FIRST_CONTEXT + ordinal as usize);
+        let (device, handle) = (self.device(ordinal)?, self.primary(ordinal)?);
         let mut contexts = self.contexts.lock();
         if let Some((context, retains)) = contexts.get_mut(&handle) {
             context.check()?;
@@ -148,7 +153,7 @@ impl Driver {
     }
 
     pub fn release(&self, ordinal: i32) -> Result {
-        let (device, handle) = (self.device(ordinal)?, FIRST_CONTEXT + ordinal as usize);
+        let (device, handle) = (self.device(ordinal)?, self.primary(ordinal)?);
         let mut contexts = self.contexts.lock();
         let Some((context, retains)) = contexts.get_mut(&handle) else {
             return Err(Error::new(error::INVALID_CONTEXT, "the context is not retained"));
@@ -182,6 +187,12 @@ impl Driver {
     pub fn current(&self) -> Result<Arc<Context>> {
         let context = self.current_unchecked()?;
         context.check().map(|()| context)
+    }
+
+    /// The current context, for a call by which a correct program asks whether there is one.
+    pub fn asked_for_current(&self) -> Result<Arc<Context>> {
+        with_stack(|stack| stack.last().map(drop)).ok_or(Error::quiet(error::INVALID_CONTEXT))?;
+        self.current()
     }
 
     /// A stream of any context.

@@ -4,6 +4,8 @@
 //! or a pointer that is valid for the call, which is what makes their methods safe.
 #![allow(unsafe_code)]
 
+pub mod indirect;
+
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_void};
 

@@ -70,7 +70,9 @@
 //! - Contexts other than the primary ones, IPC events, graphs, managed memory, explicit
 //!   pools and `cuCtxEnablePeerAccess`.
 //! - A full launch queue, and the other waits that the real driver may add to any call.
-//! - `cuGetProcAddress`, so the CUDA runtime, NCCL and UCX cannot run on it.
+//! - `cuGetProcAddress` beyond what UCX asks of it, so the CUDA runtime and NCCL cannot run on it.
+//! - NVML, dma_buf and fabric handles. UCX does without them, if `libnvidia-ml.so.1` is one more symlink.
+//! - The late copies of registered host memory, which is copied as pageable memory is.
 
 mod api;
 mod context;

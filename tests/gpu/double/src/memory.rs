@@ -84,6 +84,10 @@ impl Memory {
         self.charge.lock().take();
     }
 
+    pub fn is_shareable(&self) -> bool {
+        self.file.is_some()
+    }
+
     fn file(&self) -> Result<&File> {
         let reason = "the memory was imported, or made without requestedHandleTypes";
         self.file.as_ref().ok_or_else(|| Error::new(INVALID_VALUE, reason))

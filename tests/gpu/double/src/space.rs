@@ -105,14 +105,26 @@ impl Space {
         self.mappings.get_mut(&start).ok_or_else(stale)
     }
 
+    /// The mapping that an address lies in, with its start.
+    pub fn find(&self, address: usize) -> Option<(usize, &Mapping)> {
+        let (&base, mapping) = self.mappings.range(..=address).next_back()?;
+        (address - base < mapping.len).then_some((base, mapping))
+    }
+
+    /// Whether a host address lies in a registered range.
+    pub fn is_registered(&self, address: usize) -> bool {
+        self.mappings.values().any(|mapping| match mapping.kind {
+            Kind::Registered { host, .. } => (host..host + mapping.len).contains(&address),
+            _ => false,
+        })
+    }
+
     /// The mappings that cover a range, with their starts. A gap gives `code`.
     pub fn cover(&self, start: usize, len: usize, code: Code) -> Result<Vec<(usize, &Mapping)>> {
         let mut cover = Vec::new();
         let mut next = start;
         while next < start.saturating_add(len) {
-            let before = self.mappings.range(..=next).next_back();
-            let Some((&base, mapping)) = before.filter(|(base, found)| next - *base < found.len)
-            else {
+            let Some((base, mapping)) = self.find(next) else {
                 let reason = format!("{next:#x} is not mapped, in {len} bytes from {start:#x}");
                 return Err(Error::new(code, reason));
             };

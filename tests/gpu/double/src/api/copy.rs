@@ -42,6 +42,24 @@ entry_points! {
         copy_within(&driver()?.current_stream(stream)?, to, from, len)
     }
 
+    fn cuMemcpyAsync(to: HostBuffer, from: HostBuffer, len: usize, stream: usize) {
+        let driver = driver()?;
+        let stream = driver.current_stream(stream)?;
+        let is_pageable = |end: &HostBuffer| !driver.space.lock().addresses.contains(end.address());
+        match (is_pageable(&to), is_pageable(&from)) {
+            (false, false) => copy_within(&stream, to.address(), from.address(), len),
+            (false, true) => upload(&stream, to.address(), from, len),
+            (true, false) => download(&stream, to, from.address(), len),
+            (true, true) => {
+                stream.synchronize()?;
+                to.lend(len, |to| from.lend(len, |from| {
+                    to.copy_from(0, &from, 0, len);
+                    Ok(())
+                }))
+            }
+        }
+    }
+
     fn cuMemcpyPeerAsync(
         to: usize,
         to_context: usize,

@@ -108,7 +108,7 @@ entry_points! {
 
     fn cuCtxGetDevice(ordinal: Out<i32>) {
         let driver = driver()?;
-        ordinal.set(driver.ordinal(driver.current()?.device)?)
+        ordinal.set(driver.ordinal(driver.asked_for_current()?.device)?)
     }
 
     fn cuCtxSynchronize() {

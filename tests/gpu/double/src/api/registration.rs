@@ -7,14 +7,14 @@ use crate::memory::Memory;
 use crate::settings::SETTINGS;
 use crate::space::{Access, Kind, Space};
 
-const DEVICE_MAP: u32 = 2;
+const IO_MEMORY: u32 = 4;
 const READ_ONLY: u32 = 8;
 
 entry_points! {
     fn cuMemHostRegister_v2(host: HostBuffer, len: usize, flags: u32) {
         let device = driver()?.current()?.device;
         ensure!(len > 0 && flags < 16, INVALID_VALUE, "{len} bytes with flags {flags:#x}");
-        ensure!(flags & !READ_ONLY == DEVICE_MAP, NOT_SUPPORTED, "only mapping is modelled");
+        ensure!(flags & IO_MEMORY == 0, NOT_SUPPORTED, "I/O memory is not modelled");
         let region = host.registered(len)?;
         if flags & READ_ONLY == 0 {
             ensure!(region.is_writable(), INVALID_VALUE, "the pages are mapped read-only");

@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::context::Blocking;
 use crate::driver::{Event, driver};
 use crate::error::{Error, INVALID_HANDLE, Result, ensure};
+use crate::ffi::indirect::Callback;
 use crate::ffi::{Out, entry_points};
 
 const EVENT_BLOCKING_SYNC: u32 = 1;
@@ -40,6 +41,17 @@ entry_points! {
         ensure!(flags == 0, INVALID_VALUE, "the flags must be zero");
         let record = driver()?.event(event)?.record.lock().clone();
         stream.submit("cuStreamWaitEvent", record, || Ok(())).map(drop)
+    }
+
+    fn cuStreamAddCallback(handle: usize, callback: Callback, data: usize, flags: u32) {
+        let stream = driver()?.stream(handle)?;
+        ensure!(flags == 0, INVALID_VALUE, "the flags must be zero");
+        let call = callback.bind(handle, data)?;
+        let work = move || {
+            call();
+            Ok(())
+        };
+        stream.submit("cuStreamAddCallback", None, work).map(drop)
     }
 
     fn cuEventCreate(event: Out<usize>, flags: u32) {

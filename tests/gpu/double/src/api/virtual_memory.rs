@@ -82,6 +82,29 @@ entry_points! {
         healthy_driver()?.allocations.remove(handle).map(drop).map_err(as_invalid_value)
     }
 
+    fn cuMemRetainAllocationHandle(handle: Out<usize>, address: usize) {
+        let driver = healthy_driver()?;
+        let memory = match driver.space.lock().find(address) {
+            Some((_, Mapping { memory, kind: Kind::Virtual(_), .. })) => memory.clone(),
+            // This is how a library asks whether an address is virtual memory.
+            _ => return Err(Error::quiet(INVALID_VALUE)),
+        };
+        handle.set(driver.allocations.insert(|_| Ok(memory))?)
+    }
+
+    fn cuMemGetAllocationPropertiesFromHandle(properties: Out<Properties>, handle: usize) {
+        let driver = healthy_driver()?;
+        let memory = driver.allocations.get(handle).map_err(as_invalid_value)?;
+        properties.set(Properties {
+            kind: ALLOCATION_PINNED,
+            handle_types: if memory.is_shareable() { HANDLE_POSIX_DESCRIPTOR } else { 0 },
+            location: Location { kind: LOCATION_DEVICE, ordinal: driver.ordinal(memory.device)? },
+            windows_metadata: 0,
+            flags: [0; 4],
+            reserved: [0; 4],
+        })
+    }
+
     fn cuMemAddressReserve(pointer: Out<usize>, len: usize, align: usize, hint: usize, flags: u64) {
         let mut space = unflagged(flags)?.space.lock();
         granular("size", len)?;
