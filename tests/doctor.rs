@@ -9,12 +9,13 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use stayput::{Device, Error};
 
-use crate::support::skip;
+use crate::support::{RDMA_CARD, after_mounts, skip};
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
 
 const CUDA: (&str, &str) = ("cuda", "libcuda.so.1");
 const NCCL: (&str, &str) = ("nccl", "libnccl.so.2");
+const FLAG: &str = "`--net-devices all`";
 const NO_GPUS: (&str, &str) = ("CUDA_VISIBLE_DEVICES", "");
 
 /// A folder of libraries, which is also the home of the user.
@@ -31,11 +32,16 @@ impl Machine {
         Self(folder)
     }
 
-    fn doctor(&self, args: &[&str], settings: Settings) -> Output {
+    fn command(&self, args: &[&str], settings: Settings) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_stayput"));
         command.arg("doctor").args(args).env_clear().env("STAYPUT_NIXL_LIBRARY", "/no/nixl.so");
         command.env("HOME", self.0.path()).env("LD_LIBRARY_PATH", self.0.path());
-        command.envs(settings.iter().copied()).output().unwrap()
+        command.envs(settings.iter().copied());
+        command
+    }
+
+    fn doctor(&self, args: &[&str], settings: Settings) -> Output {
+        self.command(args, settings).output().unwrap()
     }
 
     fn text(&self, args: &[&str], settings: Settings) -> String {
@@ -101,7 +107,8 @@ fn a_fall_to_tcp_is_called_out_with_its_reason() {
 
 #[test]
 fn every_kind_of_pair_gets_its_path_on_two_gpus() {
-    let report = Machine::new(&[CUDA, NCCL]).json(&[]);
+    let report = Machine::new(&[CUDA, NCCL]).json(&[("STAYPUT_NET_DEVICES", "lo")]);
+    assert!(report["advice"].is_null(), "{report}");
     assert!(report["accelerators"][0]["collectives"]["version"]["found"].is_string(), "{report}");
     let expected = [
         "host shm",
@@ -116,6 +123,33 @@ fn every_kind_of_pair_gets_its_path_on_two_gpus() {
     for row in report["pairs"].as_array().unwrap() {
         assert!(row["found"]["bytes_per_second"].as_f64().unwrap() > 0.0, "{row}");
         assert_eq!(row["warning"].is_string(), row["found"]["path"] == "stream", "{row}");
+    }
+}
+
+#[test]
+fn with_no_network_named_a_group_between_machines_streams_and_the_flag_is_given_once() {
+    let output = Machine::new(&[CUDA, NCCL]).doctor(&["--json"], &[]);
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(paths(&report)[5..], ["group_apart stream", "broadcast nccl"], "{report}");
+    let advice = report["advice"].as_str().unwrap();
+    assert!(advice.contains("nccl would be faster") && advice.contains(FLAG), "{advice}");
+    assert!(!String::from_utf8_lossy(&output.stderr).contains(FLAG), "{output:?}");
+}
+
+#[test]
+fn too_little_shared_memory_for_nccl_is_called_out() {
+    let machine = Machine::new(&[CUDA, NCCL]);
+    for (size, is_short) in [("64m", true), ("1g", false)] {
+        let mount = format!("mount -t tmpfs -o size={size} none /dev/shm");
+        let doctor = machine.command(&["--no-transfers"], &[]);
+        let Some(mut doctor) = after_mounts(&mount, &doctor) else { return };
+        let text = String::from_utf8(doctor.output().unwrap().stdout).unwrap();
+        let warning = "\nwarning: /dev/shm has 67 MB free, and nccl needs 140 MB";
+        assert!(
+            text.contains("\nnccl: 2.") && text.contains("warning: /dev") == is_short,
+            "{text}"
+        );
+        assert_eq!(text.contains(warning), is_short, "{text}");
     }
 }
 
@@ -159,18 +193,38 @@ fn the_users_settings_count_but_no_cluster_is_joined() {
     assert_eq!(report["pairs"][0]["found"]["reason"], "forced");
 }
 
+fn nixl_library() -> Option<String> {
+    let library = support::nixl_status().ok().and(std::env::var("STAYPUT_NIXL_LIBRARY").ok());
+    if library.is_none() {
+        assert!(!cfg!(feature = "nixl") || std::env::var_os("CI").is_none(), "CI must have NIXL");
+        skip("it needs NIXL; use tests/run");
+    }
+    library
+}
+
 #[test]
 fn nixl_is_shown_with_its_versions_and_with_having_only_tcp() {
-    let (Ok(_), Ok(library)) = (support::nixl_status(), std::env::var("STAYPUT_NIXL_LIBRARY"))
-    else {
-        assert!(!cfg!(feature = "nixl") || std::env::var_os("CI").is_none(), "CI must have NIXL");
-        return skip("it needs NIXL; use tests/run");
-    };
+    let Some(library) = nixl_library() else { return };
     let settings = [NO_GPUS, ("STAYPUT_NIXL_LIBRARY", &library), ("STAYPUT_NET_DEVICES", "lo")];
     let report = Machine::new(&[]).json(&settings);
     assert!(report["nixl"]["found"]["ucx_version"].as_str().unwrap().starts_with("1."), "{report}");
-    assert_eq!(paths(&report), ["host shm", "host_apart nixl"]);
+    assert_eq!(paths(&report), ["host shm", "host_apart stream"]);
+
+    let report =
+        Machine::new(&[]).json(&[&settings[..], &[("STAYPUT_TRANSPORT", "nixl")]].concat());
+    assert_eq!(paths(&report), ["host nixl", "host_apart nixl"]);
     assert!(report["pairs"][1]["warning"].as_str().unwrap().contains("only TCP"), "{report}");
+}
+
+#[test]
+fn an_rdma_card_that_waits_for_the_users_word_is_called_out() {
+    let (Some(library), machine) = (nixl_library(), Machine::new(&[])) else { return };
+    let settings = [NO_GPUS, ("STAYPUT_NIXL_LIBRARY", &library)];
+    let doctor = machine.command(&["--no-transfers"], &settings);
+    let Some(mut doctor) = after_mounts(RDMA_CARD, &doctor) else { return };
+    let text = String::from_utf8(doctor.output().unwrap().stdout).unwrap();
+    assert!(text.contains("RDMA on card0:1\nadvice: between hosts nixl over RDMA"), "{text}");
+    assert!(text.contains(FLAG), "{text}");
 }
 
 #[test]

@@ -193,8 +193,8 @@ pub fn via<H: ActorHandle>(actor: &H, transport: &str) -> H {
     H::__from_raw(RawHandle { transport: Some(transport.into()), ..actor.__raw().clone() })
 }
 
-/// Whether an actor can use a transport: it has the library and the device. That starts the
-/// transport there, and the actor may be busy. An unknown name is an error. Cancel safe.
+/// Whether an actor can use a transport: it has the library and the device. That loads the
+/// library there, and the actor may be busy. An unknown name is an error. Cancel safe.
 pub async fn has_transport(actor: &impl ActorHandle, transport: &str) -> Result<bool> {
     let slot @ Slot { runtime, .. } = &*actor.__raw().slot;
     runtime.courier.check_name(transport).map_err(Error::usage)?;

@@ -234,6 +234,8 @@ pub(crate) enum Request {
     },
     Probe {
         transport: String,
+        /// Whether the user has named that transport.
+        is_asked: bool,
         contact: Vec<u8>,
     },
     /// Give a ref to an object or, with a service and its argument, to what that makes of it.

@@ -163,7 +163,8 @@ impl Runtime {
         });
         add_witness(shared.this.clone());
         let post = Box::new(LinkPost(WeakRuntime(shared.this.clone())));
-        shared.courier.groups().attach(shared.me.clone(), post, Handle::current());
+        let consent = shared.courier.consent(shared.forced_transport.clone());
+        shared.courier.groups().attach(shared.me.clone(), post, consent, Handle::current());
         Self(shared)
     }
 

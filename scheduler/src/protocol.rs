@@ -286,6 +286,8 @@ pub enum ToHead {
     Idle,
     /// This driver's program has ended. The answer is `Finished`.
     Finish,
+    /// Tell the job's user how it could be faster, unless they have been told.
+    Advise(String),
 }
 
 /// A message from the head to a process.

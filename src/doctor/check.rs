@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use stayput_scheduler::config::Config;
+use stayput_transports::TRUST_REMEDY;
 
 use super::libraries::{self, Finding};
 use super::pairs::{self, Pair};
@@ -30,7 +31,6 @@ pub enum Check {
     Pair {
         pair: Pair,
         gpus: usize,
-        rdma_ports: Vec<String>,
     },
 }
 
@@ -63,20 +63,25 @@ impl Checker {
                 command.env_remove(name);
             }
         }
+        let (output, input) = io::pipe()?;
         let mut child = command
             .arg0("stayput")
             .args(["doctor", FLAG, &serde_json::to_string(check)?])
             .envs(self.variables.iter().cloned())
             .stdin(Stdio::null())
-            .stdout(Stdio::piped())
+            .stdout(input.try_clone()?)
+            .stderr(input)
             .spawn()?;
-        let (output, (answer, answered)) = (child.stdout.take(), mpsc::channel());
+        // The command has the pipe open, which would hide the check's end.
+        drop(command);
+        let (answer, answered) = mpsc::channel();
         thread::spawn(move || {
-            for line in BufReader::new(output?).split(b'\n').map_while(Result::ok) {
+            for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
                 let line = String::from_utf8_lossy(&line);
                 match line.strip_prefix(MARK) {
                     Some(finding) => answer.send(finding.to_owned()).ok()?,
-                    None if line.is_empty() => {}
+                    // Each check is a job, and the report gives their advice once for all.
+                    None if line.is_empty() || line.ends_with(TRUST_REMEDY) => {}
                     None => drop(writeln!(io::stderr(), "{line}")),
                 }
             }
@@ -111,9 +116,8 @@ pub fn serve(check: &str) -> Result<(), String> {
         Check::Driver(kind) => answer(libraries::driver(&kind).into()),
         Check::Collectives(kind) => answer(libraries::collectives(&kind).into()),
         Check::Nixl => answer(stayput_transports::nixl_status(&config.net_devices).into()),
-        Check::Pair { pair, gpus, rdma_ports } => stayput::__generated::run_main(|| async move {
-            let rdma_ports = if config.net_devices.is_named() { &[][..] } else { &rdma_ports };
-            answer(match pairs::measure(pair, gpus, rdma_ports).await {
+        Check::Pair { pair, gpus } => stayput::__generated::run_main(|| async move {
+            answer(match pairs::measure(pair, gpus).await {
                 Ok(measured) => Finding::Found(measured),
                 Err(cause) => Finding::Failed(cause.to_string()),
             })

@@ -37,6 +37,14 @@ pub struct Accelerators {
     pub collectives: Option<Collectives>,
 }
 
+impl Accelerators {
+    /// The name of their library of collective operations, if both it and a device were found.
+    pub fn usable_library(&self) -> Option<&'static str> {
+        let library = self.collectives.as_ref()?;
+        self.driver.found().and(library.version.found()).map(|_| library.name)
+    }
+}
+
 #[derive(Serialize)]
 pub struct Collectives {
     pub name: &'static str,

@@ -5,6 +5,7 @@
 
 mod check;
 mod end;
+mod hints;
 mod libraries;
 mod pairs;
 mod report;
@@ -90,22 +91,23 @@ fn examine(options: Options) -> Result<bool, String> {
     let show = |text: &dyn std::fmt::Display| if options.is_json { Ok(()) } else { print(text) };
     let checker = Checker::new(&config, options.timeout);
     let mut report = take_stock(&checker);
+    report.warnings.extend(hints::shared_memory(&report));
+    report.advice = hints::advice(&report).filter(|_| !config.net_devices.is_named());
     show(&report)?;
 
     if options.has_transfers {
         show(&report::Heading)?;
         let gpus = report.accelerators.iter().find(|found| found.kind == cuda::KIND);
         let gpus = gpus.and_then(|found| found.driver.found()).map_or(0, |it| it.devices.len());
-        let rdma_ports =
-            report.nixl.found().map(|nixl| nixl.rdma_ports.clone()).unwrap_or_default();
+        let has_rdma = report.nixl.found().is_some_and(|nixl| !nixl.rdma_ports.is_empty());
         // One at a time, so that each has the machine to itself.
         for pair in Pair::ALL.into_iter().filter(|pair| gpus > 0 || pair.gpus_needed() == 0) {
             let outcome: Finding<Measured> = if gpus < pair.gpus_needed() {
                 Finding::Missing("it needs two GPUs".to_owned())
             } else {
-                checker.ask(&Check::Pair { pair, gpus, rdma_ports: rdma_ports.clone() })
+                checker.ask(&Check::Pair { pair, gpus })
             };
-            let row = Row::new(pair, outcome, !rdma_ports.is_empty());
+            let row = Row::new(pair, outcome, has_rdma);
             show(&row)?;
             report.pairs.push(row);
         }
@@ -139,6 +141,14 @@ fn take_stock(checker: &Checker) -> Report {
             }),
         });
         let version = env!("CARGO_PKG_VERSION");
-        Report { version, accelerators: accelerators.collect(), nixl, pairs: Vec::new() }
+        let accelerators = accelerators.collect();
+        Report {
+            version,
+            accelerators,
+            nixl,
+            warnings: Vec::new(),
+            advice: None,
+            pairs: Vec::new(),
+        }
     })
 }

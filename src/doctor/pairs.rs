@@ -65,35 +65,25 @@ pub struct Measured {
     pub bytes_per_second: f64,
 }
 
-async fn spawn(
-    pair: Pair,
-    gpus: usize,
-    rdma_ports: &[String],
-    name: &str,
-) -> Result<EndHandle, BoxError> {
+async fn spawn(pair: Pair, gpus: usize, name: &str) -> Result<EndHandle, BoxError> {
     let mut spawn = match pair {
         Pair::Host | Pair::HostApart => End::spawn(),
         _ => End::spawn().gpus(if pair == Pair::OneGpu || gpus == 1 { 0.5 } else { 1.0 }),
     };
     if pair.is_apart() {
-        let is_unset = |name| std::env::var_os(name).is_none_or(|value| value.is_empty());
         spawn = spawn.env("STAYPUT_MEMORY_DOMAIN", name);
         // UCX knows no domains, and would go through memory.
-        if is_unset("UCX_TLS") {
+        if std::env::var_os("UCX_TLS").is_none_or(|value| value.is_empty()) {
             spawn = spawn.env("UCX_TLS", "^sm,cuda_ipc");
-        }
-        // A node's UCX has the RDMA cards, and that of a cluster on loopback has not.
-        if !rdma_ports.is_empty() && is_unset("UCX_NET_DEVICES") {
-            spawn = spawn.net_devices(rdma_ports.iter().map(String::as_str).chain(["lo"]));
         }
     }
     Ok(spawn.await?)
 }
 
 /// The speed is that of the best round, since the first also connects and maps.
-pub async fn measure(pair: Pair, gpus: usize, rdma_ports: &[String]) -> Result<Measured, BoxError> {
-    let producer = spawn(pair, gpus, rdma_ports, "producer").await?;
-    let consumer = spawn(pair, gpus, rdma_ports, "consumer").await?;
+pub async fn measure(pair: Pair, gpus: usize) -> Result<Measured, BoxError> {
+    let producer = spawn(pair, gpus, "producer").await?;
+    let consumer = spawn(pair, gpus, "consumer").await?;
     if pair == Pair::OneGpu && producer.gpu().await? != consumer.gpu().await? {
         return Err("the two actors were given different GPUs".into());
     }

@@ -9,13 +9,16 @@ use super::end::{LEN_BYTES, ROUNDS};
 use super::libraries::{Accelerators, Finding};
 use super::pairs::{Measured, Pair};
 
-const ONLY_TCP: &str = "NIXL has no RDMA card to use, so between machines it has only TCP";
+const ONLY_TCP: &str = "NIXL has no RDMA port to use, so between machines it has only TCP, and is used only if asked for";
 
 #[derive(Serialize)]
 pub struct Report {
     pub version: &'static str,
     pub accelerators: Vec<Accelerators>,
     pub nixl: Finding<NixlStatus>,
+    pub warnings: Vec<String>,
+    /// What would be faster between hosts, were the network named.
+    pub advice: Option<String>,
     pub pairs: Vec<Row>,
 }
 
@@ -93,15 +96,22 @@ impl Display for Report {
                 writeln!(f, "{}: {version}", library.name)?;
             }
         }
-        let Some(nixl) = found(f, "nixl", &self.nixl)? else { return Ok(()) };
-        let version = |it: &Option<String>| plain(it.as_deref().unwrap_or("of unknown version"));
-        writeln!(f, "nixl: {}, at {}", version(&nixl.version), plain(&nixl.library))?;
-        let modules = nixl.ucx_modules.iter().fold("tcp".to_owned(), |all, one| all + ", " + one);
-        writeln!(f, "    UCX {}, with {modules}", version(&nixl.ucx_version))?;
-        match nixl.rdma_ports.is_empty() {
-            true => writeln!(f, "    warning: {ONLY_TCP}"),
-            false => writeln!(f, "    RDMA on {}", nixl.rdma_ports.join(", ")),
+        if let Some(nixl) = found(f, "nixl", &self.nixl)? {
+            describe_nixl(f, nixl)?;
         }
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
+        self.advice.iter().try_for_each(|advice| writeln!(f, "advice: {advice}"))
+    }
+}
+
+fn describe_nixl(f: &mut Formatter<'_>, nixl: &NixlStatus) -> fmt::Result {
+    let version = |it: &Option<String>| plain(it.as_deref().unwrap_or("of unknown version"));
+    writeln!(f, "nixl: {}, at {}", version(&nixl.version), plain(&nixl.library))?;
+    let modules = nixl.ucx_modules.iter().fold("tcp".to_owned(), |all, one| all + ", " + one);
+    writeln!(f, "    UCX {}, with {modules}", version(&nixl.ucx_version))?;
+    match nixl.rdma_ports.is_empty() {
+        true => writeln!(f, "    warning: {ONLY_TCP}"),
+        false => writeln!(f, "    RDMA on {}", nixl.rdma_ports.join(", ")),
     }
 }
 

@@ -191,7 +191,8 @@ program! {
 
 #[test]
 fn the_main_job_runs_across_three_hosts_by_stream_within_their_ports() {
-    let hosts = Hosts::start(false, &[("STAYPUT_NIXL_LIBRARY", "/nowhere")]);
+    let library = std::env::var("STAYPUT_NIXL_LIBRARY").unwrap_or_default();
+    let hosts = Hosts::start(false, &[("STAYPUT_NIXL_LIBRARY", &library)]);
     let mut driver = hosts.sync("auto");
     if let Some(Network(holders)) = &hosts.network {
         // Host b has a node, whose connections are outgoing, and workers.

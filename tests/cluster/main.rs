@@ -18,3 +18,4 @@ mod listings;
 mod silence;
 mod starting;
 mod tally;
+mod trust;

@@ -17,6 +17,7 @@ mod pick;
 mod shm;
 mod stream;
 mod transport;
+mod trust;
 
 pub use blocking::block_on;
 pub use courier::{Courier, Moved, Path, PathChoice};
@@ -31,3 +32,4 @@ pub use pick::{Candidate, Pick, Trial, pick};
 pub use transport::{
     Remote, STAYPUT_TRANSPORTS, Setup, Transfer, TransferId, Transport, TransportSpec,
 };
+pub use trust::{Consent, TRUST_REMEDY, trust_advice};

@@ -3,6 +3,8 @@
 //! A listener's password either travels over the link or follows from the cluster's secret.
 
 use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
@@ -92,6 +94,31 @@ impl LocalContact {
     }
 
     fn path(self) -> String {
-        format!("\0stayput-{:x}-{:032x}", MEMORY_DOMAIN.get_or_init(|| 0), self.name)
+        format!("\0{}", abstract_name(self.name))
+    }
+}
+
+fn abstract_name(name: u128) -> String {
+    format!("stayput-{:x}-{name:032x}", MEMORY_DOMAIN.get_or_init(|| 0))
+}
+
+/// Shows whether another process shares this host: only then can it find the mark's socket.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct HostMark(u128);
+
+impl HostMark {
+    /// The mark can be found while its socket is kept. Nothing is ever read from that.
+    pub fn place() -> io::Result<(Self, UnixDatagram)> {
+        let mark = Self(u128::from_le_bytes(random_bytes()));
+        Ok((mark, UnixDatagram::bind_addr(&mark.address()?)?))
+    }
+
+    pub fn is_here(self) -> bool {
+        let find = || UnixDatagram::unbound()?.connect_addr(&self.address()?);
+        find().is_ok()
+    }
+
+    fn address(self) -> io::Result<SocketAddr> {
+        SocketAddr::from_abstract_name(abstract_name(self.0))
     }
 }

@@ -14,6 +14,7 @@ use stayput_gpu_objects::{BoxError, Hold, ProcessId, Region, RegionMut};
 use crate::Network;
 use crate::group::Groups;
 use crate::link::Secret;
+use crate::trust::Guard;
 
 /// A way to move bytes from a producer to a consumer.
 ///
@@ -211,6 +212,8 @@ pub struct TransportSpec {
     pub(crate) rank_for_many: Option<i32>,
     /// Why it cannot reach a producer now, whatever its probe found. It is asked for every fetch.
     pub(crate) reaches: Reaches,
+    /// For one whose start opens the process to the network.
+    pub(crate) guard: Option<Guard>,
     pub(crate) carries: fn(&str, &str) -> bool,
     pub(crate) starter: Starter,
 }
@@ -241,6 +244,7 @@ impl TransportSpec {
             rank: 50,
             rank_for_many: None,
             reaches: |_, _| Ok(()),
+            guard: None,
             carries: |_, _| true,
             starter,
         }

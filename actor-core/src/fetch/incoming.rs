@@ -24,7 +24,7 @@ use crate::chaos::Point;
 use crate::protocol::{Offer, Request, Response, Route};
 use crate::runtime::{Asked, Runtime};
 use crate::slot::Slot;
-use crate::system::Answer;
+use crate::system::{Answer, Command};
 use crate::{Error, Result};
 
 /// Committing more fresh memory than this takes long enough to hold other transfers up.
@@ -91,15 +91,18 @@ impl Ends {
         }
     }
 
+    fn forced_for(&self, kind: &str) -> Option<&str> {
+        let courier = &self.runtime.courier;
+        self.forced.as_deref().filter(|name| !self.may_mix || courier.carries(name, kind))
+    }
+
     fn choose(
         &self,
         kind: &str,
         failed: &[(&str, String)],
     ) -> Result<Result<Path, &'static str>, String> {
-        let courier = &self.runtime.courier;
-        let forced =
-            self.forced.as_deref().filter(|name| !self.may_mix || courier.carries(name, kind));
-        courier.choose(self.producer.id, kind, forced, self.for_many, failed)
+        let forced = self.forced_for(kind);
+        self.runtime.courier.choose(self.producer.id, kind, forced, self.for_many, failed)
     }
 
     fn count(&self, path: &Path, len_bytes: u64, start: Instant) {
@@ -119,23 +122,26 @@ impl Ends {
         loop {
             match self.choose(kind, failed) {
                 Ok(Ok(path)) => return Ok(path),
-                Ok(Err(untried)) => self.probe(untried).await?,
+                Ok(Err(untried)) => self.probe(untried, self.forced_for(kind).is_some()).await?,
                 Err(cause) => return self.ping().await.and(Err(self.error(cause))),
             }
         }
     }
 
     /// The probe is a task of its own, since other fetches may wait for it after this one is gone.
-    async fn probe(&self, transport: &'static str) -> Result<()> {
+    async fn probe(&self, transport: &'static str, is_asked: bool) -> Result<()> {
         let (runtime, producer) = (self.runtime.clone(), self.producer.clone());
         let probe = async move {
             let exchange = async |contact| {
-                let request = Request::Probe { transport: transport.to_owned(), contact };
+                let request = Request::Probe { transport: transport.to_owned(), is_asked, contact };
                 transport_result(runtime.ask(&producer, request))
                     .await
                     .map_err(|error| error.to_string())?
             };
-            runtime.courier.probe(producer.id, transport, exchange).await;
+            let probe = runtime.courier.probe(producer.id, transport, is_asked, exchange);
+            if let Some(advice) = probe.await {
+                runtime.submit(Command::Advise(advice));
+            }
         };
         tokio::select! {
             biased;

@@ -156,6 +156,8 @@ pub(crate) enum Command {
     },
     /// One more, or one fewer, wait of this process's task.
     Blocked(bool),
+    /// How the job could be faster.
+    Advise(String),
     /// The worker can take actors: first the one that `spawner` will make, or else tasks.
     Ready {
         spawner: Option<ProcessId>,

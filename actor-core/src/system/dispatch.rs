@@ -148,6 +148,7 @@ impl System {
                     self.head.send(ToHead::Blocked(is_blocked));
                 }
             }
+            Command::Advise(advice) => self.head.send(ToHead::Advise(advice)),
             Command::Ready { spawner, main } => self.open_for_actors(spawner, main),
             Command::Finish { actor, object, caller, value } => {
                 self.finish_call(actor, object, &caller, value.map_err(|error| *error))

@@ -54,6 +54,12 @@ impl Post for LinkPost {
             }
         });
     }
+
+    fn advise(&self, advice: String) {
+        if let Some(runtime) = self.0.upgrade() {
+            runtime.submit(Command::Advise(advice));
+        }
+    }
 }
 
 struct Arrived {

@@ -84,10 +84,10 @@ impl System {
                     described.path.send(transfer, &described.sources).await.map(|()| Vec::new())
                 })
             }
-            Request::Probe { transport, contact } => {
+            Request::Probe { transport, is_asked, contact } => {
                 let (runtime, consumer) = (self.runtime.clone(), from.id);
                 let probe = async move {
-                    runtime.courier.answer_probe(consumer, &transport, contact).await
+                    runtime.courier.answer_probe(consumer, &transport, is_asked, contact).await
                 };
                 self.respond_later(from, id, probe).map(AbortOnDropHandle::detach);
             }

@@ -39,6 +39,8 @@ pub(super) struct Job {
     workers: FxHashSet<ProcessId>,
     #[serde(skip)]
     guardians: FxHashSet<ProcessId>,
+    #[serde(skip)]
+    is_advised: bool,
     spawned_by_label: FxHashMap<String, u64>,
     pub idle: Idle,
 }
@@ -113,6 +115,7 @@ impl Head {
             is_awaited: false,
             workers: FxHashSet::default(),
             guardians: FxHashSet::default(),
+            is_advised: false,
             spawned_by_label: FxHashMap::default(),
             idle: Idle::default(),
         };
@@ -137,6 +140,14 @@ impl Head {
 
     pub(super) fn warn(&mut self, about: ProcessId, text: String) {
         self.show(about, "stayput".into(), Channel::Stderr, text);
+    }
+
+    /// Shows the first advice that any process of a job gives.
+    pub(super) fn advise(&mut self, from: ProcessId, advice: String) {
+        let job = self.live.get(&from).and_then(|process| self.jobs.live.get_mut(&process.job?));
+        if job.is_some_and(|job| !std::mem::replace(&mut job.is_advised, true)) {
+            self.warn(from, advice);
+        }
     }
 
     pub(super) fn finish(&mut self, driver: ProcessId) {

@@ -149,6 +149,7 @@ impl Head {
             ToHead::Register(name, named) => self.register(from, name, named),
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
             ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
+            ToHead::Advise(advice) => self.advise(from, advice),
             ToHead::Idle => {
                 self.note_idle(from);
                 self.note_retired(from);

@@ -1,6 +1,5 @@
 //! The agent's life: finding the library, its network, its peers, and its process's end.
 
-use std::collections::HashSet;
 use std::fs;
 
 use rustix::process::Signal;
@@ -22,19 +21,6 @@ async fn refusal(producer: &PeerHandle, consumer: &PeerHandle) -> String {
     error.to_string()
 }
 
-/// The addresses, in the kernel's notation, on which a process listens for TCP.
-fn listeners(pid: u32) -> HashSet<String> {
-    let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
-    let files: HashSet<_> = files.filter_map(|file| fs::read_link(file.path()).ok()).collect();
-    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/{pid}/net/{name}")));
-    let listener = |line: &str| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let is_its = files.contains(std::path::Path::new(&format!("socket:[{}]", fields[9])));
-        (is_its && fields[3] == "0A").then(|| fields[1].split(':').next().unwrap().to_owned())
-    };
-    tables.iter().flatten().flat_map(|table| table.lines()).filter_map(listener).collect()
-}
-
 #[stayput::test]
 async fn a_missing_or_foreign_library_is_an_error_that_says_so() {
     let producer = peer().await.unwrap();
@@ -42,44 +28,27 @@ async fn a_missing_or_foreign_library_is_an_error_that_says_so() {
         let error = refusal(&producer, &peer().env(LIBRARY, library).await.unwrap()).await;
         assert!(error.contains(LIBRARY) && error.contains(reason), "{error}");
     }
+    if has_nixl() {
+        let lacking = peer().env(LIBRARY, "/no/such/nixl.so").await.unwrap();
+        let error = refusal(&lacking, &producer).await;
+        assert!(error.contains(&format!("nixl: at the producer: {LIBRARY}")), "{error}");
+    }
 }
 
 #[stayput::test]
-async fn it_is_picked_where_memory_cannot_be_mapped_unless_one_end_lacks_it() {
+async fn memory_that_cannot_be_mapped_is_read_if_it_is_asked_for_and_else_streamed() {
     if !has_nixl() {
         return;
     }
     // With one heap the consumer reserves no more address space as its threads start.
     let consumer = Peer::spawn().env("MALLOC_ARENA_MAX", "1").await.unwrap();
     consumer.cramp(peer().await.unwrap().make(vec![100], 1)).await.unwrap();
-    let lacking = Peer::spawn().env(LIBRARY, "/no/such/nixl.so");
-    for (producer, used) in [(Peer::spawn(), "nixl"), (lacking, "stream")] {
-        let producer = producer.await.unwrap();
+    for used in ["nixl", "stream"] {
+        let plain = Peer::spawn().await.unwrap();
+        let producer = if used == "nixl" { stayput::via(&plain, used) } else { plain };
         assert_eq!(promptly(consumer.is_sevens(producer.make_unmappable())).await, Ok(true));
         let (name, paths) = (stats(&producer).await.name, stats(&consumer).await.paths);
-        let path = paths.iter().find(|path| path.producer == name).unwrap();
-        assert_eq!(path.transport, used);
-        let is_explained = path.reason.contains(&format!("nixl: at the producer: {LIBRARY}"));
-        assert_eq!(is_explained, used == "stream", "{path:?}");
-    }
-}
-
-#[stayput::test]
-async fn an_agent_starts_on_first_use_listens_on_loopback_and_sleeps_when_idle() {
-    if !has_nixl() {
-        return;
-    }
-    let ends = pair(|end| end).await;
-    let pids = [stats(&ends[0]).await.pid, stats(&ends[1]).await.pid];
-    let has_library =
-        |pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libnixl_capi");
-    assert_eq!(pids.map(has_library), [false; 2]);
-    hand_over(&ends[0], &ends[1], &[MIB], 1).await;
-    for pid in pids {
-        assert!(has_library(pid));
-        assert_eq!(listeners(pid), ["0100007F".to_owned()].into());
-        // A thread that spins is never asleep, even while it is preempted.
-        until_all_threads(pid, 'S').await;
+        assert_eq!(paths.iter().find(|path| path.producer == name).unwrap().transport, used);
     }
 }
 

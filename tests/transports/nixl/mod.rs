@@ -3,6 +3,8 @@
 #[cfg(feature = "nixl")]
 mod agent;
 #[cfg(feature = "nixl")]
+mod doors;
+#[cfg(feature = "nixl")]
 mod end;
 #[cfg(feature = "nixl")]
 mod memory;

@@ -26,7 +26,8 @@ use crate::group::{Groups, transfer as nccl};
 use crate::link::Secret;
 use crate::pick::unknown;
 use crate::transport::Starter;
-use crate::{Network, Setup, TransferId, TransportSpec, shm, stream};
+use crate::trust::Withheld;
+use crate::{Consent, Network, Setup, TransferId, TransportSpec, shm, stream};
 
 const THREADS_LIMIT: usize = 4;
 
@@ -111,10 +112,23 @@ impl Courier {
         &self.setup.groups
     }
 
-    /// Starts a transport, or says why this process cannot use it. This must run on the courier's
-    /// [threads](Self::threads).
+    /// What the user has allowed here, given the transport that all fetches must use.
+    pub fn consent(&self, transport: Option<String>) -> Consent {
+        Consent { is_network_named: self.setup.network.net_devices.is_named(), transport }
+    }
+
+    /// Says why this process cannot use a transport, if so. That starts it, unless it would open the
+    /// process to the network. This must run on the courier's [threads](Self::threads).
     pub async fn check(&self, name: &str) -> Result<(), String> {
-        self.start(self.position(name)?).await.map(drop)
+        let index = self.position(name)?;
+        match &self.entries[index] {
+            Entry { spec: TransportSpec { guard: Some(guard), .. }, instance }
+                if !instance.initialized() =>
+            {
+                self.blocking(guard.check).await?
+            }
+            _ => self.start(index).await.map(drop),
+        }
     }
 
     /// The threads that transports run on. They start with the first call.
@@ -182,25 +196,36 @@ impl Courier {
         TransferId(self.transfers.fetch_add(1, Ordering::Relaxed))
     }
 
+    /// Runs a step of a transport's start.
+    async fn blocking<T: Send + 'static>(
+        &self,
+        step: impl FnOnce(&Setup) -> T + Send + 'static,
+    ) -> Result<T, String> {
+        let setup = self.setup.clone();
+        let running = tokio::task::spawn_blocking(move || step(&setup));
+        let ended = tokio::time::timeout(self.setup.stall_timeout, running).await;
+        ended
+            .map_err(|_| "it did not start in time")?
+            .map_err(|panic| format!("it failed to start: {panic}"))
+    }
+
+    /// Whether a transport may start although nobody has asked for it by name.
+    async fn allows_unasked(&self, index: usize) -> Result<(), Withheld> {
+        let Some(guard) = self.entries[index].spec.guard else { return Ok(()) };
+        self.blocking(guard.allows_unasked).await.map_err(Withheld::Useless)?
+    }
+
     async fn start(&self, index: usize) -> Result<Instance, String> {
         let Entry { spec, instance } = &self.entries[index];
-        let (starter, setup) = (spec.starter, self.setup.clone());
-        let start = move || match starter {
+        let starter = spec.starter;
+        let start = move |setup: &Setup| match starter {
             Starter::Copying(start) => {
-                start(&setup).map(|transport| Instance { transport, mapper: None })
+                start(setup).map(|transport| Instance { transport, mapper: None })
             }
-            Starter::Mapping(start) => start(&setup)
+            Starter::Mapping(start) => start(setup)
                 .map(|mapper| Instance { transport: mapper.clone(), mapper: Some(mapper) }),
         };
-        let started = || async {
-            match tokio::time::timeout(self.setup.stall_timeout, tokio::task::spawn_blocking(start))
-                .await
-            {
-                Ok(Ok(result)) => result.map_err(|cause| cause.to_string()),
-                Ok(Err(panic)) => Err(format!("it failed to start: {panic}")),
-                Err(_) => Err("it did not start in time".to_owned()),
-            }
-        };
+        let started = || async { self.blocking(start).await?.map_err(|cause| cause.to_string()) };
         instance.get_or_init(started).await.clone()
     }
 

@@ -34,11 +34,15 @@ pub struct PathChoice {
 /// When a probe ended, and what came of it.
 type Probe = OnceCell<(Instant, Result<Arc<Remote>, String>)>;
 
+/// A transport's position, and whether it passed its guard by being asked for. What works for a
+/// fetch that names it does not thereby become the automatic choice.
+type ProbeKey = (usize, bool);
+
 /// What is known about one peer. Transports are named by their position.
 #[derive(Default)]
 pub(super) struct Known {
     /// The peer as a producer.
-    probes: FxHashMap<usize, Arc<Probe>>,
+    probes: FxHashMap<ProbeKey, Arc<Probe>>,
     /// The peer as a consumer.
     consumers: FxHashMap<usize, Arc<Remote>>,
     failures: FxHashMap<(usize, String), (Instant, String)>,
@@ -46,6 +50,10 @@ pub(super) struct Known {
 }
 
 impl Courier {
+    fn probe_key(&self, index: usize, is_asked: bool) -> ProbeKey {
+        (index, is_asked && self.entries[index].spec.guard.is_some())
+    }
+
     /// The best path from `producer` for tensors on a `kind` of device, or else the name of the
     /// transport to [probe](Self::probe) first. With `for_many`, other members of a group want the
     /// same object. `failed` lists what this fetch has tried in vain.
@@ -63,7 +71,8 @@ impl Courier {
         let has_lapsed =
             |(at, result): &(Instant, Result<_, _>)| result.is_err() && at.elapsed() >= SUSPICION;
         known.probes.retain(|_, probe| !probe.get().is_some_and(has_lapsed));
-        let probed = |index| Some(&known.probes.get(&index)?.get()?.1);
+        let probed =
+            |index| Some(&known.probes.get(&self.probe_key(index, forced.is_some()))?.get()?.1);
         let trial = |index: usize, spec: &TransportSpec| {
             if !(spec.carries)(kind, target) {
                 return Trial::Unsuited { from: kind, to: target };
@@ -108,20 +117,28 @@ impl Courier {
             .map_or_else(Vec::new, |known| known.choices.keys().cloned().collect())
     }
 
-    /// Probes a transport, unless that has been done. `exchange` takes this end's contact to the
-    /// producer and returns its. This must run on the courier's [threads](Self::threads).
+    /// Probes a transport, unless that has been done. With `is_asked`, the user has named it.
+    /// `exchange` takes this end's contact to the producer and returns its. The result is what the
+    /// user should hear. This must run on the courier's [threads](Self::threads).
     pub async fn probe<F>(
         &self,
         producer: ProcessId,
         name: &str,
+        is_asked: bool,
         exchange: impl FnOnce(Vec<u8>) -> F,
-    ) where
+    ) -> Option<String>
+    where
         F: Future<Output = Result<Vec<u8>, String>>,
     {
-        let Ok(index) = self.position(name) else { return };
-        let cell = |known: &mut Known| known.probes.entry(index).or_default().clone();
-        let Some(cell) = self.peers.lock().get_mut(&producer).map(cell) else { return };
-        let probe = || async {
+        let index = self.position(name).ok()?;
+        let key = self.probe_key(index, is_asked);
+        let cell = self.peers.lock().get_mut(&producer)?.probes.entry(key).or_default().clone();
+        let mut advice = None;
+        let probe = async {
+            if !is_asked && let Err(withheld) = self.allows_unasked(index).await {
+                advice = withheld.advice();
+                return Err(withheld.reason());
+            }
             let instance = self.start(index).await.map_err(|cause| format!("here: {cause}"))?;
             let contact = exchange(instance.contact()?)
                 .await
@@ -135,10 +152,11 @@ impl Courier {
             Ok(remote)
         };
         let dated = || async {
-            let result = probe().await;
+            let result = probe.await;
             (Instant::now(), result)
         };
         cell.get_or_init(dated).await;
+        advice
     }
 
     /// The producer's half of a probe: records the consumer's contact and returns this end's. This
@@ -147,9 +165,13 @@ impl Courier {
         &self,
         consumer: ProcessId,
         name: &str,
+        is_asked: bool,
         contact: Vec<u8>,
     ) -> Result<Vec<u8>, String> {
         let index = self.position(name)?;
+        if !is_asked {
+            self.allows_unasked(index).await.map_err(|withheld| withheld.reason())?;
+        }
         let instance = self.start(index).await?;
         if let Some(known) = self.peers.lock().get_mut(&consumer) {
             known.consumers.insert(index, Remote::new(consumer, contact));

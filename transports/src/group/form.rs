@@ -1,5 +1,6 @@
 //! Forming a group: rank 0 learns what each member has, picks the backend, and all join it.
 
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,9 @@ use super::error::Result;
 use super::library::Library;
 use super::membership::{Membership, Wait};
 use super::note::{Key, Word};
+use crate::Consent;
+use crate::password::HostMark;
+use crate::trust::Withheld;
 
 const HOST: &str = "host";
 /// Loading a library and connecting its ranks may take longer than any operation should.
@@ -26,9 +30,20 @@ pub struct Backend {
     pub reason: String,
 }
 
-/// A member's library, its version and its device's id; or why it has none.
+/// A member's library, or why it has none.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Ability(Result<(String, String, String), String>);
+pub(crate) struct Ability(Result<Box<Equipment>, String>);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Equipment {
+    library: String,
+    version: String,
+    device_id: String,
+    host: HostMark,
+    is_network_named: bool,
+    /// Whether the member's fetches must use the transport of the library's name.
+    is_asked: bool,
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Plan {
@@ -44,49 +59,77 @@ fn library() -> Result<&'static dyn CollectiveBackend, String> {
 }
 
 impl Ability {
-    fn here() -> Result<Self, BoxError> {
-        let ability = library().and_then(|library| {
+    /// The socket keeps its mark in place.
+    fn here(consent: &Consent) -> Result<(Self, Option<UnixDatagram>), BoxError> {
+        let (host, socket) = HostMark::place()?;
+        let equipment = library().and_then(|library| {
             let name = library.name();
-            let version = library.version().map_err(|cause| format!("{name}: {cause}"))?;
-            let device = Device::current().info().map_or("", |info| info.id());
-            Ok((name.to_owned(), version, device.to_owned()))
+            Ok(Box::new(Equipment {
+                library: name.to_owned(),
+                version: library.version().map_err(|cause| format!("{name}: {cause}"))?,
+                device_id: Device::current().info().map_or("", |info| info.id()).to_owned(),
+                host,
+                is_network_named: consent.is_network_named,
+                is_asked: consent
+                    .transport
+                    .as_ref()
+                    .is_some_and(|it| it.eq_ignore_ascii_case(name)),
+            }))
         });
-        Ok(Self(ability))
+        Ok((Self(equipment), Some(socket)))
     }
 }
 
-/// The library that all ranks can use together, with its version.
-fn common(abilities: &[Ability]) -> Result<(&str, &str), String> {
-    let (mut first, mut devices) = (None, FxHashMap::default());
+/// Each rank's equipment, if all can use one library together.
+fn common(abilities: &[Ability]) -> Result<Vec<&Equipment>, String> {
+    let (mut all, mut devices) = (Vec::<&Equipment>::new(), FxHashMap::default());
     for (rank, Ability(ability)) in abilities.iter().enumerate() {
-        let (name, version, device) =
-            ability.as_ref().map_err(|why| format!("rank {rank}: {why}"))?;
-        let theirs = (name.as_str(), version.as_str());
-        let (name_0, version_0) = *first.get_or_insert(theirs);
-        if theirs != (name_0, version_0) {
+        all.push(ability.as_ref().map_err(|why| format!("rank {rank}: {why}"))?);
+        let Equipment { library: name_0, version: version_0, .. } = all[0];
+        let Equipment { library: name, version, device_id, .. } = all[rank];
+        if (name, version) != (name_0, version_0) {
             return Err(format!(
                 "rank 0 has {name_0} {version_0}, and rank {rank} {name} {version}"
             ));
         }
-        if let Some(other) = devices.insert(device, rank) {
+        if let Some(other) = devices.insert(device_id, rank) {
             return Err(format!("ranks {other} and {rank} share a device, which {name} refuses"));
         }
     }
-    Ok(first.expect("a group has a member"))
+    Ok(all)
 }
 
-fn choose(abilities: &[Ability], forced: Option<&str>) -> Result<Backend, String> {
-    let backend = |name: &str, reason: String| Ok(Backend { name: name.to_owned(), reason });
-    match (common(abilities), forced) {
-        (_, Some(HOST)) => backend(HOST, "forced".into()),
-        (Ok((name, _)), Some(forced)) if name != forced => {
+/// A library's traffic is unencrypted, so it leaves a host only if the user has said that it may.
+fn is_allowed(ranks: &[&Equipment]) -> bool {
+    ranks.iter().any(|rank| rank.is_asked)
+        || ranks.iter().all(|rank| rank.is_network_named)
+        || ranks.iter().all(|rank| rank.host.is_here())
+}
+
+/// The backend, and what the user should hear.
+fn choose(
+    abilities: &[Ability],
+    forced: Option<&str>,
+) -> Result<(Backend, Option<String>), String> {
+    let backend = |name: &str, reason: String| Backend { name: name.to_owned(), reason };
+    let ranks = match (common(abilities), forced) {
+        (_, Some(HOST)) => return Ok((backend(HOST, "forced".into()), None)),
+        (Err(reason), None) => return Ok((backend(HOST, reason), None)),
+        (Err(reason), Some(forced)) => {
+            return Err(format!("the backend {forced:?} cannot be used: {reason}"));
+        }
+        (Ok(ranks), _) => ranks,
+    };
+    let Equipment { library: name, version, .. } = ranks[0];
+    match forced {
+        Some(forced) if name != forced => {
             Err(format!("there is no backend {forced:?}; these members have {HOST} and {name}"))
         }
-        (Ok((name, version)), _) => backend(name, format!("every rank has {name} {version}")),
-        (Err(reason), None) => backend(HOST, reason),
-        (Err(reason), Some(forced)) => {
-            Err(format!("the backend {forced:?} cannot be used: {reason}"))
+        None if !is_allowed(&ranks) => {
+            let withheld = Withheld::Untrusted(name.clone());
+            Ok((backend(HOST, withheld.reason()), withheld.advice()))
         }
+        _ => Ok((backend(name, format!("every rank has {name} {version}")), None)),
     }
 }
 
@@ -94,16 +137,20 @@ fn choose(abilities: &[Ability], forced: Option<&str>) -> Result<Backend, String
 pub(super) async fn join(group: &Arc<Membership>) -> Result<Backend> {
     let wait = Wait::new(&"forming the group", group.roster.timeout.max(LEAST_TIMEOUT));
     let forced = group.roster.forced_backend.as_deref();
-    let ability = match forced == Some(HOST) || Device::current().is_cpu() {
-        true => Ability(Err("it has no accelerator".into())),
-        false => group.attend(&[], &wait, group.blocking(Ability::here)).await?,
+    let consent = group.engine.consent.clone();
+    let (ability, _mark) = match forced == Some(HOST) || Device::current().is_cpu() {
+        true => (Ability(Err("it has no accelerator".into())), None),
+        false => group.attend(&[], &wait, group.blocking(move || Ability::here(&consent))).await?,
     };
 
     let abilities = gather(group, 0, Word::Ability(ability), &wait).await?;
     if group.rank == 0 {
         let ability = |word| if let Word::Ability(ability) = word { Some(ability) } else { None };
         let abilities: Vec<_> = abilities.into_iter().filter_map(ability).collect();
-        let backend = choose(&abilities, forced).map_err(GroupError::usage)?;
+        let (backend, advice) = choose(&abilities, forced).map_err(GroupError::usage)?;
+        if let Some(advice) = advice {
+            group.engine.post.advise(advice);
+        }
         let rendezvous = || {
             let (library, device) = (library()?, Device::current());
             Ok::<_, BoxError>([library.rendezvous(device)?, library.rendezvous(device)?])

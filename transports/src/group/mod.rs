@@ -41,6 +41,7 @@ use stayput_gpu_objects::{Hold, ObjectId, ProcessId};
 pub use task::Task;
 use tokio::runtime::Handle;
 
+use crate::Consent;
 use crate::link::Peer;
 
 /// How many ended groups keep their cause on record.
@@ -53,6 +54,7 @@ pub struct Groups(OnceLock<Arc<Engine>>);
 struct Engine {
     me: Arc<Peer>,
     post: Box<dyn Post>,
+    consent: Consent,
     /// The link's thread.
     control: Handle,
     sequencer: Arc<Sequencer>,
@@ -113,10 +115,10 @@ impl Engine {
 
 impl Groups {
     /// Connects it to the link, whose thread is `control`. It must be called before all else.
-    pub fn attach(&self, me: Arc<Peer>, post: Box<dyn Post>, control: Handle) {
+    pub fn attach(&self, me: Arc<Peer>, post: Box<dyn Post>, consent: Consent, control: Handle) {
         let sequencer = Sequencer::new(me.id, control.clone());
         self.0.get_or_init(|| {
-            Arc::new(Engine { me, post, control, sequencer, table: Mutex::default() })
+            Arc::new(Engine { me, post, consent, control, sequencer, table: Mutex::default() })
         });
     }
 

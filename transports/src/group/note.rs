@@ -119,6 +119,9 @@ pub trait Post: Send + Sync {
     /// Has [`Groups::handle_silence`](super::Groups::handle_silence) called if `peer` cannot be
     /// reached.
     fn probe(&self, peer: &Arc<Peer>, group: ObjectId);
+
+    /// Tells the job's user how it could be faster, unless they have been told.
+    fn advise(&self, advice: String);
 }
 
 /// A tensor that a member has sent. Its bytes are still with the sender.

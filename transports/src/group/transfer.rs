@@ -24,10 +24,10 @@ use stayput_gpu_objects::{
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::Groups;
 use super::library::{Channel, Launch};
 use super::membership::{Membership, Wait};
 use super::note::{Key, Word};
+use super::{Backend, Groups};
 use crate::transport::{decode_description, encode_description};
 use crate::{Remote, Setup, Transfer, TransferId, Transport, TransportSpec};
 
@@ -73,8 +73,12 @@ impl Groups {
     fn shared_with(&self, peer: ProcessId) -> Result<(Arc<Membership>, usize), String> {
         let mut reason = "the two are in no group with that backend".to_owned();
         let usable = |group: Arc<Membership>| {
-            let (library, rank) = (group.library.get()?, group.roster.rank_of(peer)?);
-            group.backend.get().filter(|_| library.name == NAME)?;
+            let (backend, rank) = (group.backend.get()?, group.roster.rank_of(peer)?);
+            let Some(library) = group.library.get().filter(|library| library.name == NAME) else {
+                let Backend { name, reason: why } = backend;
+                reason = format!("the two are in no group with that backend, but on {name}: {why}");
+                return None;
+            };
             if let Some(cause) = library.transfers.cause() {
                 reason =
                     format!("their group's communicator was aborted, so form it again: {cause}");

@@ -58,14 +58,14 @@ impl Pair {
     /// What the producer tells the consumer of how to reach a transport.
     pub async fn contact(&self, name: &str) -> Vec<u8> {
         self.producer.courier.meet(self.consumer.id);
-        self.producer.courier.answer_probe(self.consumer.id, name, Vec::new()).await.unwrap()
+        self.producer.courier.answer_probe(self.consumer.id, name, true, Vec::new()).await.unwrap()
     }
 
     /// The producer's end of a transport, then the consumer's, which is given `contact`.
     pub async fn paths_by(&self, name: &str, contact: Vec<u8>) -> Result<(Path, Path), String> {
         let Self { producer, consumer } = self;
         consumer.courier.meet(producer.id);
-        consumer.courier.probe(producer.id, name, |_| async { Ok(contact) }).await;
+        consumer.courier.probe(producer.id, name, true, |_| async { Ok(contact) }).await;
         let chosen = consumer.courier.choose(producer.id, "cpu", Some(name), false, &[])?.unwrap();
         Ok((producer.courier.path_to(consumer.id, name)?, chosen))
     }

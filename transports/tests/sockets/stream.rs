@@ -162,9 +162,10 @@ async fn listeners_keep_to_the_allowed_ports() {
         // Below the ports that the kernel hands out, so that nothing else takes it meanwhile.
         let network = Network { ports: Some(20_000..=30_000), ..Network::LOOPBACK };
         let free = network.bind(TcpListener::bind).unwrap().local_addr().unwrap();
-        let end = End::new(Network { ports: Some(free.port()..=free.port()), ..network }, secret());
-        match end.courier.check(name).await {
-            Ok(()) => assert!(TcpListener::bind(free).is_err(), "{name} is not at {free}"),
+        let (ports, net_devices) = (Some(free.port()..=free.port()), "lo".parse().unwrap());
+        let end = End::new(Network { ports, net_devices, ..network }, secret());
+        match end.courier.answer_probe(end.id, name, true, Vec::new()).await {
+            Ok(_) => assert!(TcpListener::bind(free).is_err(), "{name} is not at {free}"),
             Err(cause) if cause.contains("--features nixl") || cause.contains("pip install") => {
                 assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {cause}");
                 // The harness would hide `eprintln!` for a test that passes.

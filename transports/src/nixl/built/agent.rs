@@ -6,28 +6,45 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Range;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nixl_sys::{
-    AgentConfig, MemType, MemoryRegion, NixlDescriptor, Params, RegDescList, RegistrationHandle,
-    XferDescList, XferOp, XferRequest,
+    AgentConfig, MemType, MemoryRegion, NixlDescriptor, NotificationMap, Params, RegDescList,
+    RegistrationHandle, XferDescList, XferOp, XferRequest,
 };
 use stayput_gpu_objects::{ProcessId, Span};
 
 use super::counts::COUNTS;
-use super::devices::NetDevices;
+use super::devices::UcxDevices;
 use super::plan::{Move, RegistrationId};
 use super::{exit, library};
 
 /// The progress thread sleeps until UCX has an event, or this long. With 0 it would spin.
 const PROGRESS_TIMEOUT_US: u64 = 100_000;
-/// UCX's cache would keep pages pinned after their span is deregistered, and it does not see the
-/// pool give them back. The list of devices has been checked already.
-const UCX_SETTINGS: &str = "RCACHE_ENABLE=n,WARN_INVALID_CONFIG=n";
+/// By then the progress thread has run of its own accord.
+const WAKE_LIMIT: Duration = Duration::from_secs(1);
+/// NIXL splits these at commas, so no value can be a list. UCX's own variables outrank them.
+const UCX_SETTINGS: [&str; 4] = [
+    // The cache would keep pages pinned after their span is deregistered, and it does not see the
+    // pool give them back.
+    "RCACHE_ENABLE=n",
+    // What this cache lacks counts as host memory. It is filled by hooks that need the CUDA runtime,
+    // and that miss whatever was mapped before they loaded.
+    "MEMTYPE_CACHE=n",
+    // Its System V segments are open to the user's whole group. Its POSIX ones are the user's alone.
+    "TLS=^sysv",
+    // The list of devices has been checked already.
+    "WARN_INVALID_CONFIG=n",
+];
 
 pub struct Agent {
     nixl: nixl_sys::Agent,
     has_cuda: bool,
+    /// From then on its thread has a context, and UCX registers host memory with the driver too.
+    has_met_a_gpu: Cell<bool>,
 }
 
 /// Deregisters on drop.
@@ -83,20 +100,39 @@ fn name(process: ProcessId) -> String {
 }
 
 impl Agent {
-    pub fn start(process: ProcessId, devices: &NetDevices) -> Result<Self, String> {
+    pub fn start(process: ProcessId, devices: &UcxDevices) -> Result<Self, String> {
         library::load()?;
         exit::go_first();
         let config = AgentConfig { pthr_delay_us: PROGRESS_TIMEOUT_US, ..AgentConfig::default() };
         let nixl = nixl_sys::Agent::new_configured(&name(process), &config)
             .map_err(failed("make an agent"))?;
         exit::go_first();
-        let settings = [("engine_config", UCX_SETTINGS.to_owned() + &devices.port_setting())];
-        let devices = devices.parameter().map(|list| ("device_list", list));
-        let started = Params::from(settings.into_iter().chain(devices))
+        let settings = UCX_SETTINGS.map(str::to_owned).into_iter().chain(devices.settings());
+        let settings = [("engine_config", Vec::from_iter(settings).join(","))];
+        let list = devices.parameter().map(|list| ("device_list", list));
+        let started = Params::from(settings.into_iter().chain(list))
             .and_then(|params| library::keeping_signals(|| nixl.create_backend("UCX", &params)));
         exit::go_first();
         started.map_err(failed("start its UCX back end"))?;
-        Ok(Self { nixl, has_cuda: library::ucx_modules().iter().any(|module| module == "cuda") })
+        let has_cuda = library::ucx_modules().iter().any(|module| module == "cuda");
+        let agent = Self { nixl, has_cuda, has_met_a_gpu: Cell::new(false) };
+        if devices.is_empty() {
+            agent.wake(process).map_err(failed("reach its own agent"))?;
+        }
+        Ok(agent)
+    }
+
+    /// Has the progress thread take one message. UCX 1.23 crashes if its check for dead peers falls in
+    /// the step that takes a dead peer's greeting from shared memory. The first check is due at the
+    /// first step, so that step must not be left for a peer to cause.
+    fn wake(&self, process: ProcessId) -> Result<(), nixl_sys::NixlError> {
+        self.nixl.send_notification(&name(process), &[0], None)?;
+        let (mut heard, start) = (NotificationMap::new()?, Instant::now());
+        while heard.is_empty()? && start.elapsed() < WAKE_LIMIT {
+            thread::sleep(Duration::from_micros(200));
+            self.nixl.get_notifications(&mut heard, None)?;
+        }
+        Ok(())
     }
 
     /// What a peer needs to connect.
@@ -106,10 +142,15 @@ impl Agent {
             .map_err(failed("describe its agent"))
     }
 
-    /// Refuses memory that UCX would take for the host's.
+    /// Refuses memory that UCX would take for the host's, or would refuse with errors in the log.
     pub fn check(&self, span: &Span) -> Result<(), String> {
         if span.is_on_gpu() && !self.has_cuda {
             return Err("UCX has not loaded its CUDA module, so it cannot move GPU memory".into());
+        }
+        if span.is_on_gpu() {
+            self.has_met_a_gpu.set(true);
+        } else if span.is_view() && self.has_met_a_gpu.get() {
+            return Err("the driver does not register read-only memory for UCX".into());
         }
         Ok(())
     }

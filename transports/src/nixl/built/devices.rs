@@ -1,138 +1,143 @@
-//! Which network devices and ports UCX may use.
+//! Which network devices and ports UCX may use, and the settings that hold it to them.
+//!
+//! Over TCP, UCX copies to and from any address that a peer names. So it gets an interface only
+//! where it has nothing else to reach another host with.
 
 use std::env;
 use std::ops::RangeInclusive;
-use std::path::Path;
 
-use crate::Network;
+use super::hardware::Hardware;
+use crate::{NetDevices, Network};
 
-/// UCX's own setting, which stands unless ours is set.
-const UCX_VARIABLE: &str = "UCX_NET_DEVICES";
+/// UCX's own settings. Each stands unless ours is set.
+const UCX_DEVICES: &str = "UCX_NET_DEVICES";
+const UCX_TRANSPORTS: &str = "UCX_TLS";
 /// UCX's own setting, which stands if it is set.
-const UCX_PORTS_VARIABLE: &str = "UCX_TCP_PORT_RANGE";
-const CLASSES: &str = "/sys/class";
+const UCX_PORTS: &str = "UCX_TCP_PORT_RANGE";
+
+/// With no RDMA, GPU memory goes through host buffers of 512 KiB, and not by one synchronised copy for
+/// each 8 KiB, which over TCP UCX would pick unless told the scheme. Buffers on the GPU would be
+/// outside the process's budget, and shared by legacy IPC, which is undefined once an end has died.
+const STAGING: [&str; 3] =
+    ["RMA_PPLN_ENABLE=y", "RNDV_SCHEME=put_ppln", "RNDV_FRAG_MEM_TYPES=host"];
+/// NIXL takes only transports that report a dead peer. Shared memory has no connection to break, so
+/// it does that by a periodic check, which is also what ends a read from such a peer.
+const SHARED_MEMORY_ALONE: [&str; 2] = ["MM_ERROR_HANDLING=y", "KEEPALIVE_INTERVAL=5s"];
 
 #[derive(Clone, Debug)]
-pub struct NetDevices {
-    /// The devices by UCX's names for them. With none, UCX chooses.
-    names: Vec<String>,
+pub struct UcxDevices {
+    /// The devices by UCX's names for them. With `None`, UCX chooses.
+    names: Option<Vec<String>>,
+    has_rdma: bool,
     ports: Option<RangeInclusive<u16>>,
 }
 
-impl NetDevices {
-    /// The user's choice; without one, what goes with the address that listeners bind to.
-    pub fn of(network: &Network) -> Result<Self, String> {
-        let present = present(Path::new(CLASSES));
-        let mut names = choose(&network.net_devices, &present)?;
-        if !network.net_devices.is_named() && ucx_setting().is_none() {
-            names = by_default(network.interface(), &present);
+impl UcxDevices {
+    /// For an agent that only shows that it can start. It gets no device, unless the user has chosen
+    /// UCX's transports, which may need one.
+    pub fn for_a_trial(net_devices: &NetDevices) -> Result<Self, String> {
+        match is_set(UCX_TRANSPORTS) {
+            true => Self::of(&Network { net_devices: net_devices.clone(), ..Network::LOOPBACK }),
+            false => Ok(Self { names: Some(Vec::new()), has_rdma: false, ports: None }),
         }
-        let ports = network.ports.clone().filter(|_| env::var_os(UCX_PORTS_VARIABLE).is_none());
-        Ok(Self { names, ports })
+    }
+
+    /// For an agent that is about to carry tensors.
+    pub fn of(network: &Network) -> Result<Self, String> {
+        let hardware = Hardware::here();
+        let names = match &network.net_devices {
+            NetDevices::Unnamed if is_set(UCX_DEVICES) => None,
+            NetDevices::Unnamed => {
+                by_address(network.interface(), &hardware, is_set(UCX_TRANSPORTS))
+            }
+            named => Some(by_name(named, &hardware)?),
+        };
+        let is_chosen = |port: &String| names.as_ref().is_none_or(|names| names.contains(port));
+        let has_rdma = hardware.usable_ports.iter().any(is_chosen);
+        Ok(Self { names, has_rdma, ports: network.ports.clone().filter(|_| !is_set(UCX_PORTS)) })
+    }
+
+    /// Whether GPU memory passes through host buffers, for lack of RDMA.
+    pub fn is_staged(&self) -> bool {
+        !self.has_rdma
+    }
+
+    /// Whether UCX has only shared memory, and so reaches only processes of its own host and user.
+    pub fn is_empty(&self) -> bool {
+        self.names.as_ref().is_some_and(Vec::is_empty)
     }
 
     /// What to add to the back end's `engine_config`.
-    pub fn port_setting(&self) -> String {
-        let setting =
-            |all: &RangeInclusive<u16>| format!(",TCP_PORT_RANGE={}-{}", all.start(), all.end());
-        self.ports.as_ref().map(setting).unwrap_or_default()
+    pub fn settings(&self) -> Vec<String> {
+        let mut settings = Vec::new();
+        if self.is_staged() {
+            settings.extend(STAGING.map(str::to_owned));
+        }
+        if self.is_empty() {
+            settings.extend(SHARED_MEMORY_ALONE.map(str::to_owned));
+        }
+        if let Some(all) = &self.ports {
+            settings.push(format!("TCP_PORT_RANGE={}-{}", all.start(), all.end()));
+        }
+        settings
     }
 
     /// The value of the back end's `device_list`.
     pub fn parameter(&self) -> Option<String> {
         // NIXL takes this for one device and appends `:1`. The comma leaves that on its own, where
         // it matches nothing.
-        (!self.names.is_empty()).then(|| self.names.join(",") + ",")
+        self.names.as_ref().map(|names| names.join(",") + ",")
     }
 }
 
-fn ucx_setting() -> Option<String> {
-    env::var(UCX_VARIABLE).ok().filter(|value| !value.is_empty())
+fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| !value.is_empty())
 }
 
-fn is_rdma(name: &str) -> bool {
-    name.contains(':')
+/// The RDMA ports among the named devices, or else their interfaces.
+fn by_name(named: &NetDevices, hardware: &Hardware) -> Result<Vec<String>, String> {
+    let ports = hardware.rdma_ports(named)?;
+    if ports.is_empty() { hardware.select(named) } else { Ok(ports) }
 }
 
-/// The ports of this machine's RDMA cards that UCX may use between machines.
-pub fn rdma_ports(named: &crate::NetDevices) -> Vec<String> {
-    let present = present(Path::new(CLASSES));
-    let list = Some(named.clone()).filter(|named| named.is_named());
-    // UCX's own setting may be no plain list.
-    let list = list.or_else(|| ucx_setting()?.parse().ok());
-    let chosen = list.and_then(|list| choose(&list, &present).ok()).unwrap_or(present);
-    chosen.into_iter().filter(|name| is_rdma(name)).collect()
-}
-
-/// TCP stays on the bound interface. RDMA cards need have no address, so all of them count, unless
-/// only this host is to reach the process.
-fn by_default(interface: Option<String>, present: &[String]) -> Vec<String> {
-    let Some(interface) = interface else { return Vec::new() };
-    let cards = present.iter().filter(|name| is_rdma(name) && interface != "lo");
-    cards.chain([&interface]).cloned().collect()
-}
-
-/// A card's name alone stands for all its ports.
-fn choose(named: &crate::NetDevices, present: &[String]) -> Result<Vec<String>, String> {
-    if *named == crate::NetDevices::All {
-        return Ok(present.to_vec());
-    }
-    let mut chosen = Vec::new();
-    for name in named.names() {
-        let is_meant = |known: &&String| *known == name || known.split(':').next() == Some(name);
-        let before = chosen.len();
-        chosen.extend(present.iter().filter(is_meant).cloned());
-        if chosen.len() == before {
-            let present = present.join(", ");
-            return Err(format!("net_devices names {name:?}, which is not among {present}"));
-        }
-    }
-    Ok(chosen)
-}
-
-/// Every network interface, and every port of an RDMA card.
-fn present(classes: &Path) -> Vec<String> {
-    let folders = |parent: &Path| {
-        let entries = parent.read_dir().into_iter().flatten().flatten();
-        let folders = entries.filter(|entry| entry.path().is_dir());
-        Vec::from_iter(folders.filter_map(|entry| entry.file_name().into_string().ok()))
-    };
-    let (mut names, cards) = (folders(&classes.join("net")), classes.join("infiniband"));
-    for card in folders(&cards) {
-        let ports = folders(&cards.join(&card).join("ports"));
-        names.extend(ports.iter().map(|port| format!("{card}:{port}")));
-    }
-    names.sort();
-    names
+/// For a user who has asked for NIXL and named no network. TCP stays on the bound interface. RDMA
+/// cards need have no address, so all of them count. On loopback every peer shares the host, and
+/// no device is needed unless the user has chosen UCX's transports.
+fn by_address(
+    interface: Option<String>,
+    hardware: &Hardware,
+    are_transports_chosen: bool,
+) -> Option<Vec<String>> {
+    let interface = interface?;
+    Some(match interface.as_str() {
+        "lo" => Vec::from_iter(are_transports_chosen.then_some(interface)),
+        _ => hardware.usable_ports.iter().cloned().chain([interface]).collect(),
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn tcp_stays_on_the_bound_interface() {
-        let present = ["eth0", "eth1", "lo", "mlx5_0:1"].map(str::to_owned);
-        assert_eq!(by_default(Some("eth1".into()), &present), ["mlx5_0:1", "eth1"]);
-        assert_eq!(by_default(Some("lo".into()), &present), ["lo"]);
-        assert!(by_default(None, &present).is_empty());
+    fn hardware() -> Hardware {
+        let all = ["eth0", "eth1", "lo", "mlx5_0:1", "mlx5_1:1"].map(str::to_owned).into();
+        Hardware { all, usable_ports: vec!["mlx5_0:1".into()] }
     }
 
     #[test]
-    fn interfaces_and_ports_are_chosen_by_name() {
-        let classes = tempfile::tempdir().unwrap();
-        for folder in ["net/lo", "net/eth0", "infiniband/mlx5_0/ports/2"] {
-            std::fs::create_dir_all(classes.path().join(folder)).unwrap();
-        }
-        let present = present(classes.path());
-        let parse = |list: &str, present| choose(&list.parse().unwrap(), present);
-        assert_eq!(parse("all", &present).unwrap(), present);
-        assert_eq!(parse(" mlx5_0:2, eth0,", &present).unwrap(), ["mlx5_0:2", "eth0"]);
-        assert_eq!(parse("mlx5_0", &present).unwrap(), ["mlx5_0:2"]);
-        assert_eq!(parse("", &present), Ok(Vec::new()));
-        assert_eq!(
-            parse("eth0,mlx5_0:1", &present).unwrap_err(),
-            r#"net_devices names "mlx5_0:1", which is not among eth0, lo, mlx5_0:2"#
-        );
+    fn with_no_named_network_tcp_stays_on_the_bound_interface_and_off_loopback() {
+        let bound = |name: &str, is_chosen| by_address(Some(name.into()), &hardware(), is_chosen);
+        assert_eq!(bound("eth1", false).unwrap(), ["mlx5_0:1", "eth1"]);
+        assert_eq!(bound("lo", false), Some(Vec::new()));
+        assert_eq!(bound("lo", true).unwrap(), ["lo"]);
+        assert_eq!(by_address(None, &hardware(), false), None);
+    }
+
+    #[test]
+    fn a_named_network_with_rdma_gets_no_tcp() {
+        let named = |list: &str| by_name(&list.parse().unwrap(), &hardware()).unwrap();
+        assert_eq!(named("all"), ["mlx5_0:1"]);
+        assert_eq!(named("eth0,mlx5_0"), ["mlx5_0:1"]);
+        assert_eq!(named("eth0"), ["eth0"]);
     }
 }

@@ -9,7 +9,7 @@ use stayput_gpu_objects::{ProcessId, Span};
 use tokio::sync::oneshot;
 
 use super::agent::Agent;
-use super::devices::NetDevices;
+use super::devices::UcxDevices;
 use super::exit;
 use super::plan::RegistrationId;
 use super::producer::Producer;
@@ -41,7 +41,7 @@ pub struct Engine {
 
 impl Engine {
     /// Blocks until the agent has started.
-    pub fn start(process: ProcessId, devices: NetDevices) -> Result<Self, String> {
+    pub fn start(process: ProcessId, devices: UcxDevices) -> Result<Self, String> {
         let ((jobs, queue), (report, reported)) = (mpsc::channel(), mpsc::channel());
         let registry = Arc::<Registry>::default();
         let (registrar, stopper) = (Registrar::new(registry.clone(), jobs.clone()), jobs.clone());

@@ -9,6 +9,7 @@ mod counts;
 mod devices;
 mod engine;
 mod exit;
+mod hardware;
 mod library;
 mod plan;
 mod producer;
@@ -19,8 +20,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use counts::NixlCounts;
-use devices::NetDevices;
+use devices::UcxDevices;
 use engine::{Engine, Job};
+use hardware::Hardware;
 use parking_lot::Mutex;
 use plan::Piece;
 use producer::{Keys, Producer};
@@ -33,29 +35,42 @@ use tokio::task::block_in_place;
 
 use super::{NAME, NixlStatus};
 use crate::transport::{decode_description, encode_description};
-use crate::{Network, Remote, Setup, Transfer, TransferId, Transport};
+use crate::trust::Withheld;
+use crate::{NetDevices, Remote, Setup, Transfer, TransferId, Transport};
 
 pub fn start(setup: &Setup) -> Result<Arc<dyn Transport>, BoxError> {
-    let engine = Engine::start(setup.process(), NetDevices::of(&setup.network)?)?;
-    Ok(Arc::new(Nixl { engine, offered: Mutex::default(), producers: Mutex::default() }))
+    let devices = UcxDevices::of(&setup.network)?;
+    let (is_staged, engine) = (devices.is_staged(), Engine::start(setup.process(), devices)?);
+    Ok(Arc::new(Nixl { engine, is_staged, offered: Mutex::default(), producers: Mutex::default() }))
 }
 
-pub fn status(net_devices: &crate::NetDevices) -> Result<NixlStatus, String> {
-    let network = Network { net_devices: net_devices.clone(), ..Network::LOOPBACK };
-    let _engine = Engine::start(ProcessId::random(), NetDevices::of(&network)?)?;
+pub fn allows_unasked(setup: &Setup) -> Result<(), Withheld> {
+    let named = &setup.network.net_devices;
+    if Hardware::here().rdma_ports(named).map_err(Withheld::Useless)?.is_empty() {
+        let reason = "it has no RDMA port to use, and without one it is slower than stream";
+        return Err(Withheld::Useless(reason.to_owned()));
+    }
+    library::load().map_err(Withheld::Useless)?;
+    named.is_named().then_some(()).ok_or_else(|| Withheld::Untrusted("nixl over RDMA".to_owned()))
+}
+
+pub fn status(net_devices: &NetDevices) -> Result<NixlStatus, String> {
+    let rdma_ports = Hardware::here().rdma_ports(net_devices)?;
+    let _engine = Engine::start(ProcessId::random(), UcxDevices::for_a_trial(net_devices)?)?;
     let (path, ucx_modules) = (library::load()?, library::ucx_modules());
-    let has_rdma = ucx_modules.iter().any(|module| module.starts_with("ib"));
     Ok(NixlStatus {
         library: path.display().to_string(),
         version: library::wheel_version(path),
         ucx_version: library::ucx_version(),
         ucx_modules,
-        rdma_ports: if has_rdma { devices::rdma_ports(net_devices) } else { Vec::new() },
+        rdma_ports,
     })
 }
 
 struct Nixl {
     engine: Engine,
+    /// Whether GPU memory passes through host buffers.
+    is_staged: bool,
     /// What keeps each described transfer's sources registered.
     offered: Mutex<FxHashMap<(ProcessId, TransferId), Claimed>>,
     producers: Mutex<FxHashMap<ProcessId, Arc<Producer>>>,
@@ -165,7 +180,7 @@ impl Transport for Nixl {
 
     async fn prepare(&self, transfer: &Transfer, sources: &[Region]) -> Result<Vec<u8>, BoxError> {
         let claimed = match self.claim(transfer, &Vec::from_iter(sources)).await {
-            // A network card may refuse a view, since its mapping is read-only.
+            // A network card or a GPU's driver may refuse a view, since its mapping is read-only.
             Err(_) if sources.iter().any(|source| source.borrowed().is_some()) => {
                 let copies = block_in_place(|| own_copies(sources))?;
                 self.claim(transfer, &Vec::from_iter(&copies)).await?.keeping(copies)
@@ -193,7 +208,9 @@ impl Transport for Nixl {
         let keys = producer.keys_of(&pieces).ok_or("the producer has not sent a key")?;
         let regions: Vec<_> = targets.iter().map(RegionMut::as_region).collect();
         let claimed = self.claim(transfer, &regions).await?;
-        let batches = plan::batches(&pieces, &claimed.pieces)?;
+        let is_staged = self.is_staged && (is_on_gpu || claimed.is_on_gpu);
+        let ranges_limit = if is_staged { plan::STAGED_RANGES } else { usize::MAX };
+        let batches = plan::batches(&pieces, &claimed.pieces, ranges_limit)?;
 
         let read = Read {
             transfer: transfer.clone(),
