@@ -1,21 +1,26 @@
 //! What the two GPT-2 examples share: their flags, the tokenizer and the model.
 
+mod device;
 #[path = "../weight_sync/model.rs"]
 mod files;
 mod model;
+mod seeded;
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
+pub use device::compute_device;
+use model::Config;
 pub use model::{Gpt2, ModelFile};
 use stayput::candle::{candle_core, from_candle};
-use stayput::{ActorHandle, Device, Spawn, Tensor};
+use stayput::{ActorHandle, Device, ObjectRef, Spawn, Tensor};
 use tokenizers::Tokenizer;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A Hugging Face id, or a folder with model.safetensors, config.json and tokenizer.json
+    /// A Hugging Face id, a folder with model.safetensors, config.json and tokenizer.json, or
+    /// `random` for GPT-2's shape with weights from a seed
     #[arg(long, default_value = "openai-community/gpt2")]
     model: String,
     /// The text to continue; give it again for more prompts
@@ -30,7 +35,8 @@ pub struct Options {
     /// Print a line of JSON for each request
     #[arg(long)]
     json: bool,
-    /// Where the tensors between actors live: cpu, or cuda to put every actor on a share of one GPU
+    /// cpu, or cuda to put every actor on a share of one GPU, where it computes too if this was
+    /// built with the feature `cuda`
     #[arg(long, default_value = "cpu")]
     device: String,
     /// Fetch with this transport alone: shm, cuda-ipc, nixl or stream [default: the best that works]
@@ -42,7 +48,8 @@ pub struct Options {
 pub struct Job {
     pub model: ModelFile,
     pub prompts: Vec<Vec<u32>>,
-    tokenizer: Tokenizer,
+    /// With none, a token is a byte of the prompt, and is printed as its number.
+    tokenizer: Option<Tokenizer>,
     json: bool,
 }
 
@@ -53,19 +60,29 @@ impl Options {
         self.transport.iter().fold(spawn, |spawn, name| spawn.transport(name))
     }
 
-    pub async fn job(&self) -> Result<Job> {
+    async fn load(&self) -> Result<(ModelFile, Option<Tokenizer>)> {
+        if self.model == "random" {
+            return Ok((ModelFile { config: Config::GPT2, weights: None }, None));
+        }
         let read = async |name| {
             let path = files::locate_file(&self.model, name).await?;
             std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))
         };
         let config = serde_json::from_slice(&read("config.json").await?)
             .with_context(|| format!("the config.json of {:?} is no GPT-2's", self.model))?;
-        let model = ModelFile { config, weights: files::locate(&self.model).await? };
+        let model = ModelFile { config, weights: Some(files::locate(&self.model).await?) };
         let tokenizer = Tokenizer::from_bytes(read("tokenizer.json").await?)
             .map_err(|cause| anyhow!("the tokenizer.json of {:?}: {cause}", self.model))?;
+        Ok((model, Some(tokenizer)))
+    }
 
+    pub async fn job(&self) -> Result<Job> {
+        let (model, tokenizer) = self.load().await?;
         let encode = |text: &String| {
-            let ids = tokenizer.encode(&**text, false).map_err(|e| anyhow!(e))?.get_ids().to_vec();
+            let ids = match &tokenizer {
+                Some(it) => it.encode(&**text, false).map_err(|e| anyhow!(e))?.get_ids().to_vec(),
+                None => text.bytes().map(u32::from).collect(),
+            };
             let (len, limit) = (ids.len() + usize::from(self.tokens), model.config.n_positions);
             ensure!(!ids.is_empty(), "a prompt is empty; give it at least one token");
             ensure!(
@@ -84,7 +101,10 @@ impl Options {
 impl Job {
     /// Prints one request's new tokens.
     pub fn print(&self, tokens: &[u32]) -> Result<()> {
-        let text = self.tokenizer.decode(tokens, false).map_err(|cause| anyhow!(cause))?;
+        let text = match &self.tokenizer {
+            Some(tokenizer) => tokenizer.decode(tokens, false).map_err(|cause| anyhow!(cause))?,
+            None => format!("{tokens:?}"),
+        };
         match self.json {
             true => println!(r#"{{"tokens": {tokens:?}, "text": {}}}"#, serde_json::json!(text)),
             false => println!("{text}"),
@@ -98,8 +118,9 @@ pub fn to_device(tensor: &candle_core::Tensor) -> Result<Tensor> {
     Ok(from_candle(tensor)?.to_device(Device::current())?)
 }
 
-/// Says on standard error which transports have brought an actor tensors.
-pub async fn report_transports(actor: &impl ActorHandle) -> Result<()> {
+/// Says on standard error where an actor computes, and which transports have brought it tensors.
+pub async fn report(actor: &impl ActorHandle, is_on_gpu: ObjectRef<bool>) -> Result<()> {
+    eprintln!("arithmetic: {}", if is_on_gpu.await? { "cuda" } else { "cpu" });
     let moved = stayput::store_stats(actor).await?.moved;
     let used: BTreeSet<_> =
         moved.iter().filter(|(_, m)| m.received_bytes > 0).map(|m| &**m.0).collect();

@@ -1,4 +1,4 @@
-//! GPT-2, or a run of its layers, in candle. It computes on the CPU.
+//! GPT-2, or a run of its layers, in candle.
 //!
 //! A KV cache is one tensor with a row for each token: each layer's keys, then its values.
 
@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use stayput::candle::candle_core::safetensors::MmapedSafetensors;
 use stayput::candle::candle_core::{D, DType, Device, Tensor};
 
+use super::{compute_device, seeded};
+
 /// The part of `config.json` that matters here.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Config {
@@ -21,16 +23,23 @@ pub struct Config {
     layer_norm_epsilon: f64,
 }
 
+impl Config {
+    pub const GPT2: Self =
+        Self { n_layer: 12, n_positions: 1024, n_head: 12, n_embd: 768, layer_norm_epsilon: 1e-5 };
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ModelFile {
     pub config: Config,
-    pub weights: PathBuf,
+    /// With none, they are [made up](seeded).
+    pub weights: Option<PathBuf>,
 }
 
 pub struct Gpt2 {
     config: Config,
     layers: Range<usize>,
     weights: HashMap<String, Tensor>,
+    pub device: Device,
 }
 
 impl Gpt2 {
@@ -40,24 +49,31 @@ impl Gpt2 {
         ModelFile { config, weights: path }: ModelFile,
         layers: Range<usize>,
     ) -> Result<Self> {
-        // SAFETY: nothing writes to a model's file while it is loaded.
-        let file = unsafe { MmapedSafetensors::new(&path) };
-        let file = file.with_context(|| format!("cannot load {path:?}"))?;
-        let mut weights = HashMap::new();
-        for (stored, _) in file.tensors() {
-            let name = stored.trim_start_matches("transformer.");
-            let layer =
-                name.strip_prefix("h.").and_then(|rest| rest.split('.').next()?.parse().ok());
-            let is_needed = match layer {
-                Some(layer) => layers.contains(&layer) && !name.ends_with(".attn.bias"),
-                None => layers.start == 0 || layers.end == config.n_layer,
-            };
-            if is_needed {
-                weights
-                    .insert(name.into(), file.load(&stored, &Device::Cpu)?.to_dtype(DType::F32)?);
+        let is_needed = |name: &str| match name
+            .strip_prefix("h.")
+            .and_then(|rest| rest.split('.').next()?.parse().ok())
+        {
+            Some(layer) => layers.contains(&layer) && !name.ends_with(".attn.bias"),
+            None => layers.start == 0 || layers.end == config.n_layer,
+        };
+        let (device, mut weights) = (compute_device()?, HashMap::new());
+        if let Some(path) = path {
+            // SAFETY: nothing writes to a model's file while it is loaded.
+            let file = unsafe { MmapedSafetensors::new(&path) };
+            let file = file.with_context(|| format!("cannot load {path:?}"))?;
+            for (stored, _) in file.tensors() {
+                let name = stored.trim_start_matches("transformer.");
+                if is_needed(name) {
+                    weights.insert(name.into(), file.load(&stored, &device)?.to_dtype(DType::F32)?);
+                }
+            }
+        } else {
+            for (name, shape) in seeded::shapes().into_iter().filter(|(name, _)| is_needed(name)) {
+                let weight = seeded::weight(&name, &shape, &device)?;
+                weights.insert(name, weight);
             }
         }
-        Ok(Self { config, layers, weights })
+        Ok(Self { config, layers, weights, device })
     }
 
     /// How many numbers a token has in the cache.
@@ -66,13 +82,13 @@ impl Gpt2 {
     }
 
     pub fn empty_cache(&self) -> Result<Tensor> {
-        Ok(Tensor::zeros((0, self.cache_width()), DType::F32, &Device::Cpu)?)
+        Ok(Tensor::zeros((0, self.cache_width()), DType::F32, &self.device)?)
     }
 
     /// The first layer's input for tokens that follow those in the cache.
     pub fn embed(&self, tokens: &[u32], cache: &Tensor) -> Result<Tensor> {
         let words =
-            self.weight("wte.weight")?.index_select(&Tensor::new(tokens, &Device::Cpu)?, 0)?;
+            self.weight("wte.weight")?.index_select(&Tensor::new(tokens, &self.device)?, 0)?;
         Ok((words + self.weight("wpe.weight")?.narrow(0, cache.dim(0)?, tokens.len())?)?)
     }
 
@@ -111,7 +127,7 @@ impl Gpt2 {
         let is_later = |i: usize| i % all > all - new + i / all;
         let mask = (0..new * all).map(|i| if is_later(i) { f32::NEG_INFINITY } else { 0.0 });
         let scores =
-            scores.broadcast_add(&Tensor::from_iter(mask, &Device::Cpu)?.reshape((new, all))?)?;
+            scores.broadcast_add(&Tensor::from_iter(mask, &self.device)?.reshape((new, all))?)?;
         let odds = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
         let shares = odds.broadcast_div(&odds.sum_keepdim(D::Minus1)?)?;
         Ok(shares.matmul(&values)?.transpose(0, 1)?.reshape((new, width))?)

@@ -28,9 +28,13 @@ impl Stage {
         let ptx = match ptx {
             Some(ptx) => Ptx::from_src(ptx),
             None => {
-                // SAFETY: this only tries to load the library.
-                let has_nvrtc = unsafe { nvrtc::sys::is_culib_present() };
-                ensure!(has_nvrtc, "libnvrtc.so cannot be loaded; give a PTX file");
+                // With the feature `cuda`, the program is linked to it.
+                #[cfg(not(feature = "cuda"))]
+                {
+                    // SAFETY: this only tries to load the library.
+                    let has_nvrtc = unsafe { nvrtc::sys::is_culib_present() };
+                    ensure!(has_nvrtc, "libnvrtc.so cannot be loaded; give a PTX file");
+                }
                 nvrtc::compile_ptx(include_str!("kernels.cu"))?
             }
         };

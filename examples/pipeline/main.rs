@@ -17,7 +17,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use futures::future::try_join_all;
 use gpt2::{Gpt2, ModelFile, Options};
-use stayput::candle::{candle_core, to_candle};
+use stayput::candle::to_candle;
 use stayput::pipeline::{Backend, Message, Pipeline};
 
 /// Runs GPT-2, or trains a small network, on a pipeline of actors.
@@ -57,6 +57,10 @@ impl Stage {
         Ok(Self(Gpt2::load(file, layers)?))
     }
 
+    fn is_on_gpu(&self) -> bool {
+        self.0.device.is_cuda()
+    }
+
     /// Tokens go from the last stage to the first, and activations from each to the next. The last
     /// stage returns every request's new tokens.
     async fn generate(
@@ -78,7 +82,7 @@ impl Stage {
             let (cache, answer) = (&mut caches[tag as usize], &mut answers[tag as usize]);
             let input = match rank {
                 0 => model.embed(&received.header.args::<Vec<u32>>()?, cache)?,
-                _ => to_candle(&received.tensors[0], &candle_core::Device::Cpu)?,
+                _ => to_candle(&received.tensors[0], &model.device)?,
             };
             let output = model.forward(input, cache)?;
             if is_last {
@@ -110,7 +114,8 @@ async fn generate(command: &Command) -> Result<()> {
     for tokens in answers.pop().expect("there is a stage") {
         job.print(&tokens)?;
     }
-    gpt2::report_transports(&stages[stages.len() - 1]).await
+    let last = &stages[stages.len() - 1];
+    gpt2::report(last, last.is_on_gpu()).await
 }
 
 #[stayput::main]

@@ -11,8 +11,9 @@ mod gpt2;
 mod paged;
 
 use std::process::ExitCode;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 use gpt2::{Gpt2, Job, ModelFile, Options};
 use stayput::candle::{Candle, candle_core};
@@ -27,6 +28,9 @@ const CHUNK_TOKENS: usize = 8;
 struct Command {
     #[command(flatten)]
     options: Options,
+    /// Fail unless one process gives the same tokens on the CPU
+    #[arg(long, conflicts_with = "requests")]
+    check: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,40 +60,53 @@ impl Server {
     fn prefill(&self, prompt: Vec<u32>) -> Result<Prefilled> {
         let mut cache = self.0.empty_cache()?;
         let first_token = advance(&self.0, &prompt, &mut cache)?;
-        let is_on_host = Device::current().is_cpu();
-        let cache = if is_on_host { cache.into() } else { gpt2::to_device(&cache)?.into() };
-        Ok(Prefilled { first_token, cache })
+        Ok(Prefilled { first_token, cache: gpt2::to_device(&cache)?.into() })
     }
 
     fn decode(&self, prefilled: Prefilled, count: usize) -> Result<Vec<u32>> {
-        let mut cache = prefilled.cache.to_candle(&candle_core::Device::Cpu)?;
+        let mut cache = prefilled.cache.into_candle(&self.0.device)?;
         let mut tokens = vec![prefilled.first_token];
         while tokens.len() < count {
             tokens.push(advance(&self.0, &tokens[tokens.len() - 1..], &mut cache)?);
         }
         Ok(tokens)
     }
+
+    fn is_on_gpu(&self) -> bool {
+        self.0.device.is_cuda()
+    }
 }
 
-async fn serve(options: &Options, job: &Job) -> Result<()> {
+async fn serve(options: &Options, job: &Job, check: bool) -> Result<()> {
     let server = || options.place(Server::spawn(&job.model), 2).into_future();
     let (prefiller, decoder) = tokio::try_join!(server(), server())?;
+    let (count, alone) =
+        (usize::from(options.tokens), check.then(|| Server::new(job.model.clone())));
+    let alone = alone.transpose()?;
     for prompt in &job.prompts {
+        let started = Instant::now();
         let prefilled = prefiller.prefill(prompt); // the cache does not pass through the driver
-        job.print(&decoder.decode(prefilled, usize::from(options.tokens)).await?)?;
+        let tokens = decoder.decode(prefilled, count).await?;
+        let time = started.elapsed();
+        job.print(&tokens)?;
+        if let Some(alone) = &alone {
+            let expected = alone.decode(alone.prefill(prompt.clone())?, count)?;
+            ensure!(tokens == expected, "one process gives {expected:?} on the CPU");
+            eprintln!("checked: {count} tokens in {time:.1?}, the same as on the CPU");
+        }
     }
-    gpt2::report_transports(&decoder).await
+    gpt2::report(&decoder, decoder.is_on_gpu()).await
 }
 
-async fn run(options: Options) -> Result<()> {
+async fn run(Command { options, check }: Command) -> Result<()> {
     let job = options.job().await?;
     match options.requests {
         Some(_) => paged::serve(&options, &job).await,
-        None => serve(&options, &job).await,
+        None => serve(&options, &job, check).await,
     }
 }
 
 #[stayput::main]
 async fn main() -> ExitCode {
-    gpt2::exit_code(run(Command::parse().options).await)
+    gpt2::exit_code(run(Command::parse()).await)
 }

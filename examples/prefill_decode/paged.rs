@@ -67,6 +67,10 @@ impl PagedServer {
         Ok(tokens)
     }
 
+    fn is_on_gpu(&self) -> bool {
+        self.model.device.is_cuda()
+    }
+
     /// Waits until every page is back, and says how many there are.
     async fn drain(&mut self) -> Result<usize> {
         self.last = Default::default();
@@ -80,7 +84,7 @@ impl PagedServer {
     async fn extend(&self, pages: &mut Vec<Page>, len: usize, tokens: &[u32]) -> Result<u32> {
         let mut parts = vec![self.model.empty_cache()?];
         for page in pages.iter() {
-            parts.push(to_candle(page.tensor(), &candle_core::Device::Cpu)?);
+            parts.push(to_candle(page.tensor(), &self.model.device)?);
         }
         let mut cache = candle_core::Tensor::cat(&parts, 0)?.narrow(0, 0, len)?;
         let next = advance(&self.model, tokens, &mut cache)?;
@@ -88,9 +92,8 @@ impl PagedServer {
         let missing = (len + tokens.len()).div_ceil(PAGE_TOKENS) - pages.len();
         pages.extend(self.pool.allocate_within(missing, PATIENCE).await?);
         for position in len..len + tokens.len() {
-            let row = from_candle(&cache.get(position)?)?;
-            let offset_bytes = position % PAGE_TOKENS * row.len_bytes();
-            pages[position / PAGE_TOKENS].write_bytes(offset_bytes, row.as_bytes()?)?;
+            let row = from_candle(&cache.narrow(0, position, 1)?)?;
+            pages[position / PAGE_TOKENS].write_block(&[position % PAGE_TOKENS, 0], &row)?;
         }
         Ok(next)
     }
@@ -111,5 +114,5 @@ pub async fn serve(options: &Options, job: &Job) -> Result<()> {
     }
     let (first, second) = (prefiller.drain().await?, decoder.drain().await?);
     eprintln!("every page came back: {first} of the prefiller's, {second} of the decoder's");
-    gpt2::report_transports(&decoder).await
+    gpt2::report(&decoder, decoder.is_on_gpu()).await
 }

@@ -1,4 +1,4 @@
-//! The task, and the policy: keep a pole upright on a cart by pushing the cart left or right.
+//! The task: keep a pole upright on a cart by pushing the cart left or right.
 
 pub const STEPS_LIMIT: usize = 500;
 
@@ -40,9 +40,4 @@ pub fn step([x, speed, angle, rate]: State, push_right: bool) -> Option<State> {
         rate + SECONDS * turn,
     ];
     (next[0].abs() < 2.4 && next[2].abs() < 12f32.to_radians()).then_some(next)
-}
-
-/// The policy's chance of pushing right.
-pub fn chance(weights: &[f32], state: &[f32]) -> f32 {
-    1.0 / (1.0 + (-weights.iter().zip(state).map(|(w, s)| w * s).sum::<f32>()).exp())
 }

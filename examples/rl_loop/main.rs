@@ -13,11 +13,14 @@
 //! ```
 
 mod cartpole;
+#[cfg_attr(feature = "cuda", path = "policy_in_candle.rs")]
+mod policy;
 
 use anyhow::{Result, bail};
-use cartpole::{Random, STEPS_LIMIT, chance};
+use cartpole::{Random, STEPS_LIMIT, State};
 use clap::Parser;
 use futures::future::try_join_all;
+use policy::Policy;
 use stayput::prelude::*;
 
 const EPISODES: usize = 8;
@@ -32,7 +35,8 @@ struct Options {
     /// How many rollout actors play
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(2..))]
     rollouts: u8,
-    /// Where weights and experience live: cpu, or cuda to put every actor on a share of one GPU
+    /// cpu, or cuda to put every actor on a share of one GPU, where it computes too if this was
+    /// built with the feature `cuda`
     #[arg(long, default_value = "cpu")]
     device: String,
 }
@@ -50,74 +54,80 @@ fn on_device(shape: &[usize], values: &[f32]) -> Result<Tensor> {
     Ok(Tensor::from_slice(shape, values)?.to_device(Device::current())?)
 }
 
-#[derive(Default)]
-struct Rollout;
+/// One game: its states so far with what was done in each, and its state now unless it has ended.
+struct Episode(Vec<(State, bool)>, Option<State>);
+
+struct Rollout(Policy);
 
 #[stayput::actor]
 impl Rollout {
+    fn new() -> Result<Self> {
+        Policy::new().map(Self)
+    }
+
     /// Its result depends on its arguments alone, so one that dies with its actor is made again.
     #[stayput(rebuild)]
-    fn play(&self, weights: Tensor, seed: u64) -> Result<Experience> {
-        let (weights, mut random) = (weights.to_vec()?, Random(seed));
+    fn play(&mut self, weights: Tensor, seed: u64) -> Result<Experience> {
+        self.0.set_weights(weights)?;
+        let mut random = Random(seed);
+        let mut episodes =
+            [(); EPISODES].map(|()| Episode(vec![], Some(cartpole::start(&mut random))));
+        // They take each step together, so that the policy sees their states at once.
+        for _ in 0..STEPS_LIMIT {
+            let states = Vec::from_iter(episodes.iter().filter_map(|episode| episode.1));
+            if states.is_empty() {
+                break;
+            }
+            let going = episodes.iter_mut().filter(|episode| episode.1.is_some());
+            for ((Episode(past, now), &state), score) in
+                going.zip(&states).zip(self.0.scores(&states)?)
+            {
+                let push_right = random.next() < 1.0 / (1.0 + (-score).exp());
+                past.push((state, push_right));
+                *now = cartpole::step(state, push_right);
+            }
+        }
         let (mut states, mut actions, mut returns) = (Vec::new(), Vec::new(), Vec::new());
-        for _ in 0..EPISODES {
-            let (mut now, mut steps) = (Some(cartpole::start(&mut random)), 0);
-            while let Some(state) = now.filter(|_| steps < STEPS_LIMIT) {
-                let push_right = random.next() < chance(&weights, &state);
+        for Episode(past, now) in episodes {
+            for (step, &(state, push_right)) in past.iter().enumerate() {
+                // An episode that is cut short would have gone on.
+                let ahead = if now.is_some() { i32::MAX } else { (past.len() - step) as i32 };
                 states.extend(state);
                 actions.push(f32::from(push_right));
-                (now, steps) = (cartpole::step(state, push_right), steps + 1);
+                returns.push((1.0 - DISCOUNT.powi(ahead)) / (1.0 - DISCOUNT));
             }
-            // An episode that is cut short would have gone on.
-            let ahead = |step| if now.is_some() { i32::MAX } else { (steps - step) as i32 };
-            returns.extend(
-                (0..steps).map(|step| (1.0 - DISCOUNT.powi(ahead(step))) / (1.0 - DISCOUNT)),
-            );
         }
         Ok(Experience {
             states: on_device(&[actions.len(), 4], &states)?,
-            pushed_right: on_device(&[actions.len()], &actions)?,
-            returns: on_device(&[actions.len()], &returns)?,
+            pushed_right: on_device(&[actions.len(), 1], &actions)?,
+            returns: on_device(&[actions.len(), 1], &returns)?,
         })
     }
 }
 
-#[derive(Default)]
-struct Learner {
-    weights: [f32; 4],
-    /// The running mean of each gradient's square, which scales its steps.
-    squares: [f32; 4],
-}
+struct Learner(Policy);
 
 #[stayput::actor]
 impl Learner {
+    fn new() -> Result<Self> {
+        Policy::new().map(Self)
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.0.is_on_gpu()
+    }
+
     fn weights(&self) -> Result<Tensor> {
-        on_device(&[4], &self.weights)
+        self.0.weights()
     }
 
     /// Takes one step, and gives the episodes' mean length.
     async fn learn(&mut self, batches: Vec<ObjectRef<Experience>>) -> Result<f32> {
-        let (mut states, mut actions, mut returns, mut episodes) = (vec![], vec![], vec![], 0);
-        for batch in batches {
-            let batch = batch.await?;
-            states.extend(batch.states.to_vec::<f32>()?);
-            actions.extend(batch.pushed_right.to_vec::<f32>()?);
-            returns.extend(batch.returns.to_vec::<f32>()?);
-            episodes += EPISODES;
-        }
-        let baseline = returns.iter().sum::<f32>() / returns.len() as f32;
-        let mut gradient = [0.0; 4];
-        for ((state, action), gain) in states.chunks(4).zip(&actions).zip(&returns) {
-            let push = (gain - baseline) * (action - chance(&self.weights, state));
-            gradient.iter_mut().zip(state).for_each(|(sum, input)| *sum += push * input);
-        }
-        for ((weight, square), slope) in
-            self.weights.iter_mut().zip(&mut self.squares).zip(gradient)
-        {
-            *square = 0.9 * *square + 0.1 * slope * slope;
-            *weight += 0.2 * slope / (square.sqrt() + 1e-8);
-        }
-        Ok(actions.len() as f32 / episodes as f32)
+        let batches = try_join_all(batches.into_iter().map(IntoFuture::into_future)).await?;
+        let steps: usize = batches.iter().map(|batch| batch.returns.numel()).sum();
+        let episodes = batches.len() * EPISODES;
+        self.0.improve(batches)?;
+        Ok(steps as f32 / episodes as f32)
     }
 }
 
@@ -128,6 +138,7 @@ async fn main() -> Result<()> {
     let rollout = || Rollout::spawn().accelerator(&device, share).max_restarts(1).into_future();
     let learner = Learner::spawn().accelerator(&device, share).await?;
     let rollouts = try_join_all((0..rollouts).map(|_| rollout())).await?;
+    eprintln!("arithmetic: {}", if learner.is_on_gpu().await? { "cuda" } else { "cpu" });
 
     for round in 1..=ROUNDS_LIMIT {
         let weights = learner.weights();

@@ -3,7 +3,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};
+use std::sync::LazyLock;
 
+use libloading::Library;
 use stayput::Device;
 use stayput::cuda::cudarc::driver::sys;
 
@@ -11,6 +13,11 @@ use crate::kernels::PTX_VARIABLE;
 
 /// `CUDA_ERROR_UNKNOWN`, which is not sticky.
 pub const UNKNOWN: i32 = 999;
+
+static DRIVER: LazyLock<Library> = LazyLock::new(|| {
+    // SAFETY: the driver's initialisers are safe to run, and it is never unloaded.
+    unsafe { Library::new("libcuda.so.1") }.unwrap()
+});
 
 /// Says so, and gives `false`.
 pub fn skip(reason: &str) -> bool {
@@ -40,8 +47,8 @@ pub fn calls(function: &str) -> u64 {
     let name = CString::new(function).unwrap();
     // SAFETY: the double exports this function with this signature.
     let count = unsafe {
-        let calls = sys::culib()
-            .get::<unsafe extern "C" fn(*const c_char) -> u64>(b"stayput_double_calls\0");
+        let calls =
+            DRIVER.get::<unsafe extern "C" fn(*const c_char) -> u64>(b"stayput_double_calls\0");
         calls.unwrap()(name.as_ptr())
     };
     assert_ne!(count, u64::MAX, "the double has no {function}");
@@ -53,7 +60,7 @@ pub fn fail(function: &str, code: i32, times: u32) {
     let name = CString::new(function).unwrap();
     // SAFETY: the double exports this function with this signature.
     unsafe {
-        let fail = sys::culib()
+        let fail = DRIVER
             .get::<unsafe extern "C" fn(*const c_char, i32, u32, u32)>(b"stayput_double_fail\0");
         fail.unwrap()(name.as_ptr(), code, 0, times);
     }

@@ -2,6 +2,8 @@
 
 mod actor;
 mod budgets;
+#[cfg(feature = "cuda")]
+mod candle;
 #[path = "../collectives/mod.rs"]
 mod collectives;
 mod device_work;

@@ -54,6 +54,11 @@ impl Page {
         Ok(self.writable()?.copy_from(source)?)
     }
 
+    /// Overwrites the block that starts at `offsets`, as [`Tensor::write_block`] does.
+    pub fn write_block(&mut self, offsets: &[usize], source: &Tensor) -> Result<()> {
+        Ok(self.writable()?.write_block(offsets, source)?)
+    }
+
     /// The address of a GPU page, for a kernel that writes. Queue the writes before the page is
     /// next cloned or published.
     pub fn device_address_mut(&mut self) -> Result<u64> {

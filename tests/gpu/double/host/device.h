@@ -9,6 +9,13 @@
 
 #include "run.h"
 
+// Kernels that include the toolkit's headers get its vector types.
+#ifdef WITH_TOOLKIT
+#include <vector_functions.h>
+#else
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+#endif
+
 #define __global__ __attribute__((used))
 #define __device__
 #define __host__
@@ -16,10 +23,6 @@
 #define __launch_bounds__(...)
 // A launch runs on one thread of the host, one block after another.
 #define __shared__ static thread_local
-
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 constexpr int warpSize = WARP_THREADS;
 
@@ -32,7 +35,9 @@ inline long long __double_as_longlong(double x) { return same_bits<long long>(x)
 inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
 
 // Threads take turns only at barriers, so nothing else can come between a load and a store.
-template <typename T> inline T atomicMin(T* at, T x) { return std::exchange(*at, x < *at ? x : *at); }
+template <typename T, typename X> inline T atomicMin(T* at, X x) {
+    return std::exchange(*at, (T)x < *at ? x : *at);
+}
 
 template <typename T> inline T __shfl_xor_sync(unsigned, T x, int lanes, int = warpSize) {
     unsigned long long bits = 0;

@@ -28,6 +28,12 @@ pub async fn fails(program: &str, arguments: &[&str], text: &str) {
     assert!(output.status.code() == Some(1) && said.contains(text), "{arguments:?}: {output:?}");
 }
 
+/// Checks where an example says that it computed, when it was given `device`.
+pub fn computed_on(device: &str, said: &str) {
+    let expected = if cfg!(feature = "cuda") { device } else { "cpu" };
+    assert!(said.contains(&format!("arithmetic: {expected}\n")), "{device}: {said}");
+}
+
 /// The values of `--device` that can work here.
 pub fn devices() -> Vec<&'static str> {
     if stayput::Device::discover("cuda").is_ok_and(|gpus| !gpus.is_empty()) {

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use crate::example::{devices, fails, succeeds};
+use crate::example::{computed_on, devices, fails, succeeds};
 
 const RL_LOOP: &str = env!("CARGO_BIN_EXE_rl-loop-example");
 const GRAPH_FEATURES: &str = env!("CARGO_BIN_EXE_graph-features-example");
@@ -11,7 +11,8 @@ const GRAPH_FEATURES: &str = env!("CARGO_BIN_EXE_graph-features-example");
 #[tokio::test]
 async fn the_learner_learns_to_balance_the_pole_although_a_rollout_actor_is_killed() {
     for device in devices() {
-        let (report, _) = succeeds(RL_LOOP, &["--device", device]).await;
+        let (report, said) = succeeds(RL_LOOP, &["--device", device]).await;
+        computed_on(device, &said);
         let steps = |line: &str| line.strip_suffix(" steps")?.rsplit(' ').next()?.parse().ok();
         let steps: Vec<u32> = report.lines().filter_map(steps).collect();
         assert!(steps[0] < 40 && steps[steps.len() - 1] >= 475, "{report}");

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::driver::driver;
-use crate::error::{Result, ensure};
+use crate::error::{Error, INVALID_CONTEXT, NOT_SUPPORTED, Result, ensure};
 use crate::ffi::{Arguments, HostFunction, Out, Text, entry_points};
 use crate::kernels::Module;
 
@@ -11,6 +11,19 @@ entry_points! {
     fn cuModuleLoadData(module: Out<usize>, image: Text) {
         let loaded = Module::load(driver()?.current()?, &image.get()?)?;
         module.set(driver()?.modules.insert(|_| Ok(Arc::new(loaded)))?)
+    }
+
+    // A program with candle links to these three, and does not start without them.
+    fn cuModuleLoad(_module: usize, _path: usize) {
+        Err(Error::new(NOT_SUPPORTED, "loading a file is not modelled"))
+    }
+
+    fn cuCtxDestroy_v2(_context: usize) {
+        Err(Error::new(INVALID_CONTEXT, "a primary context cannot be destroyed"))
+    }
+
+    fn cuStreamIsCapturing(stream: usize, status: Out<u32>) {
+        driver()?.stream(stream).and_then(|_| status.set(0))
     }
 
     fn cuModuleUnload(module: usize) {

@@ -6,10 +6,15 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
-use cudarc::nccl::sys::ncclUniqueId;
 use stayput_gpu_objects::cuda;
 
 use crate::support::*;
+
+#[allow(non_camel_case_types)]
+#[repr(C)]
+struct ncclUniqueId {
+    internal: [std::ffi::c_char; 128],
+}
 
 #[test]
 fn ungrouped_crossing_sends_hang_until_the_abort() {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::small_model::small_model;
 use super::{PIPELINE, PREFILL_DECODE, generate};
-use crate::example::{devices, fails, succeeds};
+use crate::example::{computed_on, devices, fails, succeeds};
 
 /// Of many lengths. Runs of five share their first page.
 fn prompts(count: usize) -> Vec<String> {
@@ -43,6 +43,7 @@ async fn every_device_backend_and_number_of_stages_gives_the_same_tokens() {
             let (answers, said) = generate(program, model, &prompts, &options).await;
             assert_eq!(answers, expected, "{options}");
             assert_eq!(said.contains("cuda-ipc"), device == "cuda", "{options}: {said}");
+            computed_on(device, &said);
         }
     }
 }
@@ -51,7 +52,8 @@ async fn every_device_backend_and_number_of_stages_gives_the_same_tokens() {
 async fn training_on_a_pipeline_has_the_losses_of_one_process() {
     for (backend, device) in ["calls", "group"].into_iter().zip(devices().into_iter().cycle()) {
         let arguments = ["--train", "--stages", "3", "--backend", backend, "--device", device];
-        let (report, _) = succeeds(PIPELINE, &arguments).await;
+        let (report, said) = succeeds(PIPELINE, &arguments).await;
+        computed_on(device, &said);
         let losses = |line: &str| {
             let (piped, alone) = line.split_once("loss ")?.1.split_once(", and in one process ")?;
             Some((piped.parse::<f32>().ok()?, alone.parse::<f32>().ok()?))
