@@ -20,6 +20,7 @@ use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{
     Device, Fences, ObjectId, ProcessId, Subject, TensorError, Testimony, Witness, add_witness,
 };
+use stayput_scheduler::config::ProcessConfig;
 use stayput_scheduler::{Context, Incarnation, LocalCluster};
 use stayput_transports::link::Peer;
 use stayput_transports::{Courier, Network};
@@ -71,6 +72,8 @@ pub(crate) struct Shared {
     pub context: Context,
     /// The cluster, if it is this process's own.
     pub local: Option<LocalCluster>,
+    /// What it was started with.
+    pub settings: OnceLock<(ProcessConfig, Network)>,
     /// The actor that this process was started for, if any.
     pub first_host: OnceLock<Arc<Host>>,
     /// In a worker, whether it was started for tasks.
@@ -148,6 +151,7 @@ impl Runtime {
             detection: Mutex::new(context.detection),
             context,
             local,
+            settings: OnceLock::new(),
             first_host: OnceLock::new(),
             runs_tasks: OnceLock::new(),
             incarnation: OnceLock::new(),

@@ -15,6 +15,7 @@ mod inside;
 mod jobs;
 mod launchers;
 mod listings;
+mod settings;
 mod silence;
 mod starting;
 mod tally;

@@ -72,6 +72,7 @@ pub(crate) fn start(
 
 fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
     let Startup { id, name, secret, network, context, config, local, .. } = startup;
+    let settings = (config.clone(), network.clone());
     config.libraries.set_for_process();
     host::configure(config.memory_limit_bytes, config.arena_idle);
     budget::configure(Budget {
@@ -93,6 +94,7 @@ fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
             .map_err(|cause| format!("cannot listen on a Unix socket: {cause}"))?;
     }
     let runtime = Runtime::new(me, courier, config.transport, context, local);
+    runtime.settings.get_or_init(|| settings);
     if config.spin {
         runtime.turns.polled.get_or_init(|| mesh.clone());
     }
