@@ -62,7 +62,11 @@ spec:
           volumeMounts:
             - {name: secret, mountPath: /etc/stayput, readOnly: true}
             - {name: state, mountPath: /var/lib/stayput}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        # NCCL needs more than a pod's 64 MB. What it uses counts against the memory limit.
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: secret
           secret: {secretName: stayput, defaultMode: 0440}
   # The head's store, and the binaries of its jobs.
@@ -113,7 +117,11 @@ spec:
           volumeMounts:
             - {name: secret, mountPath: /etc/stayput, readOnly: true}
             - {name: state, mountPath: /var/lib/stayput}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        # NCCL needs more than a pod's 64 MB. What it uses counts against the memory limit.
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: secret
           secret: {secretName: stayput, defaultMode: 0440}
         - name: state

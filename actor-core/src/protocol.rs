@@ -248,6 +248,8 @@ pub(crate) enum Request {
     Stats,
     /// Start a transport, to learn whether it can be.
     Check(String),
+    /// Name the only transport that this process fetches with, if it has one.
+    ForcedTransport,
     /// Form a group, as its rank 0.
     Form(Box<Formation>),
     /// End a group.
@@ -352,6 +354,7 @@ pub(crate) enum Response {
     /// A contact, a description, or nothing after a send; or else what went wrong.
     Transport(Result<Vec<u8>, String>),
     Pong,
+    ForcedTransport(Option<String>),
     Stats(Box<StoreStats>),
     /// The message's one ref, if any, is the group's token.
     Formed(Arc<Roster>, Backend),

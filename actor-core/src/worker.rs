@@ -26,6 +26,7 @@ pub(crate) fn run() -> ! {
             exit(2);
         });
     run_start_hooks();
+    let is_network_named = network.net_devices.is_named();
     let startup = Startup {
         id,
         name,
@@ -40,7 +41,7 @@ pub(crate) fn run() -> ! {
         exit(CRASHED)
     };
     runtime.set_for_process();
-    let ended = host_actors(&runtime, spawner, devices);
+    let ended = host_actors(&runtime, spawner, devices, is_network_named);
     runtime.submit(Command::Retire(
         ended.map_or_else(|cause| DeathCause::Crashed(cause.to_string()), |()| DeathCause::Stopped),
     ));
@@ -54,9 +55,15 @@ fn host_actors(
     runtime: &Runtime,
     spawner: Option<ProcessId>,
     devices: Option<(String, usize)>,
+    is_network_named: bool,
 ) -> Result<(), BoxError> {
     if let Some((kind, count)) = devices {
         Device::assign(&kind, count)?;
+        let library = Device::current().backend().and_then(|it| it.collective_backend());
+        if let Some(library) = library.filter(|_| is_network_named) {
+            // It may have loopback alone, which only a group of several hosts needs to hear.
+            let _ = library.allow_network();
+        }
     }
     let tasks = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
     let lanes = actix::System::with_tokio_rt(|| tasks.clone());

@@ -6,6 +6,7 @@ use std::path::Path;
 use stayput_transports::{NetDevices, Network};
 
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
+const RAS: &str = "NCCL_RAS_ENABLE";
 
 /// An error if this machine lacks one of the devices.
 pub(crate) fn check(named: &NetDevices) -> io::Result<()> {
@@ -46,12 +47,16 @@ pub(crate) fn for_nccl(
     // The sign asks for whole names, not prefixes.
     let exactly = |names: &[&str]| (!names.is_empty()).then(|| format!("={}", names.join(",")));
     let without_adapters = (adapters.is_empty() && !interfaces.is_empty()).then(|| "1".to_owned());
-    // NCCL's listeners are unprotected, so they stay where the node's own are.
-    let bound =
-        || Some(format!("={}", network.interface()?)).filter(|_| value(INTERFACES).is_none());
+    // NCCL's listeners are unprotected, so they go no further than the node's own. The variable is
+    // set even if it is empty, since the worker can change only one that is set to keep its groups
+    // on loopback.
+    let bound = || network.interface().map(|name| format!("={name}")).unwrap_or_default();
+    let interfaces = exactly(&interfaces).or_else(|| value(INTERFACES)).unwrap_or_else(bound);
     let variables = [
         ("NCCL_IB_HCA", exactly(&adapters)),
-        (INTERFACES, exactly(&interfaces).or_else(bound)),
+        (INTERFACES, Some(interfaces)),
+        // Its service for diagnostics would listen on two more ports, for anyone.
+        (RAS, value(RAS).or_else(|| Some("0".to_owned()))),
         ("NCCL_IB_DISABLE", without_adapters),
     ];
     Ok(variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())

@@ -80,7 +80,7 @@ impl Network {
     }
 }
 
-struct Hosts {
+pub struct Hosts {
     nodes: Vec<Process>,
     machines: Vec<Machine>,
     network: Option<Network>,
@@ -88,8 +88,9 @@ struct Hosts {
 }
 
 impl Hosts {
-    /// With `six` it is over IPv6. The head binds every interface, and advertises one.
-    fn start(six: bool, variables: &[(&str, &str)]) -> Self {
+    /// With `six` it is over IPv6. The head binds every interface, and advertises one. In a
+    /// variable, `{host}` stands for the number of the host.
+    pub fn start(six: bool, variables: &[(&str, &str)]) -> Self {
         let network = Network::make();
         if network.is_none() {
             skip("no network namespace can be made, so neither ports nor IPv6 are checked");
@@ -109,7 +110,9 @@ impl Hosts {
                 (_, 1, false) => vec!["--host", "wire"],
                 _ => vec![],
             });
-            let mut node = Process::start(hosts.command(n, &args).envs(variables.iter().copied()));
+            let own =
+                variables.iter().map(|(name, it)| (name, it.replace("{host}", &n.to_string())));
+            let mut node = Process::start(hosts.command(n, &args).envs(own));
             let report = node.joined();
             if n == 0 {
                 hosts.address = report["address"].as_str().unwrap().to_owned();
@@ -131,10 +134,20 @@ impl Hosts {
         command
     }
 
-    /// Runs the main job from the last host, and returns its driver once the weights are there.
+    /// Whether the hosts are namespaces. If not, the test has been said to be skipped.
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// Starts a [`program!`] on the last host, with these flags of `stayput run`.
+    pub fn run(&self, flags: &[&str], path: &str) -> Process {
+        let mut run = self.command(2, &[&["run", "--address", &self.address], flags].concat());
+        Process::start(run.args(program_line(path)))
+    }
+
+    /// Runs the main job, and returns its driver once the weights are there.
     fn sync(&self, transport: &str) -> Process {
-        let mut run = self.command(2, &["run", "--address", &self.address]);
-        let mut driver = Process::start(run.args(program_line("hosts::main_job")));
+        let mut driver = self.run(&[], "hosts::main_job");
         driver.send(transport);
         driver.line_with("synced");
         driver

@@ -15,6 +15,7 @@ mod inside;
 mod jobs;
 mod launchers;
 mod listings;
+mod nccl;
 mod settings;
 mod silence;
 mod starting;

@@ -71,6 +71,38 @@ impl Member {
             .map(|sum| sum.to_vec::<f32>().unwrap()[LEN - 1]),))
     }
 
+    /// Issues `count` small sums, and as many small messages to rank 1, while the device is held up
+    /// in an earlier sum. It checks each result, and gives the number of NCCL groups that they took.
+    fn queue_up(&self, group: Group, count: usize) -> Result<u64> {
+        let small = |value: usize| Tensor::full(&[4], value as f32)?.to_device(Device::current());
+        let inputs = (0..count).map(small).collect::<Result<Vec<_>, _>>()?;
+        let before = hook("calls", "ncclGroupEnd");
+        hook("stall", "kernel");
+        let held = group.all_reduce(&inputs[0], ReduceOp::Max);
+        let sums = Vec::from_iter(inputs.iter().map(|it| group.all_reduce(it, ReduceOp::Sum)));
+        // Each takes a message from the peer, which gives those of the others time to arrive.
+        let settle = || (0..20).try_for_each(|_| group.barrier().wait());
+        settle()?;
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        for input in &inputs {
+            match group.rank()? {
+                0 => sends.push(group.isend(input, 1)),
+                _ => receives.push(group.irecv(small(count)?, 0)),
+            }
+        }
+        settle()?;
+        hook("release", "");
+        held.wait()?;
+        for (index, sum) in sums.into_iter().enumerate() {
+            assert_eq!(sum.wait()?.to_vec::<f32>()?, [2.0 * index as f32; 4]);
+        }
+        sends.into_iter().try_for_each(|send| send.wait().map(drop))?;
+        for (index, received) in receives.into_iter().enumerate() {
+            assert_eq!(received.wait()?.to_vec::<f32>()?, [index as f32; 4]);
+        }
+        Ok(hook("calls", "ncclGroupEnd") - before)
+    }
+
     fn swap(&self, group: Group) -> Result<()> {
         use stayput::collective::P2pOp;
         let (peer, tensor) = (1 - group.rank()?, ramp(8, 0).to_device(Device::current())?);
@@ -148,6 +180,20 @@ async fn a_batch_is_one_group_of_the_library_and_its_communicators_go_with_the_g
     assert_eq!(members[1].hook("communicators", "").await, Ok(2));
     drop(group);
     until_hook(&members[1], "communicators", 0).await;
+}
+
+#[stayput::test]
+async fn small_operations_that_are_queued_together_are_launched_together() {
+    if !has_double() {
+        return;
+    }
+    let (members, group) = apart(2, 30_000).await;
+    // The held sum, then the other 24, then the 24 messages. A busy machine may split a run.
+    let takes_three_groups = async || {
+        let counts = members.iter().map(|member| member.queue_up(&group, 24usize).into_future());
+        promptly(try_join_all(counts)).await.unwrap().iter().all(|&groups| groups <= 3)
+    };
+    eventually("49 operations take three groups", takes_three_groups).await;
 }
 
 #[stayput::test]

@@ -58,6 +58,12 @@ impl fmt::Display for NetDevices {
     }
 }
 
+/// Whether an address is one of this machine's, or of this container's.
+pub(crate) fn is_on_this_host(address: IpAddr) -> bool {
+    let is_listed = |all: Vec<if_addrs::Interface>| all.iter().any(|it| it.ip() == address);
+    address.is_loopback() || if_addrs::get_if_addrs().is_ok_and(is_listed)
+}
+
 /// The network settings of one process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Network {

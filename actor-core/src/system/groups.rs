@@ -8,16 +8,16 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all};
 use stayput_gpu_objects::{Device, Envelope, Hold, Landing, Manifest, ObjectId, Stored, Tensor};
-use stayput_transports::group::{Backend, Note, Parcel, Post, Roster};
+use stayput_transports::group::{Backend, GroupError, Note, Parcel, Post, Roster};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::holds::Outgoing;
 use super::report::Origin;
 use super::{Command, System, Token};
 use crate::protocol::{Formation, Message, Pushed, Request, RequestId, Response, WireRefs};
-use crate::runtime::WeakRuntime;
+use crate::runtime::{Runtime, WeakRuntime};
 use crate::slot::Slot;
 use crate::{Error, ObjectRef, Result};
 
@@ -59,6 +59,38 @@ impl Post for LinkPost {
         if let Some(runtime) = self.0.upgrade() {
             runtime.submit(Command::Advise(advice));
         }
+    }
+}
+
+impl Runtime {
+    /// Forms a group whose rank 0 is this process.
+    ///
+    /// Rank 0's library starts as it makes the rendezvous, and keeps to this host unless it has
+    /// heard otherwise by then.
+    pub(super) async fn form_group(&self, roster: Arc<Roster>) -> Result<Backend, GroupError> {
+        if let Some(library) = Device::current().backend().and_then(|it| it.collective_backend())
+            && roster.spans_hosts(0)
+            && self.is_asked_for(library.name(), &roster).await
+        {
+            // Joining asks again, and reports a refusal.
+            let _ = library.allow_network();
+        }
+        self.courier.groups().form(roster).await
+    }
+
+    /// Whether the user has named a library: as the group's backend, or as a member's transport.
+    async fn is_asked_for(&self, library: &str, roster: &Roster) -> bool {
+        if let Some(backend) = &roster.forced_backend {
+            return backend == library;
+        }
+        let has_named_it = async |member| {
+            let answer = self.ask(member, Request::ForcedTransport).answer().await;
+            matches!(
+                answer.map(|answer| answer.into_response().0),
+                Ok(Response::ForcedTransport(Some(name))) if name.eq_ignore_ascii_case(library)
+            )
+        };
+        join_all(roster.members.iter().map(has_named_it)).await.contains(&true)
     }
 }
 
@@ -179,7 +211,7 @@ impl System {
             self.tokens.insert(token.object, Token::Group);
         }
         tokio::spawn(async move {
-            let formed = runtime.courier.groups().form(roster.clone()).await;
+            let formed = runtime.form_group(roster.clone()).await;
             let formed = formed.map(|backend| Box::new((roster, backend))).map_err(Error::from);
             runtime.submit(Command::Formed { to, id, formed, token });
         });

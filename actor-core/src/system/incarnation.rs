@@ -96,7 +96,7 @@ impl System {
         let (runtime, id) = (self.runtime.clone(), self.runtime.own_object_id());
         let roster = Roster { id, members, timeout, forced_backend: None, is_default: true };
         tokio::spawn(async move {
-            runtime.submit(match runtime.courier.groups().form(Arc::new(roster)).await {
+            runtime.submit(match runtime.form_group(Arc::new(roster)).await {
                 Ok(_) => Command::Head(ToHead::Assembled),
                 Err(error) => Command::Retire(DeathCause::Crashed(error.to_string())),
             });

@@ -173,6 +173,10 @@ impl System {
                 self.respond(from, id, Ok(Response::Inspection(inspection)), Vec::new());
             }
             Request::Ping => self.respond(from, id, Ok(Response::Pong), Vec::new()),
+            Request::ForcedTransport => {
+                let name = self.runtime.forced_transport.clone();
+                self.respond(from, id, Ok(Response::ForcedTransport(name)), Vec::new())
+            }
             Request::Stats => {
                 self.respond(from, id, Ok(Response::Stats(Box::new(self.stats()))), Vec::new())
             }

@@ -61,16 +61,28 @@ pub enum Operation {
 #[doc(hidden)]
 impl Operation {
     pub fn is_empty(&self) -> bool {
+        self.len_bytes() == 0
+    }
+
+    /// The size of its source, or else of its target.
+    pub fn len_bytes(&self) -> usize {
         match self {
-            Self::Receive { target, .. } | Self::BroadcastFrom { target, .. } => {
-                target.len_bytes() == 0
-            }
+            Self::Receive { target, .. } | Self::BroadcastFrom { target, .. } => target.len_bytes(),
             Self::Send { source, .. }
             | Self::Broadcast { source }
             | Self::AllReduce { source, .. }
             | Self::Reduce { source, .. }
             | Self::AllGather { source, .. }
-            | Self::ReduceScatter { source, .. } => source.len_bytes() == 0,
+            | Self::ReduceScatter { source, .. } => source.len_bytes(),
+        }
+    }
+
+    /// For a send or a receive: the other rank, and whether it is a send.
+    pub fn route(&self) -> Option<(usize, bool)> {
+        match *self {
+            Self::Send { to, .. } => Some((to, true)),
+            Self::Receive { from, .. } => Some((from, false)),
+            _ => None,
         }
     }
 
@@ -100,6 +112,15 @@ pub trait CollectiveBackend: Send + Sync + 'static {
     /// Loads the library and gives its version, or says why this process cannot use it.
     fn version(&self) -> Result<String, BoxError>;
 
+    /// Says that the user lets this process's communicators use the network. Until then a library
+    /// that can should keep to this host.
+    ///
+    /// It is called at the start of a worker that has `net_devices`, and before a rank joins a
+    /// communicator of several hosts. An error says why the process cannot reach another host.
+    fn allow_network(&self) -> Result<(), BoxError> {
+        Ok(())
+    }
+
     /// Makes what the ranks of one new communicator need to find each other. Rank 0 calls it.
     fn rendezvous(&self, device: Device) -> Result<Vec<u8>, BoxError>;
 
@@ -121,4 +142,20 @@ pub trait Communicator: Send {
     /// It returns when nothing touches their memory any more, even after an error or `give_up`.
     /// The runtime does not wait for that, and after an error it only drops the communicator.
     fn run(&mut self, operations: &mut [Operation], give_up: GiveUp<'_>) -> Result<(), BoxError>;
+
+    /// Does what a [`run`](Self::run) of each launch in turn does. A library with a stream can queue
+    /// them all before it waits. Other ranks have the same launches, but perhaps in separate calls.
+    fn run_each(
+        &mut self,
+        launches: &mut [Vec<Operation>],
+        give_up: GiveUp<'_>,
+    ) -> Result<(), BoxError> {
+        launches.iter_mut().try_for_each(|operations| self.run(operations, give_up))
+    }
+
+    /// Whether one launch may have several of the user's operations that were queued together. All
+    /// ranks then have the same collectives in it, in the same order.
+    fn can_merge(&self) -> bool {
+        false
+    }
 }

@@ -6,7 +6,7 @@
 use stayput_gpu_objects::ProcessId;
 
 use crate::links::Message;
-use crate::order::{Order, Ticket};
+use crate::order::{Company, Order, Ticket};
 use crate::world::{Event, World};
 
 pub struct Operation {
@@ -63,7 +63,7 @@ impl World {
 
     pub fn arrive(&mut self, process: usize, operation: usize) {
         let turns = &mut self.processes[process].turns;
-        let (ticket, at) = (turns.order.propose(None), turns.part(operation));
+        let (ticket, at) = (turns.order.propose(Company::Alone), turns.part(operation));
         (turns.parts[at].own, turns.open) = (Some(ticket), turns.open + 1);
         for other in self.operations[operation].members.clone() {
             if other != process {
@@ -80,8 +80,7 @@ impl World {
         turns.parts[at].proposals.push(ticket);
         if turns.parts[at].proposals.len() == self.operations[operation].members.len() {
             let Part { own, proposals, .. } = turns.parts.remove(at);
-            let highest = proposals.into_iter().max().expect("it has members");
-            turns.order.settle(own.expect("its own is among them"), highest, operation);
+            turns.order.settle(own.expect("its own is among them"), proposals, operation);
         }
     }
 
@@ -105,7 +104,7 @@ impl World {
         while !self.processes[process].turns.is_idle() {
             let turns = &mut self.processes[process].turns;
             let is_new = turns.running.is_none();
-            turns.running = turns.running.or_else(|| turns.order.pop().pop());
+            turns.running = turns.running.or_else(|| turns.order.pop(|_| true)?.pop());
             let Some(running) = turns.running else { return };
             let operation = &mut self.operations[running];
             operation.entered += usize::from(is_new);

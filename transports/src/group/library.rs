@@ -10,14 +10,16 @@ use stayput_gpu_objects::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::GroupError;
 use super::error::Result;
 use super::inbox::Heard;
 use super::intent::Action;
 use super::membership::{Membership, Wait};
 use super::note::{Body, Key, Word};
-use super::order::BatchId;
+use super::order::{BatchId, Company};
 use super::reduce::share;
+use super::sequencer::is_small;
+use super::{GroupError, Roster};
+use crate::network::is_on_this_host;
 
 pub(crate) struct Library {
     pub name: &'static str,
@@ -29,10 +31,23 @@ pub(crate) struct Library {
 /// A communicator, until it is aborted.
 pub(crate) struct Channel {
     communicator: Mutex<Option<Box<dyn Communicator>>>,
+    /// Whether its library takes operations that were queued together as one launch.
+    pub(super) can_merge: bool,
+    /// Names its collectives in the order.
+    series: BatchId,
     aborted: CancellationToken,
     cause: OnceLock<String>,
     /// The ranks that it has sent to (true) and received from (false).
     connected: Mutex<FxHashSet<(usize, bool)>>,
+}
+
+impl Roster {
+    /// Whether a member is on another host than the one with `rank`, which is this process.
+    pub fn spans_hosts(&self, rank: usize) -> bool {
+        let own = self.members[rank].address.ip();
+        let others: FxHashSet<_> = self.members.iter().map(|member| member.address.ip()).collect();
+        !others.into_iter().all(|address| address == own || is_on_this_host(address))
+    }
 }
 
 impl Library {
@@ -42,10 +57,15 @@ impl Library {
         group: &Membership,
         [user, transfers]: &[Vec<u8>; 2],
     ) -> Result<Self, BoxError> {
+        if group.roster.spans_hosts(group.rank) {
+            backend.allow_network()?;
+        }
         let join = |rendezvous: &[u8]| {
             let (device, give_up) = (Device::current(), || group.ended.is_cancelled());
             let joined = backend.join(device, rendezvous, group.rank, group.size(), &give_up)?;
             Ok::<_, BoxError>(Arc::new(Channel {
+                can_merge: joined.can_merge(),
+                series: group.engine.sequencer.next_batch(),
                 communicator: Mutex::new(Some(joined)),
                 aborted: CancellationToken::new(),
                 cause: OnceLock::new(),
@@ -81,19 +101,15 @@ impl Channel {
 
     /// Notes an operation that is about to run.
     pub(super) fn is_first_message(&self, operation: &Operation) -> bool {
-        match *operation {
-            Operation::Send { to, .. } => self.connected.lock().insert((to, true)),
-            Operation::Receive { from, .. } => self.connected.lock().insert((from, false)),
-            _ => false,
-        }
+        operation.route().is_some_and(|route| self.connected.lock().insert(route))
     }
 
-    pub(super) fn run(&self, operations: &mut [Operation]) -> Result<(), String> {
+    pub(super) fn run(&self, launches: &mut [Vec<Operation>]) -> Result<(), String> {
         let mut slot = self.communicator.lock();
         let Some(mut communicator) = slot.take().filter(|_| self.cause().is_none()) else {
             return Err(self.cause().map_or("an earlier operation failed", String::as_str).into());
         };
-        let ran = communicator.run(operations, &|| self.aborted.is_cancelled());
+        let ran = communicator.run_each(launches, &|| self.aborted.is_cancelled());
         match ran {
             Ok(()) => *slot = Some(communicator),
             Err(_) => free(Some(communicator)),
@@ -135,7 +151,16 @@ impl Launch<'_> {
     /// Returns each operation's target, if it has one.
     pub async fn run(self, group: &Membership, wait: &Wait<'_>) -> Result<Vec<RegionMut>> {
         let Self { channel, ranks, keys: (said, heard), batch, operations } = self;
-        let (place, ticket) = group.engine.sequencer.propose(batch);
+        // Every rank of a collective without messages has operations, or none has.
+        let may_merge = channel.can_merge
+            && !operations.is_empty()
+            && operations.iter().all(|operation| operation.route().is_none())
+            && is_small(&operations);
+        let company = match said {
+            Key::Collective(number, _) if may_merge => Company::Series(channel.series, number),
+            _ => batch.map_or(Company::Alone, Company::Batch),
+        };
+        let (place, ticket) = group.engine.sequencer.propose(company);
         // A library's send may end with its bytes still in this process. Each peer keeps this empty
         // parcel until its own part has ended, and so keeps this process from stopping.
         let anchor = Tensor::zeros(DType::U8, &[0]).map_err(|cause| group.failed(cause))?;
@@ -147,12 +172,12 @@ impl Launch<'_> {
             _ => unreachable!("ranks that agree go on with tickets"),
         };
         let heard = group.hear(ranks, heard, wait).await?;
-        let highest = heard.iter().map(proposal).fold(ticket, Ord::max);
+        let tickets = heard.iter().map(proposal).chain([ticket]).collect();
         let run = async {
             match operations.is_empty() {
                 true => Ok(operations),
                 false => place
-                    .run(highest, channel.clone(), operations)
+                    .run(tickets, channel.clone(), operations)
                     .await
                     .map_err(|e| group.failed(e)),
             }

@@ -2,72 +2,172 @@
 //! no I/O.
 //!
 //! A device library hangs if two processes launch two operations in different orders, even on
-//! different communicators. So the processes of an operation each propose a ticket from a logical
+//! different communicators. So the processes of an operation each propose a stamp from a logical
 //! clock, and all take the highest (Skeen's atomic multicast). An operation is proposed only when
 //! all its ranks have arrived, so a late rank holds up nothing else.
 //!
+//! Collectives that are queued together leave as one launch. A library plans a launch as a whole, so
+//! all ranks must merge the same ones. Each ticket says which of its operation's two neighbours were
+//! waiting when it was proposed. Two neighbours merge if they have met in that way at every rank.
+//!
 //! Invariants:
-//! 1. An operation's settled ticket is the same in all its processes, and no other has it.
-//! 2. Operations leave in the order of their settled tickets.
+//! 1. An operation's settled stamp is the same in all its processes, and no other has it.
+//! 2. Launches leave in the order of their highest stamps.
+//! 3. An operation that has met a neighbour stays until that is settled too. So every rank sees the
+//!    tickets of both, and comes to the same launches.
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Ticket(u64, ProcessId);
+/// No launch has collectives from both sides of a multiple of this, so that none grows for ever.
+const MERGE_LIMIT: u64 = 64;
 
-/// Names the operations that should leave together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Stamp(u64, ProcessId);
+
+/// One process's proposal for one operation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    stamp: Stamp,
+    met_previous: bool,
+    met_next: bool,
+}
+
+/// Names, within one process, the operations that may leave together.
 pub(super) type BatchId = u64;
+
+/// What an operation may leave with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Company {
+    Alone,
+    /// Those of its batch that follow it. Other processes may split the batch otherwise.
+    Batch(BatchId),
+    /// The collectives with the next lower and higher numbers, which have the same processes.
+    Series(BatchId, u64),
+}
+
+struct Entry<T> {
+    company: Company,
+    /// Once it is settled: its job, and each process's ticket.
+    settled: Option<(T, Vec<Ticket>)>,
+}
 
 pub(super) struct Order<T> {
     me: ProcessId,
     clock: u64,
-    /// An entry has its job once it is settled.
-    entries: BTreeMap<Ticket, (Option<BatchId>, Option<T>)>,
+    entries: BTreeMap<Stamp, Entry<T>>,
+    /// Where the entries that are in a series are.
+    numbered: FxHashMap<(BatchId, u64), Stamp>,
 }
 
 impl<T> Order<T> {
     pub fn new(me: ProcessId) -> Self {
-        Self { me, clock: 0, entries: BTreeMap::new() }
+        Self { me, clock: 0, entries: BTreeMap::new(), numbered: FxHashMap::default() }
     }
 
-    pub fn propose(&mut self, batch: Option<BatchId>) -> Ticket {
+    pub fn propose(&mut self, company: Company) -> Ticket {
         self.clock += 1;
-        let ticket = Ticket(self.clock, self.me);
-        self.entries.insert(ticket, (batch, None));
-        ticket
+        let stamp = Stamp(self.clock, self.me);
+        let [met_previous, met_next] = match company {
+            Company::Series(series, number) => neighbours(number)
+                .map(|other| other.is_some_and(|it| self.numbered.contains_key(&(series, it)))),
+            _ => [false; 2],
+        };
+        self.insert(stamp, Entry { company, settled: None });
+        Ticket { stamp, met_previous, met_next }
     }
 
-    /// `highest` is the highest of all proposals, this process's included.
-    pub fn settle(&mut self, proposed: Ticket, highest: Ticket, job: T) {
-        let (batch, _) = self.entries.remove(&proposed).expect("it was proposed");
+    /// `tickets` has every process's, this one's included, in one order for a whole series.
+    pub fn settle(&mut self, proposed: Ticket, tickets: Vec<Ticket>, job: T) {
+        let company = self.remove(proposed.stamp).company;
+        let highest = tickets.iter().map(|ticket| ticket.stamp).fold(proposed.stamp, Ord::max);
         self.clock = self.clock.max(highest.0);
-        self.entries.insert(highest, (batch, Some(job)));
+        self.insert(highest, Entry { company, settled: Some((job, tickets)) });
     }
 
     pub fn withdraw(&mut self, proposed: Ticket) {
-        self.entries.remove(&proposed);
+        self.remove(proposed.stamp);
     }
 
-    /// The next operation, with those of its batch that follow it. It waits for the rest of its
-    /// batch to settle, which takes no more than a message from each peer.
-    pub fn pop(&mut self) -> Vec<T> {
-        let Some((_, &(batch, Some(_)))) = self.entries.first_key_value() else {
-            return Vec::new();
-        };
-        if batch.is_some() && self.entries.values().any(|(b, job)| *b == batch && job.is_none()) {
-            return Vec::new();
-        }
-        let mut jobs = Vec::new();
-        while let Some(first) = self.entries.first_entry()
-            && (jobs.is_empty() || (batch.is_some() && first.get().0 == batch))
-        {
-            jobs.extend(first.remove().1);
-        }
-        jobs
+    /// The next launch, if it is known and `accept` takes its jobs. It may wait for other operations
+    /// to settle, which takes no more than a message from each peer.
+    pub fn pop(&mut self, accept: impl Fn(&T) -> bool) -> Option<Vec<T>> {
+        let stamps = self.next_launch()?;
+        let job = |stamp| self.entries[stamp].settled.as_ref().map(|(job, _)| job);
+        stamps.iter().all(|stamp| job(stamp).is_some_and(&accept)).then_some(())?;
+        stamps.into_iter().map(|stamp| Some(self.remove(stamp).settled?.0)).collect()
     }
+
+    fn next_launch(&self) -> Option<Vec<Stamp>> {
+        let mut merged = Vec::new();
+        for (stamp, entry) in &self.entries {
+            entry.settled.as_ref()?;
+            match entry.company {
+                Company::Alone => return Some(vec![*stamp]),
+                Company::Batch(_) => {
+                    let is_fellow = |other: &Entry<T>| other.company == entry.company;
+                    let is_whole =
+                        self.entries.values().all(|it| !is_fellow(it) || it.settled.is_some());
+                    let following = self.entries.range(stamp..).take_while(|(_, it)| is_fellow(it));
+                    return is_whole.then(|| following.map(|(stamp, _)| *stamp).collect());
+                }
+                Company::Series(series, number) => {
+                    if !merged.contains(stamp) {
+                        merged = self.merged_with(series, number)?;
+                    }
+                    // Otherwise it leaves later, with the last of them (invariant 2).
+                    if merged.iter().all(|other| other <= stamp) {
+                        return Some(merged);
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    /// A collective's launch, in the order of the numbers. `None` until that is known (invariant 3).
+    fn merged_with(&self, series: BatchId, number: u64) -> Option<Vec<Stamp>> {
+        let stamp = |number| self.numbered.get(&(series, number));
+        let do_merge = |low: u64| {
+            let pair = neighbours(low)[1].and_then(stamp).zip(stamp(low));
+            let Some((high, low)) = pair else { return Some(false) };
+            let tickets = |stamp| Some(&self.entries[stamp].settled.as_ref()?.1);
+            let mut pairs = tickets(low)?.iter().zip(tickets(high)?);
+            Some(pairs.all(|(low, high)| low.met_next || high.met_previous))
+        };
+        let (mut first, mut last) = (number, number);
+        while first > 0 && do_merge(first - 1)? {
+            first -= 1;
+        }
+        while do_merge(last)? {
+            last += 1;
+        }
+        (first..=last).map(|number| stamp(number).copied()).collect()
+    }
+
+    fn insert(&mut self, stamp: Stamp, entry: Entry<T>) {
+        if let Company::Series(series, number) = entry.company {
+            self.numbered.insert((series, number), stamp);
+        }
+        self.entries.insert(stamp, entry);
+    }
+
+    fn remove(&mut self, stamp: Stamp) -> Entry<T> {
+        let entry = self.entries.remove(&stamp).expect("it was proposed");
+        if let Company::Series(series, number) = entry.company {
+            self.numbered.remove(&(series, number));
+        }
+        entry
+    }
+}
+
+/// The numbers before and after, if they may merge with this one.
+fn neighbours(number: u64) -> [Option<u64>; 2] {
+    let may_follow = |high: &u64| !high.is_multiple_of(MERGE_LIMIT);
+    [Some(number).filter(may_follow).map(|high| high - 1), Some(number + 1).filter(may_follow)]
 }
 
 #[cfg(test)]
@@ -79,21 +179,45 @@ mod tests {
     use super::*;
 
     const PROCESSES: usize = 4;
+    /// The processes of each series, as bits.
+    const SERIES: [u8; 2] = [0b0111, 0b1110];
+
+    #[test]
+    fn queued_collectives_leave_together_up_to_the_limit() {
+        let mut order = Order::new(ProcessId::from_bits(1));
+        for number in (0..100).rev() {
+            let ticket = order.propose(Company::Series(0, number));
+            order.settle(ticket, vec![ticket], number);
+        }
+        let launches = Vec::from_iter(std::iter::from_fn(|| order.pop(|_| true)));
+        assert_eq!(launches, [Vec::from_iter(64..100), Vec::from_iter(0..64)]);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig {
+            cases: 2000,
             rng_seed: RngSeed::Fixed(4),
             failure_persistence: None,
             ..ProptestConfig::default()
         })]
 
-        /// Each process runs one batch at a time, and an operation ends only when all its
-        /// processes are in it. So any disagreement on the order leaves operations undone.
+        /// Each process runs one launch at a time. An operation ends only when all its processes are
+        /// in it, and one of a series only if they have the same launch. So any disagreement leaves
+        /// operations undone.
         #[test]
         fn operations_on_overlapping_sets_all_run(
-            operations in prop::collection::vec((1u8..1 << PROCESSES, prop::option::of(0u64..2)), 1..12),
+            kinds in prop::collection::vec((1u8..1 << PROCESSES, 0..8u64), 1..12),
             schedule in prop::collection::vec(any::<Index>(), 100),
         ) {
+            let mut numbers = [60.., 60..];
+            let operations = Vec::from_iter(kinds.into_iter().map(|(set, kind)| match kind {
+                0 => (set, Company::Alone),
+                1 | 2 => (set, Company::Batch(kind)),
+                _ => {
+                    let series = usize::from(kind == 3);
+                    (SERIES[series], Company::Series(series as u64, numbers[series].next().unwrap()))
+                }
+            }));
             let members = |op: usize| {
                 let set = operations[op].0;
                 (0..PROCESSES).filter(move |process| set >> process & 1 == 1)
@@ -111,8 +235,8 @@ mod tests {
                 }
                 let (op, process) = steps.swap_remove(choice.index(steps.len()));
                 if let Some(&proposed) = proposals.get(&(op, process)) {
-                    let highest = members(op).map(|p| proposals[&(op, p)]).max().unwrap();
-                    orders[process].settle(proposed, highest, op);
+                    let tickets = members(op).map(|p| proposals[&(op, p)]).collect();
+                    orders[process].settle(proposed, tickets, op);
                 } else {
                     proposals.insert((op, process), orders[process].propose(operations[op].1));
                     if members(op).all(|p| proposals.contains_key(&(op, p))) {
@@ -122,10 +246,14 @@ mod tests {
                 loop {
                     for (run, order) in running.iter_mut().zip(&mut orders) {
                         if run.is_empty() {
-                            *run = order.pop();
+                            *run = order.pop(|_| true).unwrap_or_default();
                         }
                     }
-                    let can_end = |op: &usize| members(*op).all(|p| running[p].contains(op));
+                    let can_end = |op: &usize| {
+                        let launch = &running[members(*op).next().unwrap()];
+                        let is_whole = matches!(operations[*op].1, Company::Series(..));
+                        members(*op).all(|p| running[p].contains(op) && (!is_whole || running[p] == *launch))
+                    };
                     let Some(op) = (0..operations.len()).find(can_end) else { break };
                     running.iter_mut().for_each(|run| run.retain(|other| *other != op));
                     done += 1;

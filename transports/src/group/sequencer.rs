@@ -1,7 +1,10 @@
-//! Runs a process's device operations one at a time, in the [order](super::order) agreed on.
+//! Runs a process's device operations in the [order](super::order) agreed on.
 //!
-//! The user's collectives and the runtime's transfers, of all groups, go through the same one.
+//! The user's collectives and the runtime's transfers, of all groups, go through the same one. One
+//! communicator runs at a time. Small launches that follow each other on it go to its library in one
+//! call, so that the host does not wait for the device between them.
 
+use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -12,10 +15,20 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
 use super::library::Channel;
-use super::order::{BatchId, Order, Ticket};
+use super::order::{BatchId, Company, Order, Ticket};
 
 /// How long the next operation waits for an abort, which may block for good.
 const ABORT_GRACE: Duration = Duration::from_secs(1);
+
+/// Up to this size, a launch and a wait cost more than the bytes do. A larger operation is not held
+/// together with others, whose results it would delay.
+const SMALL_BYTES: usize = 1 << 20;
+/// The most launches in one call, all of whose results come at its end.
+const LAUNCHES_LIMIT: usize = 64;
+
+pub(super) fn is_small(operations: &[Operation]) -> bool {
+    operations.iter().map(Operation::len_bytes).sum::<usize>() <= SMALL_BYTES
+}
 
 pub(super) struct Sequencer {
     order: Mutex<Order<Job>>,
@@ -53,16 +66,28 @@ impl Sequencer {
         self.batches.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn propose(self: &Arc<Self>, batch: Option<BatchId>) -> (Place<'_>, Ticket) {
+    pub fn propose(self: &Arc<Self>, company: Company) -> (Place<'_>, Ticket) {
         self.started.call_once(|| drop(self.control.spawn(self.clone().run())));
-        let ticket = self.order.lock().propose(batch);
+        let ticket = self.order.lock().propose(company);
         (Place { sequencer: self, ticket: Some(ticket) }, ticket)
+    }
+
+    /// The next launch, and the small ones that follow it on its channel.
+    fn take_queued(&self) -> Option<(Arc<Channel>, Vec<Vec<Job>>)> {
+        let mut order = self.order.lock();
+        let first = order.pop(|_| true)?;
+        let channel = first[0].channel.clone();
+        let may_follow =
+            |job: &Job| Arc::ptr_eq(&job.channel, &channel) && is_small(&job.operations);
+        let following = iter::from_fn(|| order.pop(may_follow));
+        let limit = if channel.can_merge { LAUNCHES_LIMIT } else { 1 };
+        let launches = iter::once(first).chain(following).take(limit).collect();
+        Some((channel, launches))
     }
 
     async fn run(self: Arc<Self>) {
         loop {
-            let jobs = self.order.lock().pop();
-            let Some(channel) = jobs.first().map(|job| job.channel.clone()) else {
+            let Some((channel, launches)) = self.take_queued() else {
                 self.changed.notified().await;
                 continue;
             };
@@ -70,39 +95,63 @@ impl Sequencer {
                 channel.aborted().await;
                 tokio::time::sleep(ABORT_GRACE).await;
             };
+            let running = channel.clone();
             tokio::select! {
-                _ = self.control.spawn_blocking(|| run_batch(jobs)) => {}
+                _ = self.control.spawn_blocking(move || run_all(&running, launches)) => {}
                 () = given_up => {}
             }
         }
     }
 }
 
+impl Job {
+    /// The peer and the direction, if all its operations are messages that have the same.
+    fn route(&self) -> Option<(usize, bool)> {
+        let route = self.operations.first()?.route()?;
+        self.operations.iter().all(|operation| operation.route() == Some(route)).then_some(route)
+    }
+}
+
+/// The launches as the library gets them. Each has a job.
+///
 /// A library may connect two ranks at their first message in each direction, and block until both
 /// do just that. So such a message runs alone, since the peer's batch may differ from this one.
-fn run_batch(jobs: Vec<Job>) {
-    let mut together = Vec::new();
-    for job in jobs {
-        if job.operations.first().is_some_and(|first| job.channel.is_first_message(first)) {
-            run_together(std::mem::take(&mut together));
-            run_together(vec![job]);
-        } else {
-            together.push(job);
+/// Later ones on one route keep their order within a launch, so they can share it whatever the peer
+/// does. Those on different routes would not.
+fn arrange(channel: &Channel, launches: Vec<Vec<Job>>) -> Vec<Vec<Job>> {
+    let (mut arranged, mut open_route) = (Vec::<Vec<Job>>::new(), None);
+    for jobs in launches {
+        let route =
+            jobs[0].route().filter(|route| jobs.iter().all(|job| job.route() == Some(*route)));
+        let mut joins_last = route.is_some() && route == open_route;
+        for job in jobs {
+            let is_first = job.operations.first().is_some_and(|it| channel.is_first_message(it));
+            match arranged.last_mut().filter(|_| joins_last && !is_first) {
+                Some(last) => last.push(job),
+                None => arranged.push(vec![job]),
+            }
+            joins_last = !is_first;
         }
+        open_route = route.filter(|_| joins_last);
     }
-    run_together(together);
+    arranged
 }
 
 /// The jobs' memory stays here until the library is done with it.
-fn run_together(mut jobs: Vec<Job>) {
-    let Some(channel) = jobs.first().map(|job| job.channel.clone()) else { return };
-    let counts: Vec<_> = jobs.iter().map(|job| job.operations.len()).collect();
-    let mut operations: Vec<_> = jobs.iter_mut().flat_map(|job| job.operations.drain(..)).collect();
-    let result = channel.run(&mut operations);
-    let mut operations = operations.into_iter();
-    for (job, count) in jobs.into_iter().zip(counts) {
+fn run_all(channel: &Channel, launches: Vec<Vec<Job>>) {
+    let mut replies = Vec::new();
+    let mut flatten = |Job { operations, reply, .. }| {
+        replies.push((operations.len(), reply));
+        operations
+    };
+    let launches = arrange(channel, launches).into_iter();
+    let mut launches =
+        Vec::from_iter(launches.map(|jobs| jobs.into_iter().flat_map(&mut flatten).collect()));
+    let result = channel.run(&mut launches);
+    let mut operations = launches.into_iter().flatten();
+    for (count, reply) in replies {
         let own = operations.by_ref().take(count).collect();
-        let _ = job.reply.send(result.clone().map(|()| own));
+        let _ = reply.send(result.clone().map(|()| own));
     }
 }
 
@@ -110,13 +159,13 @@ impl Place<'_> {
     /// Runs the operations in their turn, and gives them back.
     pub async fn run(
         mut self,
-        highest: Ticket,
+        tickets: Vec<Ticket>,
         channel: Arc<Channel>,
         operations: Vec<Operation>,
     ) -> Result<Vec<Operation>, String> {
         let (reply, ended) = oneshot::channel();
         let proposed = self.ticket.take().expect("it has not been dropped");
-        self.sequencer.order.lock().settle(proposed, highest, Job { channel, operations, reply });
+        self.sequencer.order.lock().settle(proposed, tickets, Job { channel, operations, reply });
         self.sequencer.changed.notify_one();
         ended.await.unwrap_or_else(|_| Err("its library panicked".to_owned()))
     }

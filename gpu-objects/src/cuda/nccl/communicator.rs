@@ -23,8 +23,9 @@ use super::call::{Call, Seat};
 use super::library::{Config, Library, RawComm, UniqueId};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::handles::OwnedStream;
-use crate::{BoxError, Communicator, Device, DeviceContext, GiveUp, Operation, Region};
+use crate::{BoxError, Communicator, DeviceContext, GiveUp, Operation, Region};
 
+const OPERATION: &str = "an NCCL operation";
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// An abort that nothing holds up can take half a second, the period of one of NCCL's threads.
@@ -50,12 +51,12 @@ unsafe impl Send for Handle {}
 impl Comm {
     pub fn join(
         nccl: &'static Library,
-        device: Device,
+        seat: Seat,
         id: UniqueId,
-        rank: usize,
-        size: usize,
+        mut config: Config,
         give_up: GiveUp<'_>,
     ) -> Result<Self, BoxError> {
+        let Seat { device, rank, size } = seat;
         if rank >= size || c_int::try_from(size).is_err() {
             return Err(format!("NCCL cannot be rank {rank} of {size}").into());
         }
@@ -63,40 +64,66 @@ impl Comm {
         let gpu = *device.context::<Gpu>()?;
         gpu.bind()?;
         let stream = Arc::new(gpu.context.new_stream()?);
-        let (mut raw, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
+        let mut raw = ptr::null_mut();
         // SAFETY: the pointers are to live locals, with which NCCL is done when it returns.
         let code = unsafe {
             (nccl.ncclCommInitRankConfig)(&mut raw, size as c_int, id, rank as c_int, &mut config)
         };
         // Even a call that failed may have made a communicator, which the drop then aborts.
         let handle = (!raw.is_null()).then(|| Handle { nccl, raw, gpu, stream });
-        let comm = Self { seat: Seat { device, rank, size }, handle };
+        let comm = Self { seat, handle };
         nccl.check("ncclCommInitRankConfig", code)?;
         let handle = comm.handle.as_ref().ok_or("NCCL made no communicator")?;
         poll(give_up, || handle.is_ready("ncclCommInitRankConfig"))?;
         Ok(comm)
     }
+
+    /// Queues each launch once NCCL has taken the one before, and waits for the device once.
+    fn launch(
+        &mut self,
+        launches: &mut [&mut [Operation]],
+        give_up: GiveUp<'_>,
+    ) -> Result<(), BoxError> {
+        let handle = self.handle.as_ref().ok_or("the NCCL communicator has been aborted")?;
+        let queued = launches.iter().try_for_each(|operations| {
+            let calls = self.seat.calls(operations)?;
+            // SAFETY: the calls are this seat's, and their memory is kept as invariant 2 says.
+            unsafe { handle.start(&calls) }?;
+            poll(give_up, || handle.is_ready(OPERATION))
+        });
+        // The state is read again, because a failure can make the kernels return early.
+        let is_finished =
+            || handle.is_idle().and_then(|idle| Ok(handle.is_ready(OPERATION)? && idle));
+        let outcome = queued.and_then(|()| poll(give_up, is_finished));
+        if let Some(handle) = self.handle.take_if(|_| outcome.is_err()) {
+            handle.abort(launches.iter_mut().flat_map(|operations| operations.iter_mut()));
+        }
+        outcome
+    }
 }
 
 impl Communicator for Comm {
     fn run(&mut self, operations: &mut [Operation], give_up: GiveUp<'_>) -> Result<(), BoxError> {
-        let handle = self.handle.as_ref().ok_or("the NCCL communicator has been aborted")?;
-        let outcome = self.seat.calls(operations).and_then(|calls| {
-            // SAFETY: the calls are this seat's, and their memory is kept as invariant 2 says.
-            unsafe { handle.start(&calls) }?;
-            poll(give_up, || handle.is_finished())
-        });
-        if let Some(handle) = self.handle.take_if(|_| outcome.is_err()) {
-            handle.abort(operations);
-        }
-        outcome
+        self.launch(&mut [operations], give_up)
+    }
+
+    fn run_each(
+        &mut self,
+        launches: &mut [Vec<Operation>],
+        give_up: GiveUp<'_>,
+    ) -> Result<(), BoxError> {
+        self.launch(&mut Vec::from_iter(launches.iter_mut().map(Vec::as_mut_slice)), give_up)
+    }
+
+    fn can_merge(&self) -> bool {
+        true
     }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
         if let Some(handle) = self.handle.take() {
-            handle.abort(&mut []);
+            handle.abort([]);
         }
     }
 }
@@ -127,19 +154,13 @@ impl Handle {
         self.nccl.check(call, state)
     }
 
-    fn is_finished(&self) -> Result<bool, BoxError> {
-        let is_ready = || self.is_ready("an NCCL operation");
-        // The state is read again, because a failure can make the kernels return early.
-        Ok(is_ready()? && self.is_idle()? && is_ready()?)
-    }
-
     fn is_idle(&self) -> Result<bool, BoxError> {
         Ok(self.stream.is_idle()?)
     }
 
     /// Ends the communicator. If that takes too long, the operations' memory goes to the aborting
     /// thread, which keeps it until the device has done with it, or else for good.
-    fn abort(self, operations: &mut [Operation]) {
+    fn abort<'a>(self, operations: impl IntoIterator<Item = &'a mut Operation>) {
         let kept = Arc::new(Mutex::new(Vec::new()));
         let (stopped, has_stopped) = mpsc::channel();
         let abort = {
@@ -158,7 +179,7 @@ impl Handle {
             abort();
         }
         if has_stopped.recv_timeout(ABORT_PATIENCE).is_err() {
-            kept.lock().extend(operations.iter_mut().flat_map(take_memory).flatten());
+            kept.lock().extend(operations.into_iter().flat_map(take_memory).flatten());
         }
     }
 

@@ -9,6 +9,8 @@ use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use libloading::os::unix;
+
 use crate::cuda::driver::{Address, Handle as Stream};
 use crate::{BoxError, NativeLibrary};
 
@@ -30,6 +32,7 @@ const BLOCKING_VARIABLE: &str = "NCCL_COMM_BLOCKING";
 /// An `ncclResult_t`.
 pub(super) type Code = c_uint;
 const SUCCESS: Code = 0;
+const SYSTEM_ERROR: Code = 2;
 const IN_PROGRESS: Code = 7;
 
 /// An `ncclComm_t`.
@@ -54,25 +57,30 @@ impl fmt::Display for Version {
     }
 }
 
-/// `ncclConfig_t` as release 2.14 defined it. Later ones fill in the fields that they have added.
+/// `ncclConfig_t` as release 2.17 defined it. Later ones fill in the fields that they have added.
 #[repr(C)]
 pub(super) struct Config {
     size_bytes: usize,
     magic: c_uint,
     version: c_uint,
     blocking: c_int,
-    /// Where the next field is now, so it holds the mark for "not set".
-    padding: c_int,
+    /// `cgaClusterSize`, `minCTAs` and `maxCTAs`, each with the mark for "not set".
+    thread_blocks: [c_int; 3],
+    net_name: *const c_char,
 }
 
 impl Config {
-    pub const NON_BLOCKING: Self = Self {
-        size_bytes: size_of::<Self>(),
-        magic: 0xcafe_beef,
-        version: 21_400,
-        blocking: 0,
-        padding: c_int::MIN,
-    };
+    /// With no `net_name`, NCCL takes a vendor's plugin or RDMA if it finds one.
+    pub fn non_blocking(net_name: Option<&'static CStr>) -> Self {
+        Self {
+            size_bytes: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21_700,
+            blocking: 0,
+            thread_blocks: [c_int::MIN; 3],
+            net_name: net_name.map_or(std::ptr::null(), CStr::as_ptr),
+        }
+    }
 }
 
 macro_rules! functions {
@@ -80,14 +88,16 @@ macro_rules! functions {
         #[allow(non_snake_case)]
         pub(super) struct Library {
             pub version: Version,
+            /// Whether the program had loaded it already, as one that links PyTorch has.
+            pub is_shared: bool,
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
         impl Library {
-            fn resolve(file: &libloading::Library, version: Version) -> Result<Self, String> {
+            fn resolve(file: &libloading::Library, version: Version, is_shared: bool) -> Result<Self, String> {
                 // SAFETY: each signature is that of `nccl.h`, and the file is never unloaded.
                 Ok(unsafe {
-                    Self { version, $($name: *file.get(stringify!($name)).map_err(cause)?,)* }
+                    Self { version, is_shared, $($name: *file.get(stringify!($name)).map_err(cause)?,)* }
                 })
             }
         }
@@ -131,6 +141,21 @@ pub(super) fn library() -> Result<&'static Library, BoxError> {
     LOADED.as_ref().map_err(|reason| reason.as_str().into())
 }
 
+/// NCCL keeps about 35 MB there for each communicator, and asks for it only at a first operation.
+/// Its warning about that is seldom its last.
+fn lack_of_shared_memory() -> Option<String> {
+    const LITTLE_BYTES: u64 = 128 << 20;
+    let room = rustix::fs::statvfs("/dev/shm").map_or(0, |it| it.f_bavail * it.f_frsize);
+    (room < LITTLE_BYTES).then(|| {
+        format!(
+            "; /dev/shm has only {} MB free, and NCCL needs about 70 MB there for each rank of a \
+             group: give it 1 GB, with `docker run --shm-size=1g` or an emptyDir of medium Memory \
+             in the pod",
+            room / 1_000_000
+        )
+    })
+}
+
 /// The system loader's own words.
 fn cause(error: libloading::Error) -> String {
     error.source().map_or_else(|| error.to_string(), ToString::to_string)
@@ -138,6 +163,9 @@ fn cause(error: libloading::Error) -> String {
 
 impl Library {
     fn open(path: &Path) -> Result<Self, String> {
+        // SAFETY: with this flag nothing is loaded.
+        let is_shared =
+            unsafe { unix::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_NOLOAD) }.is_ok();
         // SAFETY: NCCL's initialisers are safe to run on any thread. Its finalisers never run.
         let file = ManuallyDrop::new(unsafe { libloading::Library::new(path) }.map_err(cause)?);
         let mut version = Version(0);
@@ -150,7 +178,7 @@ impl Library {
             let path = path.display();
             return Err(format!("{path} is NCCL {version}, and {OLDEST} or later is needed"));
         }
-        Self::resolve(&file, version)
+        Self::resolve(&file, version, is_shared)
     }
 
     /// Whether what gave `code` is complete, as opposed to in progress.
@@ -168,6 +196,9 @@ impl Library {
         if !warning.is_empty() {
             message += "; NCCL's last warning: ";
             message += String::from_utf8_lossy(&warning).trim();
+        }
+        if code == SYSTEM_ERROR {
+            message.extend(lack_of_shared_memory());
         }
         Err(message.into())
     }

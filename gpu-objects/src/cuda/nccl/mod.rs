@@ -6,9 +6,11 @@
 mod call;
 mod communicator;
 mod library;
+mod reach;
 
+use call::Seat;
 use communicator::Comm;
-use library::{UniqueId, library};
+use library::{Config, UniqueId, library};
 
 use super::gpu::Gpu;
 use crate::{BoxError, CollectiveBackend, Communicator, Device, GiveUp};
@@ -21,12 +23,21 @@ impl CollectiveBackend for Nccl {
     }
 
     fn version(&self) -> Result<String, BoxError> {
-        Ok(library()?.version.to_string())
+        let library = library()?;
+        if library.is_shared {
+            reach::check_shared()?;
+        }
+        Ok(library.version.to_string())
+    }
+
+    fn allow_network(&self) -> Result<(), BoxError> {
+        Ok(reach::allow_network()?)
     }
 
     fn rendezvous(&self, device: Device) -> Result<Vec<u8>, BoxError> {
         let library = library()?;
         device.context::<Gpu>()?.bind()?;
+        let _confined = reach::confine();
         Ok(library.unique_id()?.0.to_vec())
     }
 
@@ -39,6 +50,9 @@ impl CollectiveBackend for Nccl {
         give_up: GiveUp<'_>,
     ) -> Result<Box<dyn Communicator>, BoxError> {
         let id = rendezvous.try_into().map_err(|_| "the rendezvous was not made by NCCL")?;
-        Ok(Box::new(Comm::join(library()?, device, UniqueId(id), rank, size, give_up)?))
+        let (library, confined) = (library()?, reach::confine());
+        let config = Config::non_blocking(confined.is_some().then_some(c"Socket"));
+        let seat = Seat { device, rank, size };
+        Ok(Box::new(Comm::join(library, seat, UniqueId(id), config, give_up)?))
     }
 }

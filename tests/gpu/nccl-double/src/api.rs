@@ -6,16 +6,15 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::communicator::{Communicator, LIVE};
 use crate::error::{self, Code, INVALID_ARGUMENT, INVALID_USAGE, Result, SUCCESS};
 use crate::error::{ensure, fatal, warn};
-use crate::hooks;
 use crate::kernel::{Kind, Operation};
 use crate::reduce::{Reduction, Type};
+use crate::{hooks, network};
 
 const VERSION: i32 = 29_900;
 const MAGIC: u32 = 0xcafe_beef;
@@ -23,8 +22,8 @@ const MAGIC: u32 = 0xcafe_beef;
 #[repr(C)]
 struct UniqueId {
     magic: [u8; 4],
-    random: [u8; 8],
-    unused: [u8; 116],
+    /// Where its root listens, as text and then spaces.
+    root: [u8; 124],
 }
 
 /// The start of `ncclConfig_t`.
@@ -34,6 +33,8 @@ struct Config {
     magic: u32,
     version: u32,
     blocking: i32,
+    thread_blocks: [i32; 3],
+    net_name: Text,
 }
 
 #[derive(Default)]
@@ -76,8 +77,9 @@ entry_points! {
     }
 
     fn ncclGetUniqueId(id: Option<&mut UniqueId>) {
-        let random = RandomState::new().hash_one(std::process::id()).to_ne_bytes();
-        *non_null(id)? = UniqueId { magic: MAGIC.to_ne_bytes(), random, unused: [0; _] };
+        let root = format!("{:124}", network::start_root()?).into_bytes();
+        let root = root.try_into().expect("an address is shorter");
+        *non_null(id)? = UniqueId { magic: MAGIC.to_ne_bytes(), root };
         Ok(())
     }
 
@@ -88,12 +90,16 @@ entry_points! {
         *comm = 0;
         ensure(GROUP.with_borrow(|group| group.depth == 0), INVALID_USAGE, "init in a group")?;
         ensure((0..size).contains(&rank), INVALID_ARGUMENT, "the rank is out of range")?;
-        ensure(id.magic == MAGIC.to_ne_bytes(), INVALID_ARGUMENT, "the id is not from NCCL")?;
-        let valid = |config: &Config| config.magic == MAGIC && config.size_bytes >= 20;
+        let root = String::from_utf8_lossy(&id.root).trim_end().parse().ok();
+        let root = root.filter(|_| id.magic == MAGIC.to_ne_bytes());
+        let root = root.ok_or_else(|| warn(INVALID_ARGUMENT, "the id is not from NCCL"))?;
+        let valid = |config: &Config| config.magic == MAGIC && config.size_bytes >= size_of::<Config>();
         ensure(config.is_none_or(valid), INVALID_ARGUMENT, "the config was not initialised")?;
         let blocking = config.is_none_or(|config| config.version < 21_400 || config.blocking != 0);
+        let named = config.filter(|config| config.version >= 21_700 && !config.net_name.0.is_null());
+        network::open_for_communicator(named.map(|config| config.net_name.get()))?;
         *comm = Communicator::create(rank as usize, size as usize, blocking)?;
-        Communicator::get(*comm)?.init(format!("{:016x}", u64::from_ne_bytes(id.random)))
+        Communicator::get(*comm)?.init(root)
     }
 
     fn ncclCommGetAsyncError(comm: usize, state: Option<&mut Code>) {
@@ -179,6 +185,14 @@ export! {
 
     fn stayput_nccl_double_largest_group() -> u64 {
         hooks::LARGEST_GROUP.load(SeqCst)
+    }
+
+    fn stayput_nccl_double_ras_ports() -> u64 {
+        hooks::RAS_PORTS.load(SeqCst)
+    }
+
+    fn stayput_nccl_double_rdma_users() -> u64 {
+        hooks::RDMA_USERS.load(SeqCst)
     }
 
     fn stayput_nccl_double_fail(function: Text, code: Code, after: u32, times: u32) {

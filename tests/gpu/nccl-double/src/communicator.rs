@@ -1,6 +1,7 @@
 //! A communicator's state, and the threads that do its init and its launches (rules 1 to 3, and 8).
 
 use std::collections::{BTreeMap, HashSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
@@ -11,9 +12,9 @@ use parking_lot::{Condvar, Mutex};
 use crate::device::{Device, Turn};
 use crate::error::{Code, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, Result, SUCCESS};
 use crate::error::{ensure, fatal, system, warn};
-use crate::hooks;
 use crate::kernel::{self, Kind, Operation};
 use crate::mesh::{Lane, Mesh};
+use crate::{hooks, network};
 
 /// The least time from a call to its launch.
 const LATENESS: Duration = Duration::from_micros(200);
@@ -91,10 +92,10 @@ impl Communicator {
         as_result(*state)
     }
 
-    pub fn init(self: &Arc<Self>, id: String) -> Result {
+    pub fn init(self: &Arc<Self>, root: SocketAddr) -> Result {
         self.start(move |this| {
             let mesh = &this.mesh;
-            mesh.connect(&id)?;
+            mesh.connect(root)?;
             (0..mesh.size).for_each(|peer| mesh.post(peer, Lane::Device, &this.device.uuid));
             let devices = (0..mesh.size).map(|peer| mesh.receive(peer, Lane::Device));
             let distinct = devices.collect::<Result<HashSet<_>>>()?.len() == mesh.size;
@@ -108,6 +109,9 @@ impl Communicator {
         hooks::LARGEST_GROUP.fetch_max(operations.len() as u64, SeqCst);
         self.start(move |this| {
             hooks::pass("launch", || this.mesh.is_aborted());
+            if this.mesh.size > 1 {
+                network::check_shared_memory()?;
+            }
             this.connect(&operations)?;
             let turn = this.device.launch(stream)?;
             this.set_state(SUCCESS);

@@ -10,6 +10,8 @@ use crate::api::FUNCTIONS;
 use crate::error::{Code, Result, fatal};
 
 pub static LARGEST_GROUP: AtomicU64 = AtomicU64::new(0);
+pub static RAS_PORTS: AtomicU64 = AtomicU64::new(0);
+pub static RDMA_USERS: AtomicU64 = AtomicU64::new(0);
 pub static STALLED: AtomicU64 = AtomicU64::new(0);
 
 static PROBES: Mutex<BTreeMap<&str, Probe>> = Mutex::new(BTreeMap::new());

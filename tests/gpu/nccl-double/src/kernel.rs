@@ -76,7 +76,22 @@ impl Operation {
     }
 }
 
+/// Hangs unless every rank has as many collectives in this group.
+fn compare_groups(mesh: &Mesh, operations: &[Operation]) -> Result {
+    let is_message = |it: &&Operation| matches!(it.kind, Kind::Send { .. } | Kind::Receive { .. });
+    let count = operations.len() - operations.iter().filter(is_message).count();
+    let peers = (0..mesh.size).filter(|_| count > 0);
+    peers.clone().for_each(|peer| mesh.post(peer, Lane::Grouping, &count.to_ne_bytes()));
+    for peer in peers {
+        if mesh.receive(peer, Lane::Grouping)? != count.to_ne_bytes() {
+            return mesh.hang();
+        }
+    }
+    Ok(())
+}
+
 pub fn run(mesh: &Mesh, device: &Device, operations: &[Operation]) -> Result {
+    compare_groups(mesh, operations)?;
     let ranges: Vec<_> = operations.iter().map(|operation| operation.source_range(mesh)).collect();
     // The receives by peer, and under `None` the collectives.
     let mut waiting = BTreeMap::<_, VecDeque<_>>::new();

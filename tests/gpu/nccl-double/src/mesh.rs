@@ -4,9 +4,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::net::Shutdown;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -14,6 +12,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Code, INTERNAL_ERROR, Result, system};
+use crate::network;
 
 const ABORTED: Code = INTERNAL_ERROR;
 const RETRY: Duration = Duration::from_millis(1);
@@ -29,13 +28,17 @@ pub enum Lane {
     Data,
     /// Says that one message of data has been received.
     Receipt,
+    /// How many collectives the sender has in a group.
+    Grouping,
     Collective,
 }
 
 #[derive(Default)]
 pub struct Inbox {
     messages: HashMap<(usize, u8), VecDeque<Vec<u8>>>,
-    sockets: HashMap<usize, Arc<UnixStream>>,
+    sockets: HashMap<usize, Arc<TcpStream>>,
+    /// It stays open, as that of NCCL's proxy does.
+    listener: Option<TcpListener>,
     aborted: bool,
 }
 
@@ -61,15 +64,19 @@ impl Mesh {
         Arc::new(Self { rank, size, inbox: Mutex::default(), changed: Condvar::new() })
     }
 
-    /// Dials the ranks below this one, and is dialled by those above.
-    pub fn connect(self: &Arc<Self>, id: &str) -> Result {
-        let address = |rank| SocketAddr::from_abstract_name(format!("stayput-nccl/{id}/{rank}"));
-        let listener = address(self.rank).and_then(|own| UnixListener::bind_addr(&own));
-        let listener = listener.map_err(system)?;
+    /// Learns from the root where all listen. Then it dials the ranks below this one, and is dialled
+    /// by those above.
+    pub fn connect(self: &Arc<Self>, root: SocketAddr) -> Result {
+        let listener = network::listen()?;
         listener.set_nonblocking(true).map_err(system)?;
-        for peer in 0..self.rank {
+        let own = listener.local_addr().map_err(system)?;
+        let (mut answer, mut table) =
+            (self.retry(|| network::check_in(root, (self.rank, self.size), own))?, Vec::new());
+        self.retry(|| answer.read_to_end(&mut table))?;
+        let table = String::from_utf8_lossy(&table);
+        for (peer, address) in table.split(' ').enumerate().take(self.rank) {
             self.retry(|| {
-                let mut socket = UnixStream::connect_addr(&address(peer)?)?;
+                let mut socket = TcpStream::connect(address)?;
                 socket.write_all(&self.rank.to_ne_bytes())?;
                 self.adopt(peer, socket)
             })?;
@@ -80,20 +87,22 @@ impl Mesh {
                 self.adopt(read_number(&mut socket)?, socket)
             })?;
         }
+        self.inbox.lock().listener = Some(listener);
         Ok(())
     }
 
-    fn retry(&self, attempt: impl Fn() -> io::Result<()>) -> Result {
-        while attempt().is_err() {
-            if self.is_aborted() {
-                return Err(ABORTED);
+    fn retry<T>(&self, mut attempt: impl FnMut() -> io::Result<T>) -> Result<T> {
+        loop {
+            match attempt() {
+                Ok(found) => return Ok(found),
+                Err(_) if self.is_aborted() => return Err(ABORTED),
+                Err(_) => thread::sleep(RETRY),
             }
-            thread::sleep(RETRY);
         }
-        Ok(())
     }
 
-    fn adopt(self: &Arc<Self>, peer: usize, socket: UnixStream) -> io::Result<()> {
+    fn adopt(self: &Arc<Self>, peer: usize, socket: TcpStream) -> io::Result<()> {
+        socket.set_nodelay(true)?;
         let (mesh, socket) = (self.clone(), Arc::new(socket));
         let mut inbox = self.inbox.lock();
         if inbox.aborted {
@@ -104,7 +113,7 @@ impl Mesh {
         thread.spawn(move || mesh.listen(peer, &socket)).map(drop)
     }
 
-    fn listen(&self, peer: usize, socket: &UnixStream) -> io::Result<()> {
+    fn listen(&self, peer: usize, socket: &TcpStream) -> io::Result<()> {
         let mut reader = BufReader::new(socket);
         loop {
             let lane = read_number(&mut reader)? as u8;
@@ -154,6 +163,7 @@ impl Mesh {
     pub fn abort(&self) {
         let mut inbox = self.inbox.lock();
         inbox.aborted = true;
+        inbox.listener = None;
         for (_, socket) in inbox.sockets.drain() {
             let _ = socket.shutdown(Shutdown::Both);
         }

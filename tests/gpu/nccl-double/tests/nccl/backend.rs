@@ -42,6 +42,24 @@ fn crossing_sends_and_sends_to_self_run_as_one_group() {
 }
 
 #[test]
+fn launches_follow_each_other_with_no_wait_for_the_device() {
+    isolated(&[], || {
+        let (mut comm, launch) =
+            (group(1).remove(0), |n: u8| vec![send(0, 0, &[n]), receive(0, 0, 1)]);
+        let mut launches = [1, 2, 3].map(launch);
+        stall(c"kernel");
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                until(|| stalled() == 1 && calls(c"ncclGroupEnd") == 3);
+                release();
+            });
+            comm.run_each(&mut launches, &patient()).unwrap();
+        });
+        assert_eq!(launches.map(|launch| result::<u8>(&launch[1])), [[1], [2], [3]]);
+    });
+}
+
+#[test]
 fn many_and_large_messages_arrive_in_order() {
     isolated(&[], || {
         let large: Vec<u8> = (0..251).collect::<Vec<_>>().repeat((32 << 20) / 251);

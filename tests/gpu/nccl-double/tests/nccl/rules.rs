@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
-use stayput_gpu_objects::cuda;
+use stayput_gpu_objects::{Operation, cuda};
 
 use crate::support::*;
 
@@ -66,13 +66,25 @@ fn a_mismatch_of_size_corrupts_or_hangs() {
 }
 
 #[test]
+fn ranks_that_group_their_collectives_differently_hang() {
+    isolated(&[], || {
+        each(group(2), |rank, mut comm| {
+            let gather =
+                |_| Operation::AllGather { source: filled(rank, &[1u8]), target: room(rank, 2) };
+            let mut operations = Vec::from_iter((0..=rank).map(gather));
+            assert_fails(comm.run(&mut operations, &impatient()), "gave up");
+        });
+    });
+}
+
+#[test]
 fn a_call_is_in_progress_before_its_stream_is_busy_and_allows_no_other() {
-    type Init = unsafe extern "C" fn(*mut usize, i32, ncclUniqueId, i32, *const [u32; 6]) -> i32;
+    type Init = unsafe extern "C" fn(*mut usize, i32, ncclUniqueId, i32, *const [u32; 10]) -> i32;
     type State = unsafe extern "C" fn(usize, *mut i32) -> i32;
     type Gather = unsafe extern "C" fn(u64, u64, usize, i32, usize, CUstream) -> i32;
     isolated(&[], || {
         let id: [u8; 128] = nccl().rendezvous(gpu(0)).unwrap().try_into().unwrap();
-        let (id, config) = (bytemuck::cast(id), [24, 0, 0xcafe_beef, 21_400, 0, 0]);
+        let (id, config) = (bytemuck::cast(id), [40, 0, 0xcafe_beef, 21_700, 0, 0, 0, 0, 0, 0]);
         let (stream, mut comm) = (cuda::stream(gpu(0)).unwrap().cu_stream(), 0);
         // SAFETY: the signatures are NCCL's, and nothing is launched.
         unsafe {

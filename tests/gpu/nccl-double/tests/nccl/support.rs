@@ -43,6 +43,7 @@ pub fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) {
         .env_remove("CUDA_VISIBLE_DEVICES")
         .env_remove("STAYPUT_NCCL_LIBRARY")
         .envs([("STAYPUT_DOUBLE_DEVICES", "4"), ("STAYPUT_DOUBLE_LATENESS_US", "20")])
+        .env("NCCL_SOCKET_IFNAME", "=lo")
         .envs(settings.iter().copied())
         .output()
         .unwrap();
