@@ -8,9 +8,9 @@
 //!
 //! # What is promised
 //!
-//! A program that uses only what this documentation shows builds, and does what it says, with every
-//! later release. That covers the types of other crates that appear here, and that `main`, methods
-//! and tasks run inside a tokio 1 runtime.
+//! A program that uses only what this documentation shows keeps working with later releases. Where
+//! a change is worth breaking one for, `CHANGELOG.md` has the upgrade step. That covers the types of
+//! other crates that appear here, and that `main`, methods and tasks run inside a tokio 1 runtime.
 //!
 //! A later release may add items, methods and trait implementations, provided methods to any trait,
 //! and variants and fields to whatever is `#[non_exhaustive]`.

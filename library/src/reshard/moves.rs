@@ -63,7 +63,7 @@ impl Move {
         self
     }
 
-    /// Has the holders [round](Tensor::to_dtype) it before it moves.
+    /// Has the holders [cast](Tensor::to_dtype) it before it moves.
     pub fn cast(mut self, dtype: DType) -> Self {
         self.dtype = Some(dtype);
         self

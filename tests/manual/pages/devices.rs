@@ -1,5 +1,8 @@
-use stayput::BoxError;
+use std::sync::Arc;
+
+use stayput::cuda::cudarc::driver::CudaStream;
 use stayput::device::{DeviceBackend, DeviceContext, DeviceInfo};
+use stayput::{BoxError, ObjectRef, Tensor};
 
 struct Trainer;
 
@@ -20,6 +23,15 @@ impl Generator {}
 async fn giving_an_actor_devices(model: &str) -> stayput::Result<()> {
     example!(1);
     Ok(())
+}
+
+/// It needs a GPU.
+async fn other_streams(
+    their_stream: Arc<CudaStream>,
+    input: ObjectRef<Tensor>,
+    launch_on: fn(&CudaStream, u64, u64),
+) -> stayput::Result<Tensor> {
+    example!(2);
 }
 
 /// It finds no device. `tests/devices` runs a backend that does.
@@ -43,4 +55,4 @@ impl DeviceBackend for Npu {
     }
 }
 
-example!(2);
+example!(3);

@@ -1,11 +1,17 @@
 #![cfg(feature = "candle")]
 
+use stayput::candle::{into_candle, into_tensor, to_candle};
 use stayput::prelude::*;
 
 #[derive(Default)]
 struct Model;
 
 example!(1);
+
+/// It needs a GPU.
+fn on_a_gpu(rows: Tensor) -> anyhow::Result<Tensor> {
+    example!(2);
+}
 
 #[stayput::test]
 async fn a_candle_tensor_passes_between_actors() -> stayput::Result<()> {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::hash_map::Entry;
 use std::ffi::{CString, c_void};
 use std::ptr;
 
@@ -64,13 +65,16 @@ impl Kernels {
         }
         let text = |text: &str| CString::new(text).expect("it has no zero byte");
         let mut handle = 0;
-        if !modules.contains_key(&module) {
-            // SAFETY: the pointers are to a live handle and to terminated PTX.
-            unsafe { call!(cuModuleLoadData(&mut handle, text(module.ptx()).as_ptr())) }?;
-            modules.insert(module, handle);
-        }
+        let module = match modules.entry(module) {
+            Entry::Occupied(loaded) => *loaded.get(),
+            Entry::Vacant(place) => {
+                // SAFETY: the pointers are to a live handle and to terminated PTX.
+                unsafe { call!(cuModuleLoadData(&mut handle, text(module.ptx()).as_ptr())) }?;
+                *place.insert(handle)
+            }
+        };
         // SAFETY: the module is live, and the pointers are to a live handle and a terminated name.
-        unsafe { call!(cuModuleGetFunction(&mut handle, modules[&module], text(name).as_ptr())) }?;
+        unsafe { call!(cuModuleGetFunction(&mut handle, module, text(name).as_ptr())) }?;
         kernels.insert(name.to_owned(), Kernel(handle));
         Ok(Kernel(handle))
     }

@@ -16,9 +16,9 @@ fn compiled() -> Option<Ptx> {
     let ptx = std::fs::read_to_string(format!("{folder}/tests.ptx"));
     if ptx.is_err() {
         let test = std::thread::current().name().unwrap().to_owned();
+        let line = format!("skipped {test}: it needs compiled kernels; use tests/run\n");
         // The harness captures `eprintln!`, but not this.
-        writeln!(std::io::stderr(), "skipped {test}: it needs compiled kernels; use tests/run")
-            .unwrap();
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     ptx.ok().map(Ptx::from_src)
 }
