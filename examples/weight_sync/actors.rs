@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use stayput::prelude::*;
 
 use super::gpt2;
@@ -36,14 +36,20 @@ pub fn ends(tensor: &Tensor) -> Result<[Tensor; 2]> {
     Ok([flat.slice(0, ..len.min(4))?, flat.slice(0, len.saturating_sub(4)..)?])
 }
 
-/// A file's tensors, or made-up ones with GPT-2's shapes.
+/// A number from 0 to 1 that differs with each tensor and each place in it.
+fn seeded(seed: u32, index: usize) -> f32 {
+    let mixed = (index as u32 ^ seed.wrapping_mul(0x85eb_ca6b)).wrapping_mul(0x9e37_79b1);
+    (mixed >> 8) as f32 / 16_777_216.0
+}
+
+/// A file's tensors, or seeded ones with GPT-2's shapes.
 pub fn load(model: Option<PathBuf>) -> Result<BTreeMap<String, Tensor>> {
-    let made_up = |(name, shape): (String, Vec<usize>)| {
-        Ok((name, Tensor::from_fn(&shape, |i| (i % 251) as f32 / 251.0)?))
+    let made_up = |((name, shape), seed): ((String, Vec<usize>), u32)| {
+        Ok((name, Tensor::from_fn(&shape, |i| seeded(seed, i))?))
     };
     match model {
         Some(path) => Ok(stayput::safetensors::load(path)?),
-        None => gpt2::shapes().into_iter().map(made_up).collect(),
+        None => gpt2::shapes().into_iter().zip(1..).map(made_up).collect(),
     }
 }
 
@@ -115,6 +121,29 @@ impl Generator {
             }
         };
         self.weights.insert(weights).fingerprint()
+    }
+
+    /// Compares every byte with what the model must be by now, which it works out for itself.
+    pub async fn check(&self, model: Option<PathBuf>) -> Result<()> {
+        let Weights { step, layers } = self.weights.as_ref().context("no weights have arrived")?;
+        let expected = load(model)?;
+        ensure!(layers.keys().eq(expected.keys()), "the model has other tensors");
+        for (name, mut tensor) in expected {
+            // A second step undoes the first.
+            if step % 2 == 1 {
+                train(&mut tensor).await?;
+            }
+            ensure!(layers[&name] == tensor, "{name} differs at step {step}");
+        }
+        Ok(())
+    }
+
+    /// Overwrites the weights, so that whatever the next version leaves out is seen to be wrong.
+    pub fn erase(&mut self) -> Result<()> {
+        for tensor in self.weights.iter_mut().flat_map(|weights| weights.layers.values_mut()) {
+            tensor.write_bytes(0, &vec![0; tensor.len_bytes()])?;
+        }
+        Ok(())
     }
 
     pub fn save(&self, path: PathBuf) -> Result<()> {

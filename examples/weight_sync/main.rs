@@ -32,7 +32,7 @@ use stayput::{ActorHandle, Spawn, StoreStats};
 /// Syncs a model's weights from a trainer actor to generator actors.
 #[derive(Parser)]
 struct Options {
-    /// A safetensors file or a Hugging Face id [default: made-up weights with GPT-2's shapes]
+    /// A safetensors file or a Hugging Face id [default: seeded weights with GPT-2's shapes]
     #[arg(long)]
     model: Option<String>,
     /// How many times the weights change; with 0 they are delivered once, unchanged
@@ -57,6 +57,9 @@ struct Options {
     /// Start this many local nodes, which share no memory, and keep the generators off the trainer's
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=64))]
     nodes: Option<u8>,
+    /// After each sync, compare every byte at each generator with the model
+    #[arg(long, conflicts_with = "reshard")]
+    check: bool,
     /// Have generator K write its weights to DIR/generator-K.safetensors
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
@@ -126,7 +129,8 @@ async fn run(options: Options) -> Result<()> {
     }
     let generator = |k| seats.generator(k, Generator::spawn()).into_future();
     let generators = try_join_all((0..options.consumers.into()).map(generator)).await?;
-    let trainer = seats.trainer(Trainer::spawn(locate().await?)).await?;
+    let model = locate().await?;
+    let trainer = seats.trainer(Trainer::spawn(&model)).await?;
     let (tensors, bytes) = trainer.size().await?;
     println!("model: {tensors} tensors, {:.1} MB", bytes as f64 / 1e6);
 
@@ -135,9 +139,18 @@ async fn run(options: Options) -> Result<()> {
         if step > 0 {
             trainer.step().await?;
         }
+        if options.check {
+            try_join_all(generators.iter().map(|g| g.erase().into_future())).await?;
+        }
         let time = sync(&trainer, &generators).await?;
         println!("step {step}: synced to {} generators in {time:.1?}", generators.len());
         times.push(time);
+        if options.check {
+            try_join_all(generators.iter().map(|g| g.check(&model).into_future())).await?;
+        }
+    }
+    if options.check {
+        println!("checked: every byte of {} versions at each generator", times.len());
     }
     if let Some(folder) = &options.save {
         for (k, generator) in generators.iter().enumerate() {

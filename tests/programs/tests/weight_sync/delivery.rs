@@ -1,7 +1,9 @@
 //! What the generators end up with.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
+use std::process::{Command, Stdio};
 
 use safetensors::SafeTensors;
 
@@ -50,6 +52,33 @@ async fn after_some_steps_every_generator_has_the_same_changed_weights() {
             assert!(after.tensor(name).unwrap() != tensor, "{name} has not changed");
         }
     }
+}
+
+#[tokio::test]
+async fn check_compares_every_version_and_leaves_the_last_one_whole() {
+    let example = Example::new();
+    let report = example.succeeds("--model model.safetensors --steps 2 --check --save out").await;
+    assert!(report.contains("\nchecked: every byte of 3 versions"), "{report}");
+    example.assert_saved(2, &example.path("model.safetensors"));
+}
+
+#[test]
+fn check_finds_one_byte_that_differs() {
+    let example = Example::new();
+    let (model, changed) = (example.path("model.safetensors"), example.path("changed"));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_weight-sync-example"));
+    command.args(["--check", "--steps", "5000", "--model"]).arg(&model);
+    let mut run = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(run.stdout.take().unwrap()).lines();
+    // From the first line on, the trainer has its weights and only the checks read the file.
+    lines.next().unwrap().unwrap();
+    let mut bytes = small_model();
+    bytes[600_000] ^= 1;
+    fs::write(&changed, bytes).unwrap();
+    fs::rename(changed, model).unwrap();
+    lines.for_each(drop);
+    let output = run.wait_with_output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("embedding differs"), "{output:?}");
 }
 
 #[tokio::test]
