@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{BoxError, CollectiveBackend, Device};
 
-use super::GroupError;
 use super::error::Result;
 use super::library::Library;
 use super::membership::{Membership, Wait};
 use super::note::{Key, Word};
+use super::{GroupError, Roster};
 use crate::Consent;
 use crate::password::HostMark;
 use crate::trust::Withheld;
@@ -100,17 +100,16 @@ fn common(abilities: &[Ability]) -> Result<Vec<&Equipment>, String> {
 }
 
 /// A library's traffic is unencrypted, so it leaves a host only if the user has said that it may.
-fn is_allowed(ranks: &[&Equipment]) -> bool {
+fn is_allowed(ranks: &[&Equipment], roster: &Roster) -> bool {
     ranks.iter().any(|rank| rank.is_asked)
         || ranks.iter().all(|rank| rank.is_network_named)
-        || ranks.iter().all(|rank| rank.host.is_here())
+        // Hosts may have the same private address, and two nodes of one host may advertise others.
+        || (ranks.iter().all(|rank| rank.host.is_here()) && !roster.spans_hosts(0))
 }
 
 /// The backend, and what the user should hear.
-fn choose(
-    abilities: &[Ability],
-    forced: Option<&str>,
-) -> Result<(Backend, Option<String>), String> {
+fn choose(abilities: &[Ability], roster: &Roster) -> Result<(Backend, Option<String>), String> {
+    let forced = roster.forced_backend.as_deref();
     let backend = |name: &str, reason: String| Backend { name: name.to_owned(), reason };
     let ranks = match (common(abilities), forced) {
         (_, Some(HOST)) => return Ok((backend(HOST, "forced".into()), None)),
@@ -125,7 +124,7 @@ fn choose(
         Some(forced) if name != forced => {
             Err(format!("there is no backend {forced:?}; these members have {HOST} and {name}"))
         }
-        None if !is_allowed(&ranks) => {
+        None if !is_allowed(&ranks, roster) => {
             let withheld = Withheld::Untrusted(name.clone());
             Ok((backend(HOST, withheld.reason()), withheld.advice()))
         }
@@ -147,7 +146,7 @@ pub(super) async fn join(group: &Arc<Membership>) -> Result<Backend> {
     if group.rank == 0 {
         let ability = |word| if let Word::Ability(ability) = word { Some(ability) } else { None };
         let abilities: Vec<_> = abilities.into_iter().filter_map(ability).collect();
-        let (backend, advice) = choose(&abilities, forced).map_err(GroupError::usage)?;
+        let (backend, advice) = choose(&abilities, &group.roster).map_err(GroupError::usage)?;
         if let Some(advice) = advice {
             group.engine.post.advise(advice);
         }
