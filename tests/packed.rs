@@ -1,5 +1,9 @@
 //! The script that runs the folder for a GPU machine, with shell scripts in place of its programs.
 
+#[path = "support/skip.rs"]
+#[allow(dead_code, reason = "other tests use the rest")]
+mod skip;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -15,6 +19,15 @@ const TESTS: &str = r#"
     *lacks_too) echo 'skipped: it needs 4 GPUs' ;;
     esac
     echo 'test result: ok. 1 passed'"#;
+
+fn has_tools() -> bool {
+    let lacking =
+        ["python3", "xz"].map(|tool| Command::new(tool).arg("--version").output().is_err());
+    if lacking.contains(&true) {
+        skip::skip("it needs python3 and xz");
+    }
+    !lacking.contains(&true)
+}
 
 /// Runs a folder with these programs, and gives its exit code and its summary.
 fn run(programs: &[(&str, &str)], args: &str) -> (Option<i32>, String) {
@@ -32,13 +45,16 @@ fn run(programs: &[(&str, &str)], args: &str) -> (Option<i32>, String) {
     fs::write(&run, include_str!("gpu/run-packed")).unwrap();
     let mut python = Command::new("python3");
     let output = python.arg(run).args(args.split(' ')).env("HF_HOME", folder.path()).output();
-    let output = output.expect("it needs python3");
+    let output = output.unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     (output.status.code(), log.rsplit("== summary\n").next().unwrap().to_owned())
 }
 
 #[test]
 fn a_stage_that_hangs_costs_only_itself() {
+    if !has_tools() {
+        return;
+    }
     let hangs = ("weight_sync", "trap '' TERM; exec sleep 600");
     let (code, summary) = run(&[("stayput", DOCTOR), hangs], "--limit 4 weight_sync doctor");
     let expected = "failed: weight_sync of seeded weights by cuda-ipc: no end within 2 s\n\
@@ -50,6 +66,9 @@ fn a_stage_that_hangs_costs_only_itself() {
 
 #[test]
 fn exact_bytes_by_a_slower_path_are_a_failure() {
+    if !has_tools() {
+        return;
+    }
     for (transport, code) in [("cuda-ipc", 0), ("stream", 1), ("cuda-ipc, stream", 1)] {
         let script = format!("echo 'checked: every byte'; echo 'transport: {transport}'");
         let ended = run(&[("stayput", DOCTOR), ("weight_sync", &script)], "weight_sync");
@@ -59,6 +78,9 @@ fn exact_bytes_by_a_slower_path_are_a_failure() {
 
 #[test]
 fn each_test_is_counted_and_each_reason_to_skip_is_given() {
+    if !has_tools() {
+        return;
+    }
     let chain = ("kernel_chain", "echo '42, handed over by cuda-ipc'");
     let (code, summary) = run(&[("stayput", DOCTOR), chain, ("gpu", TESTS)], "tests");
     assert!(summary.contains("failed: a::fails: exit code 101\n"), "{summary}");
@@ -68,6 +90,9 @@ fn each_test_is_counted_and_each_reason_to_skip_is_given() {
 
 #[test]
 fn no_gpu_or_an_unknown_stage_is_an_error() {
+    if !has_tools() {
+        return;
+    }
     let (code, log) = run(&[("stayput", "echo 'cuda: none: no CUDA driver'")], "doctor");
     assert!(code == Some(1) && log.contains("no usable GPU"), "{log}");
     let (code, log) = run(&[], "docter");

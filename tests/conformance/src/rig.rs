@@ -80,6 +80,11 @@ pub(crate) async fn until_empty(end: &EndHandle) {
     until(end, |s| (s.objects, s.views, s.fetches, s.pinned_bytes) == (0, 0, 0, 0)).await;
 }
 
+/// Waits until it has no tensor's memory, on the host or on a device.
+pub(crate) async fn until_all_is_freed(end: &EndHandle) {
+    until(end, |s| s.host_used_bytes == 0 && s.devices.iter().all(|it| it.used_bytes == 0)).await;
+}
+
 /// A read that the producer has leased and described, with its consumer frozen.
 pub(crate) struct FrozenRead {
     pub object: Object,

@@ -4,7 +4,7 @@ use stayput::DType;
 
 use crate::Sample;
 use crate::actors::Verdict;
-use crate::rig::{Rig, hand_over, stats, until, until_empty};
+use crate::rig::{Rig, hand_over, stats, until, until_all_is_freed, until_empty};
 
 pub async fn every_size_arrives_exactly(rig: Rig) {
     let (producer, consumer) = rig.pair().await;
@@ -68,7 +68,7 @@ pub async fn nothing_is_left_in_either_store(rig: Rig) {
     }
     for end in [&producer, &consumer] {
         until_empty(end).await;
-        until(end, |s| s.host_used_bytes == 0).await;
+        until_all_is_freed(end).await;
         assert!(stats(end).await.holders.is_empty());
     }
 }

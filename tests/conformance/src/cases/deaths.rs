@@ -5,7 +5,7 @@ use stayput::Error;
 use super::LARGE_BYTES;
 use crate::Sample;
 use crate::actors::Verdict;
-use crate::rig::{FrozenRead, Rig, hand_over, until, until_empty};
+use crate::rig::{FrozenRead, Rig, hand_over, until_all_is_freed, until_empty};
 
 pub async fn a_producer_that_dies_before_a_read_gives_an_error(rig: Rig) {
     let (producer, consumer) = rig.pair().await;
@@ -35,7 +35,7 @@ pub async fn a_producer_that_dies_during_a_read_gives_the_bytes_or_an_error(rig:
         assert!(is_right, "{verdict:?}");
     }
     hand_over(&rig.end().await, &consumer, &[Sample::bytes(4096, 2)]).await;
-    until(&consumer, |s| s.host_used_bytes == 0).await;
+    until_all_is_freed(&consumer).await;
 }
 
 pub async fn a_consumer_that_dies_during_a_read_leaves_nothing_pinned(rig: Rig) {
@@ -51,5 +51,5 @@ pub async fn a_consumer_that_dies_during_a_read_leaves_nothing_pinned(rig: Rig) 
         assert_eq!(rig.end().await.take(&read.object, &samples).await, Ok(Verdict::Exact));
     }
     until_empty(&producer).await;
-    until(&producer, |s| s.host_used_bytes == 0).await;
+    until_all_is_freed(&producer).await;
 }

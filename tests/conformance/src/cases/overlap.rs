@@ -5,7 +5,7 @@ use futures::future::join_all;
 use super::LARGE_BYTES;
 use crate::Sample;
 use crate::actors::{EndHandle, Verdict};
-use crate::rig::{FrozenRead, Rig, hand_over, until, until_empty};
+use crate::rig::{FrozenRead, Rig, hand_over, until, until_all_is_freed, until_empty};
 
 pub async fn concurrent_transfers_over_one_pair_each_arrive_where_they_should(rig: Rig) {
     let (producer, consumer) = rig.pair().await;
@@ -58,7 +58,7 @@ pub async fn the_pair_stays_in_step_after_dropped_fetches(rig: Rig) {
     }
     assert!(dropped > 0);
     until_empty(&producer).await;
-    until(&consumer, |s| s.host_used_bytes == 0).await;
+    until_all_is_freed(&consumer).await;
 }
 
 pub async fn freeing_and_reusing_memory_does_not_disturb_a_read(rig: Rig) {

@@ -5,7 +5,7 @@ use stayput::{DeathCause, Error};
 
 use crate::Sample;
 use crate::actors::Verdict;
-use crate::rig::{Rig, hand_over, stats, until, until_empty};
+use crate::rig::{Rig, hand_over, stats, until_all_is_freed, until_empty};
 
 const PRODUCER: usize = 0;
 /// It passes the ref on, and reads nothing.
@@ -43,7 +43,7 @@ pub async fn a_crash_at_any_step_gives_the_bytes_or_an_error_and_leaks_nothing(r
             ends[victim] = rig.end().await;
             for end in &ends {
                 until_empty(end).await;
-                until(end, |s| s.host_used_bytes == 0).await;
+                until_all_is_freed(end).await;
             }
         }
     }
