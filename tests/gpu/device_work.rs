@@ -139,6 +139,28 @@ impl Worker {
         Ok(counts)
     }
 
+    fn many(&self, seed: u64) -> Result<Vec<Tensor>> {
+        let random = &mut fastrand::Rng::with_seed(seed);
+        let lens = [0, 1, 15, 16, 17, 4000, 16_384, 16_385, 50_000];
+        let one = |i: usize| here(&noise(random, DType::U8, &[lens[i % 9] + 3]));
+        // One in fifty starts at an odd address.
+        let cut = |(i, whole): (usize, Tensor)| match i % 50 {
+            7 => whole.slice(0, 3..),
+            _ => whole.slice(0, ..whole.numel() - 3),
+        };
+        Ok((0..300).map(one).enumerate().map(cut).collect::<Result<_, _>>()?)
+    }
+
+    /// Fetches [`many`](Self::many) into buffers, and gives the launches and the copies that it took.
+    async fn load(&self, source: ObjectRef<Vec<Tensor>>, is_counted: bool) -> Result<[u64; 2]> {
+        let count =
+            || [COUNTED[0], COUNTED[1]].map(|name| if is_counted { calls(name) } else { 0 });
+        let (buffers, before) = (self.many(2)?, count());
+        let (filled, after) = (source.fetch().into_buffers(buffers).await?, count());
+        assert!(filled == self.many(1)?);
+        Ok([0, 1].map(|i| after[i] - before[i]))
+    }
+
     /// Whether its kernel is still running when the packs and the cast have been queued.
     fn queues_behind_a_kernel(&self) -> Result<bool> {
         let tall = here(&Tensor::full(&[70_000, 3], 1f32)?);
@@ -184,6 +206,15 @@ async fn a_pack_or_a_cast_is_one_launch_and_waits_for_nothing() {
         assert_eq!(worker.count().await.unwrap(), [launch, launch, launch, launch, [1, 0, 1, 0]]);
         assert!(crate::support::promptly(worker.queues_behind_a_kernel()).await.unwrap());
         stayput::kill(&worker).await;
+    }
+}
+
+#[stayput::test]
+async fn hundreds_of_tensors_reach_their_buffers_in_a_few_launches() {
+    if has_gpus(1) {
+        let (producer, consumer, is_counted) = (worker().await, worker().await, has_double());
+        let counts = consumer.load(producer.many(1u64), is_counted).await.unwrap();
+        assert!(!is_counted || counts == [2, 6], "{counts:?}");
     }
 }
 

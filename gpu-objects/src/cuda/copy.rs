@@ -11,13 +11,18 @@ use parking_lot::Mutex;
 
 use super::driver::{DriverError, call};
 use super::handles::{Context, Event, OwnedStream, RawStream};
+use super::kernels::{Kernels, Range, RangeCopier};
 use crate::BoxError;
 
 const CHUNK_BYTES: usize = 1 << 20;
+/// Fewer ranges than this are not worth a kernel.
+const FEWEST_RANGES: usize = 4;
 
 /// As many copiers as have been needed at once.
 pub(super) struct Copiers {
     context: Context,
+    /// `None` if the driver cannot compile it, as in some containers.
+    ranges: Option<RangeCopier>,
     idle: Mutex<Vec<Copier>>,
 }
 
@@ -71,9 +76,10 @@ impl Staging {
 }
 
 impl Copiers {
-    /// The first is made now, since pinning memory later may wait for a running kernel.
-    pub fn new(context: Context) -> Result<Self, BoxError> {
-        let copiers = Self { context, idle: Mutex::default() };
+    /// The first is made now, since pinning memory or loading a kernel later may wait for a running kernel.
+    pub fn new(context: Context, kernels: &Kernels) -> Result<Self, BoxError> {
+        let ranges = RangeCopier::load(kernels, context).ok();
+        let copiers = Self { context, ranges, idle: Mutex::default() };
         copiers.with(|copier| copier.staging().map(drop))?;
         Ok(copiers)
     }
@@ -145,19 +151,21 @@ impl Copiers {
         })
     }
 
-    /// Copies each `(target, source, len_bytes)`. A source may be on a peer GPU.
+    /// Copies each range. Unless `are_local`, a source may be on a peer GPU.
     ///
     /// # Safety
     ///
     /// Every range must be mapped for this GPU, and nothing else may use a target.
-    pub unsafe fn copy_all(&self, copies: &[(u64, u64, usize)]) -> Result<(), BoxError> {
-        self.with(|copier| {
-            copies.iter().try_for_each(|&(target, source, len_bytes)| {
-                // SAFETY: the caller's promise lasts until the stream has been awaited.
-                unsafe {
-                    call!(cuMemcpyDtoDAsync_v2(target, source, len_bytes, copier.stream.raw()))
-                }
-            })
+    pub unsafe fn copy_all(&self, copies: &[Range], are_local: bool) -> Result<(), BoxError> {
+        let kernel = self.ranges.filter(|_| are_local && copies.len() >= FEWEST_RANGES);
+        let (together, apart): (Vec<_>, Vec<_>) =
+            copies.iter().partition(|range| kernel.is_some() && RangeCopier::takes(range));
+        // SAFETY: the caller's promise lasts until the stream has been awaited.
+        self.with(|Copier { stream, .. }| unsafe {
+            for (target, source, len_bytes) in apart {
+                call!(cuMemcpyDtoDAsync_v2(target, source, len_bytes, stream.raw()))?;
+            }
+            kernel.map_or(Ok(()), |kernel| kernel.queue(stream, &together))
         })
     }
 }

@@ -51,14 +51,14 @@ impl std::ops::Deref for Gpu {
 
 impl Gpu {
     pub fn open(index: u32) -> Result<Self, BoxError> {
-        let context = Context::retain(index as i32)?;
+        let (context, kernels) = (Context::retain(index as i32)?, Kernels::default());
         Ok(Self(Box::leak(Box::new(Shared {
             context,
             uuid: handles::uuid(context.device)?,
             stream: context.new_stream()?,
-            copiers: Copiers::new(context)?,
+            copiers: Copiers::new(context, &kernels)?,
             pool: Pool::default(),
-            kernels: Kernels::default(),
+            kernels,
             loans: Loans::default(),
             #[cfg(feature = "cudarc")]
             in_cudarc: Default::default(),

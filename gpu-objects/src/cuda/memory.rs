@@ -110,7 +110,7 @@ pub(crate) fn page(lease: Lease) -> Result<DeviceBuffer, TensorError> {
 
 /// Copies each published source to its target, all on one GPU, and blocks until that is done.
 pub fn copy_all(sources: &[Region], targets: &mut [RegionMut]) -> Result<(), BoxError> {
-    let mut gpu = None;
+    let (mut gpu, mut are_local) = (None, true);
     let mut locate = |region: &Region, len_bytes| {
         let (arena, offset_bytes) = place(region)
             .filter(|_| region.len_bytes() == len_bytes)
@@ -118,6 +118,7 @@ pub fn copy_all(sources: &[Region], targets: &mut [RegionMut]) -> Result<(), Box
         if gpu.get_or_insert(arena.gpu).uuid != arena.gpu.uuid {
             return Err(BoxError::from("the regions are mapped for different GPUs"));
         }
+        are_local &= arena.is_local();
         Ok(arena.address() + offset_bytes as u64)
     };
     let copy = |(source, target): (&Region, &mut RegionMut)| {
@@ -126,7 +127,7 @@ pub fn copy_all(sources: &[Region], targets: &mut [RegionMut]) -> Result<(), Box
     };
     let copies = sources.iter().zip(targets).map(copy).collect::<Result<Vec<_>, BoxError>>()?;
     // SAFETY: each range is a live region of this GPU's, and the targets are borrowed mutably.
-    gpu.map_or(Ok(()), |gpu| unsafe { gpu.copiers.copy_all(&copies) })
+    gpu.map_or(Ok(()), |gpu| unsafe { gpu.copiers.copy_all(&copies, are_local) })
 }
 
 /// Copies views of a peer GPU's memory to the GPU that they are mapped for.

@@ -201,9 +201,13 @@ impl DeviceBuffer {
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         let mut dropped = self.opened.dropped.lock();
+        // The thread sleeps only while nothing waits.
+        let is_first = dropped.waiting.is_empty();
         dropped.waiting.extend(self.contents.take());
         dropped.count += 1;
         drop(dropped);
-        self.opened.changed.notify_all();
+        if is_first {
+            self.opened.changed.notify_all();
+        }
     }
 }

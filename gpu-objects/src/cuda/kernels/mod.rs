@@ -7,6 +7,7 @@ mod cast;
 mod copy;
 mod gather;
 mod module;
+mod ranges;
 mod reduce;
 mod walk;
 
@@ -14,4 +15,5 @@ pub(crate) use cast::cast;
 pub(crate) use copy::{Strided, queue_copy};
 pub(crate) use gather::gather;
 pub(super) use module::Kernels;
+pub(super) use ranges::{Range, RangeCopier};
 pub use reduce::reduce;

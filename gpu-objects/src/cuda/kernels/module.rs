@@ -23,6 +23,7 @@ pub(super) enum Module {
     Cast,
     Copy,
     Gather,
+    Ranges,
     Reduce,
 }
 
@@ -32,6 +33,7 @@ impl Module {
             Self::Cast => include_str!("cast.ptx"),
             Self::Copy => include_str!("copy.ptx"),
             Self::Gather => include_str!("gather.ptx"),
+            Self::Ranges => include_str!("ranges.ptx"),
             Self::Reduce => include_str!("reduce.ptx"),
         }
     }
