@@ -48,6 +48,9 @@ impl<T> ObjectRef<T> {
     /// [`Error::Revoked`](crate::Error::Revoked). Its memory comes back once no tensor that was read
     /// from it, and no read under way, uses it.
     ///
+    /// A page list, a sharded version or a unified tensor in the value ends with it, also for those
+    /// who have only that. Any other ref in the value stays good.
+    ///
     /// It returns when the keeper has done so; other holders hear a moment later. If the wait is
     /// dropped, the object is still revoked.
     pub async fn revoke(&self) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ledger::{Loan, Note};
-use stayput_gpu_objects::{Manifest, ObjectId, ProcessId};
+use stayput_gpu_objects::{Manifest, ObjectId, ProcessId, Structure};
 use stayput_scheduler::Name;
 use stayput_transports::TransferId;
 use stayput_transports::group::{self, Backend, Roster};
@@ -184,7 +184,7 @@ pub(crate) enum WireArgument {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WireOutcome {
-    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>, Structure),
     /// `home` has the bytes.
     Stored {
         len_bytes: u64,
@@ -301,8 +301,7 @@ pub(crate) enum Request {
     /// The message's one ref is a stream's next item. Answered when that has been taken.
     Yield {
         stream: ObjectId,
-        #[serde(with = "serde_bytes")]
-        inline: Option<Vec<u8>>,
+        inline: Option<(bytes::Bytes, Structure)>,
     },
     Trap(Point, Effect),
     Impair {
@@ -349,7 +348,7 @@ pub(crate) enum Response {
     /// The actor has ended, or the object is not to be had.
     Ended,
     /// A small value, with the message's refs.
-    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>, Structure),
     Inspection(Box<Inspection>),
     /// A contact, a description, or nothing after a send; or else what went wrong.
     Transport(Result<Vec<u8>, String>),

@@ -272,8 +272,25 @@ impl Slot {
         }
     }
 
-    /// One slot for each part of a tuple.
-    pub fn parts(&self, parts: usize) -> std::vec::IntoIter<Arc<Self>> {
+    /// One slot for each part of a tuple. They can do without its keeper as far as it can: each
+    /// gets its part of the value, if that is here, and of every spare.
+    pub fn parts(&self, count: usize) -> std::vec::IntoIter<Arc<Self>> {
+        let parts = self.ask_for_parts(count);
+        let spares = self.contents.lock().spares.clone();
+        for spare in spares {
+            let spares = spare.ask_for_parts(count);
+            parts.iter().zip(spares).for_each(|(part, spare)| part.add_spare(spare));
+        }
+        let known = self.known().filter(|_| self.keeper.id != self.runtime.me.id);
+        let values = known.and_then(|tuple| tuple.ok()?.split(count)).unwrap_or_default();
+        for (part, value) in parts.iter().zip(values.into_iter().map(Arc::new)) {
+            part.note_cached(&value);
+            part.finish(Outcome::Here(value));
+        }
+        parts.into_iter()
+    }
+
+    fn ask_for_parts(&self, parts: usize) -> Vec<Arc<Self>> {
         let Self { runtime, keeper, object: tuple, call, .. } = self;
         runtime.submit_births(parts, |first| {
             let part = |index| {
@@ -282,7 +299,7 @@ impl Slot {
                 Arc::new(slot)
             };
             let command = Command::Split { keeper: keeper.clone(), tuple: *tuple, first, parts };
-            (command, (0..parts).map(part).collect::<Vec<_>>().into_iter())
+            (command, (0..parts).map(part).collect())
         })
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use stayput_gpu_objects::{Envelope, ObjectId};
+use stayput_gpu_objects::{Envelope, ObjectId, Structure};
 use stayput_transports::link::Peer;
 use tokio::sync::mpsc;
 
@@ -47,11 +47,12 @@ impl Runtime {
         &self,
         stream: ObjectId,
         item: Arc<Slot>,
-        inline: Option<Vec<u8>>,
+        inline: Option<(bytes::Bytes, Structure)>,
         receipt: Receipt,
     ) {
-        if let Some(body) = inline {
-            item.finish(Outcome::Here(Arc::new(Envelope::from_inline(body, Vec::new()))));
+        if let Some((body, structure)) = inline {
+            let value = Envelope::from_inline(body.into(), structure, Vec::new());
+            item.finish(Outcome::Here(Arc::new(value)));
         }
         match self.streams.0.lock().get(&stream) {
             Some(items) => drop(items.send((item, receipt))),
@@ -89,7 +90,8 @@ impl<T: Serialize + DeserializeOwned> Yield<T> {
         let envelope = Envelope::encode::<T, Error>(&item)?;
         drop(item);
         Slot::check_refs_in(&envelope, runtime)?;
-        let inline = envelope.as_inline().filter(|_| envelope.holds().is_empty()).map(Vec::from);
+        let inline = envelope.as_inline().filter(|_| envelope.holds().is_empty());
+        let inline = inline.map(|body| (body.to_vec().into(), envelope.structure.clone()));
         let (request, item) =
             (Request::Yield { stream: *stream, inline }, Slot::publish(runtime, Ok(envelope)));
         self.untaken.push_back(runtime.ask_with(keeper, request, vec![item]));

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::codec::{self, Mark};
+use crate::codec::{self, Mark, Structure};
 use crate::{CodecError, Device, Fences, Hold, Manifest, ProcessId, Tensor, TensorError};
 
 /// The largest serde form that travels over the link. A larger one moves as a tensor does.
@@ -35,7 +35,8 @@ pub struct Envelope {
     pub(crate) body: Body,
     /// `None` when empty, which spares most calls an allocation.
     pub(crate) tables: Option<Arc<Tables>>,
-    pub(crate) marks: Vec<Mark>,
+    /// Whoever takes the value apart to send it sends this too, if the copy may be split.
+    pub structure: Structure,
     fences: Fences,
     /// The only transport that may move its tensors, if the call that made it named one.
     pub transport: Option<Arc<str>>,
@@ -52,7 +53,7 @@ impl Envelope {
         Self {
             body,
             tables: (!is_empty).then(|| Arc::new(tables)),
-            marks: Vec::new(),
+            structure: Structure::default(),
             fences: Fences::default(),
             transport: None,
             published_on: None,
@@ -66,7 +67,7 @@ impl Envelope {
         T: Serialize + ?Sized,
         E: From<CodecError> + From<TensorError>,
     {
-        let (bytes, mut tables, marks) = codec::encode(value)?;
+        let (bytes, mut tables, structure) = codec::encode(value)?;
         // The original stays in the map so that its storage's id is not reused meanwhile.
         let mut compacted = FxHashMap::<_, (Tensor, Tensor)>::default();
         for tensor in &mut tables.tensors {
@@ -84,20 +85,21 @@ impl Envelope {
             len => Body::Stored(Box::new(Tensor::from_slice(&[len], &bytes)?)),
         };
         let fences = Fences::record(&tables.tensors)?;
-        Ok(Self { marks, fences, ..Self::new(body, tables) })
+        Ok(Self { structure, fences, ..Self::new(body, tables) })
     }
 
     /// The value that [`as_inline`](Self::as_inline) and [`holds`](Self::holds) took apart.
     #[inline]
-    pub fn from_inline(bytes: Vec<u8>, holds: Vec<Hold>) -> Self {
-        Self::new(Body::Inline(bytes), Tables { holds, ..Tables::default() })
+    pub fn from_inline(bytes: Vec<u8>, structure: Structure, holds: Vec<Hold>) -> Self {
+        Self { structure, ..Self::new(Body::Inline(bytes), Tables { holds, ..Tables::default() }) }
     }
 
     /// Stands for another object, whose `len_bytes` are with `home`.
     pub fn moved(object: Hold, len_bytes: u64, home: ProcessId) -> Self {
+        let structure = Structure { members: vec![0], ..Structure::default() };
         Self {
             moved: Some(Box::new((len_bytes, home))),
-            ..Self::from_inline(Vec::new(), vec![object])
+            ..Self::from_inline(Vec::new(), structure, vec![object])
         }
     }
 
@@ -164,6 +166,11 @@ impl Envelope {
         self.tables.as_ref().map_or(&[], |tables| &tables.holds)
     }
 
+    /// Those of them that are revoked with it.
+    pub fn members(&self) -> Vec<Hold> {
+        self.structure.members_in(self.holds())
+    }
+
     /// The value's tensors, in the order in which they serialize.
     pub fn value_tensors(&self) -> &[Tensor] {
         self.tables.as_ref().map_or(&[], |tables| &tables.tensors)
@@ -185,7 +192,7 @@ impl Envelope {
 
     /// One envelope for each part of a tuple, each pinning only its own tensors and holds.
     pub fn split(&self, parts: usize) -> Option<Vec<Envelope>> {
-        let groups: Vec<_> = self.marks.split_inclusive(|mark| mark.depth == 1).collect();
+        let groups: Vec<_> = self.structure.marks.split_inclusive(|mark| mark.depth == 1).collect();
         if groups.len() != parts {
             return None;
         }
@@ -195,30 +202,27 @@ impl Envelope {
         let part = |group: &[Mark]| {
             let (end, inner) = group.split_last()?;
             let start = std::mem::replace(&mut previous, *end);
+            let range = start.bytes..end.bytes;
             let body = match &self.body {
-                Body::Inline(bytes) => Body::Inline(bytes[start.bytes..end.bytes].to_vec()),
-                Body::Stored(tensor) if end.bytes - start.bytes <= INLINE_LIMIT_BYTES => {
-                    Body::Inline(tensor.as_bytes().ok()?[start.bytes..end.bytes].to_vec())
+                Body::Inline(bytes) => Body::Inline(bytes.get(range)?.to_vec()),
+                Body::Stored(tensor) if range.len() <= INLINE_LIMIT_BYTES => {
+                    Body::Inline(tensor.as_bytes().ok()?.get(range)?.to_vec())
                 }
-                Body::Stored(tensor) => {
-                    Body::Stored(Box::new(tensor.slice(0, start.bytes..end.bytes).ok()?))
-                }
+                Body::Stored(tensor) => Body::Stored(Box::new(tensor.slice(0, range).ok()?)),
             };
             let tables = Tables {
-                tensors: tables.tensors[start.tensors..end.tensors].to_vec(),
-                holds: tables.holds[start.holds..end.holds].to_vec(),
-                first_tensor: tables.first_tensor + start.tensors,
-                first_hold: tables.first_hold + start.holds,
+                tensors: tables.tensors.get(start.tensors..end.tensors)?.to_vec(),
+                holds: tables.holds.get(start.holds..end.holds)?.to_vec(),
+                first_tensor: tables.first_tensor.checked_add(start.tensors)?,
+                first_hold: tables.first_hold.checked_add(start.holds)?,
             };
-            let within_part = |mark: &Mark| Mark {
-                depth: mark.depth - 1,
-                bytes: mark.bytes - start.bytes,
-                tensors: mark.tensors - start.tensors,
-                holds: mark.holds - start.holds,
+            let published_on = match &self.published_on {
+                Some(kinds) => Some(kinds.get(start.tensors..end.tensors)?.into()),
+                None => None,
             };
-            let (marks, transport) =
-                (inner.iter().map(within_part).collect(), self.transport.clone());
-            Some(Self { marks, transport, ..Self::new(body, tables) })
+            let (structure, transport) =
+                (self.structure.of_part(start, inner, *end)?, self.transport.clone());
+            Some(Self { structure, transport, published_on, ..Self::new(body, tables) })
         };
         groups.into_iter().map(part).collect()
     }

@@ -30,7 +30,7 @@ mod store;
 mod tensor;
 mod witness;
 
-pub use codec::CodecError;
+pub use codec::{CodecError, Structure, serialize_as_member};
 pub use device::{
     BoxError, CollectiveBackend, Communicator, Device, DeviceBackend, DeviceContext, DeviceInfo,
     DeviceKind, DeviceMemory, DeviceUsage, Fence, Fences, GiveUp, Kind, Operation, ReduceOp,
@@ -42,7 +42,7 @@ pub use error::TensorError;
 pub use hold::{Held, Hold};
 pub use ids::{ObjectId, ProcessId, random_bytes};
 pub use landing::{Buffers, Landing};
-pub use manifest::Manifest;
+pub use manifest::{Manifest, StoredManifest};
 pub use native::{LibraryPaths, NativeLibrary};
 pub use paged::Paged;
 pub use region::{Region, RegionMut};

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::codec::Structure;
 use crate::envelope::Body;
 use crate::layout::Layout;
 use crate::{DType, Envelope, Region};
@@ -21,6 +22,24 @@ pub struct Manifest {
     pub(crate) kinds: Vec<String>,
     /// The envelope's forced transport.
     pub transport: Option<String>,
+    pub(crate) structure: Structure,
+}
+
+/// A manifest as it is stored, in version 1 of checkpoints and constructors' arguments. Those are
+/// only ever decoded, so they need no structure. Its serde form must not change.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Manifest")]
+pub struct StoredManifest {
+    #[serde(with = "serde_bytes")]
+    body: Option<Vec<u8>>,
+    first_tensor: usize,
+    first_hold: usize,
+    tensors: Vec<TensorEntry>,
+    regions: Vec<RegionEntry>,
+    kinds: Vec<String>,
+    transport: Option<String>,
+    #[serde(skip)]
+    structure: Structure,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,6 +70,7 @@ impl Manifest {
             regions: Vec::new(),
             kinds: Vec::new(),
             transport: envelope.transport.as_deref().map(str::to_owned),
+            structure: envelope.structure.clone(),
         };
         let mut regions = Vec::new();
         let mut seen = FxHashMap::default();

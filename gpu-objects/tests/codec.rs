@@ -94,7 +94,7 @@ proptest! {
         value in value(Just(Value::Nothing)),
         (at, byte) in any::<(prop::sample::Index, u8)>(),
     ) {
-        let decode = |bytes: &[u8]| Envelope::from_inline(bytes.into(), vec![]).decode::<Value>();
+        let decode = |bytes: &[u8]| Envelope::from_inline(bytes.into(), Default::default(), vec![]).decode::<Value>();
         let mut bytes = encode(&value).as_inline().unwrap().to_vec();
         prop_assert!(decode(&bytes[..at.index(bytes.len())]).is_err());
         prop_assert!(decode(&[&bytes[..], &[byte]].concat()).is_err());

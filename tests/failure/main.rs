@@ -16,3 +16,4 @@ mod restarts;
 mod silence;
 mod stopping;
 mod survival;
+mod wholes;

@@ -166,3 +166,23 @@ async fn nothing_writes_to_buffers_after_a_stream_has_timed_out() {
     };
     assert_eq!(filled, [Sample::bytes(LARGE_BYTES, 1).tensor()]);
 }
+
+#[stayput::test]
+async fn buffers_are_matched_by_name_and_other_names_are_refused() {
+    type Layers = std::collections::HashMap<String, Tensor>;
+    let layers = |seed: u64| Layers::from_iter((0..16).map(|k| (format!("w{k}"), grid(seed + k))));
+    let places =
+        |layers: &Layers| Vec::from_iter((0..16).map(|k| address(&layers[&format!("w{k}")])));
+    let (object, buffers) = (put(layers(0)).unwrap(), layers(100));
+    let before = places(&buffers);
+    let filled = object.fetch().into_buffers(buffers).await.unwrap();
+    assert_eq!((places(&filled), filled), (before, layers(0)));
+
+    let mut renamed = layers(100);
+    let moved = renamed.remove("w3").unwrap();
+    renamed.insert("bias".to_owned(), moved);
+    let failed = object.fetch().into_buffers(renamed).await.unwrap_err();
+    let text = failed.to_string();
+    assert!(text.contains(r#"tensor "w3""#) && text.contains(r#"buffer "bias""#), "{text}");
+    assert_eq!(failed.into_buffers().unwrap()["bias"], grid(103));
+}

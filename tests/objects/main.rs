@@ -31,6 +31,7 @@ mod partial;
 mod refs;
 mod resharding;
 mod soak;
+mod sources;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;

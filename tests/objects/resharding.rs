@@ -124,6 +124,44 @@ async fn a_plan_fuses_projections_repeats_heads_casts_and_transforms() {
     assert_eq!(turned.to_vec::<bf16>().unwrap(), rounded);
 }
 
+#[stayput::test]
+async fn a_run_that_fails_halfway_leaves_every_buffer_invalid_until_one_succeeds() {
+    let version = async |step: u32| {
+        let holder = Holder::spawn().await.unwrap();
+        let theirs = holder.pieces(&[64, 32], vec![(0, 1); 2], step);
+        let ours =
+            Pieces::from([("v".into(), Piece::share_of(&whole(&[4], step), 0, 0, 1).unwrap())]);
+        (Sharded::from_iter([stayput::put(ours).unwrap(), theirs]), holder)
+    };
+    let (first, _holder) = version(0).await;
+    let (second, holder) = version(1).await;
+    let mut plan = Plan::new(first.layout().await.unwrap());
+    // The first hook kills the holder of what the second needs.
+    let doomed = std::sync::Arc::new(std::sync::Mutex::new(None));
+    let victim = doomed.clone();
+    let kill = move |tensor| {
+        victim.lock().unwrap().take().inspect(|it| futures::executor::block_on(stayput::kill(it)));
+        Ok(tensor)
+    };
+    plan.add(Move::of("v").transform(&[4], kill).at(0, 1)).unwrap();
+    plan.add(Move::of("w").transform(&[64, 32], Ok)).unwrap();
+    let mut buffers = plan.buffers(Device::CPU).unwrap();
+    plan.run(&first, &mut buffers).await.unwrap();
+    let served = buffers["w"].clone();
+
+    *doomed.lock().unwrap() = Some(holder);
+    plan.run(&second, &mut buffers).await.unwrap_err();
+    assert!(buffers.values().all(|it| !it.is_valid() && it.to_vec::<f32>().is_err()));
+    assert_eq!(served, whole(&[64, 32], 0));
+
+    let mut other = Plan::new(first.layout().await.unwrap());
+    other.add(Move::of("v").slice(0, 0..1)).unwrap();
+    assert_refused(other.run(&first, &mut buffers).await, "writes only a part of it");
+    plan.run(&version(2).await.0, &mut buffers).await.unwrap();
+    assert_eq!(buffers["w"], whole(&[64, 32], 2));
+    assert_eq!(buffers["v"].slice(0, 1..).unwrap(), whole(&[4], 2));
+}
+
 struct Consumer(Plan, BTreeMap<String, Tensor>);
 
 #[stayput::actor]

@@ -63,8 +63,9 @@ impl<T: DeserializeOwned + 'static> Fetch<T> {
     /// Fetches the value into the tensors of `buffers`, and returns it made of those tensors.
     ///
     /// `buffers` is any serde value, often the previous version of this one. Its tensors are
-    /// matched with the object's in order, and must agree in number, type, shape and device. Each
-    /// must be [unique](stayput_gpu_objects::Tensor::is_unique).
+    /// matched with the object's by their fields and keys, and those of a list in order. They must
+    /// agree in name, type, shape and device. Each must be
+    /// [unique](stayput_gpu_objects::Tensor::is_unique).
     ///
     /// If the future is dropped, so are the buffers, once nothing writes to them. Use
     /// [`timeout`](Self::timeout) to give up and keep them.

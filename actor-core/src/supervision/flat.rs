@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{Envelope, Hold, Landing, Manifest};
+use stayput_gpu_objects::{Envelope, Hold, Landing, Manifest, StoredManifest};
 
 use crate::{Error, Result};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Flat {
+    #[serde(with = "StoredManifest")]
     manifest: Manifest,
     /// The regions of each kind of device, in the manifest's order.
     regions: Vec<Vec<Bytes>>,

@@ -28,7 +28,7 @@ const FLAT_LIMIT_BYTES: u64 = KEPT_LIMIT_BYTES as u64 / 2;
 #[derive(Serialize, Deserialize)]
 enum Ingredient {
     /// A value, which takes the next `refs` refs.
-    Value { flat: Flat, refs: usize },
+    Value { flat: Box<Flat>, refs: usize },
     /// The value of the next ref.
     Object,
 }
@@ -97,7 +97,7 @@ impl Recipe {
                 slots.push(Slot::of(hold, runtime)?);
             }
             let refs = envelope.holds().len();
-            ingredients.push(Ingredient::Value { flat: Flat::of(&envelope)?, refs });
+            ingredients.push(Ingredient::Value { flat: Flat::of(&envelope)?.into(), refs });
         }
         let pinned = |slot: &Arc<Slot>| (slot.object, slot.keeper.clone());
         let spares: Vec<_> = slots.iter().map(|slot| slot.spares()).collect();

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId, Stored};
+use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId, Stored, Structure};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::holds::Outgoing;
@@ -20,8 +20,12 @@ pub(super) struct Split {
     _tuple: Arc<Slot>,
 }
 
-fn inline(body: Vec<u8>, slots: impl Iterator<Item = Arc<Slot>>) -> Arc<Envelope> {
-    Arc::new(Envelope::from_inline(body, slots.map(|slot| Hold::new(slot)).collect()))
+fn inline(
+    body: Vec<u8>,
+    structure: Structure,
+    slots: impl Iterator<Item = Arc<Slot>>,
+) -> Arc<Envelope> {
+    Arc::new(Envelope::from_inline(body, structure, slots.map(|slot| Hold::new(slot)).collect()))
 }
 
 impl System {
@@ -91,7 +95,9 @@ impl System {
     ) {
         let slots = self.adopt(from, refs);
         let outcome = match outcome {
-            WireOutcome::Inline(body) => Outcome::Here(inline(body, slots.into_iter())),
+            WireOutcome::Inline(body, structure) => {
+                Outcome::Here(inline(body, structure, slots.into_iter()))
+            }
             WireOutcome::Stored { len_bytes, home } => Outcome::Stored { len_bytes, home },
             WireOutcome::Failed(error) => Outcome::Failed(error),
             WireOutcome::Declined(error) => Outcome::Unheard(error),
@@ -117,7 +123,8 @@ impl System {
         let mut slots = self.adopt(from, refs).into_iter();
         let source = |argument| match argument {
             WireArgument::Inline { body, refs } => {
-                Source::Value(inline(body, slots.by_ref().take(refs)))
+                // An argument is only ever decoded.
+                Source::Value(inline(body, Structure::default(), slots.by_ref().take(refs)))
             }
             WireArgument::Object => {
                 Source::Object(slots.next().expect("an object argument has a ref"))
@@ -130,6 +137,9 @@ impl System {
         for part in (0..parts).map(|part| first.after(part)) {
             self.ledger.handle_birth(part, first.origin());
             self.origins.insert(part, Origin::Part(tuple, self.made_by(tuple).into()));
+            if let Some(lease) = self.endings.lease_of(tuple) {
+                self.take_ending(part, lease);
+            }
         }
         match self.value_of(tuple) {
             Some(value) => self.complete_parts(first, parts, &value),
@@ -209,6 +219,9 @@ impl System {
         if !self.endings.abandoned.is_empty() && self.endings.abandoned.remove(&object) {
             return;
         }
+        if let (Some(lease), Ok(envelope)) = (self.endings.lease_of(object), &value) {
+            self.end_members(envelope.members(), lease);
+        }
         self.wake_all(object, &value);
         if self.ledger.keeps(object) {
             self.store.insert(
@@ -254,7 +267,10 @@ impl System {
     ) {
         let (outcome, outgoing) = match value {
             Ok(envelope) => match envelope.as_inline() {
-                Some(body) => (WireOutcome::Inline(body.to_vec()), self.refs_in(envelope)),
+                Some(body) => (
+                    WireOutcome::Inline(body.to_vec(), envelope.structure.clone()),
+                    self.refs_in(envelope),
+                ),
                 None => {
                     let moved = envelope.as_moved().map(|(_, len_bytes, home)| (len_bytes, home));
                     let (len_bytes, home) =

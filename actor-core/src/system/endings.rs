@@ -1,12 +1,15 @@
 //! Calls and objects that end early: cancelled, past their deadline, or revoked.
 //!
 //! An unfinished object fails at once, and is *abandoned*: what its call gives later is dropped.
+//!
+//! A lease passes on to an object's members and parts as soon as it has them, since they may
+//! outlive it.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use stayput_gpu_objects::{ObjectId, Stored};
+use stayput_gpu_objects::{Hold, ObjectId, Stored};
 use stayput_transports::link::Urgency;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -27,6 +30,19 @@ pub(super) struct Endings {
     unneeded: FxHashSet<ObjectId>,
     /// They last as long as their objects are held here.
     timers: FxHashMap<ObjectId, Vec<AbortOnDropHandle<()>>>,
+    /// As do these: when each lease began, and its length.
+    leases: FxHashMap<ObjectId, Vec<(Instant, Duration)>>,
+}
+
+impl Endings {
+    /// What is left of an object's lease, if it has one.
+    pub fn lease_of(&self, object: ObjectId) -> Option<Ending> {
+        let leases = self.leases.get(&object)?.iter();
+        leases
+            .map(|(start, length)| length.saturating_sub(start.elapsed()))
+            .min()
+            .map(Ending::Lease)
+    }
 }
 
 impl System {
@@ -59,6 +75,7 @@ impl System {
     pub(super) fn drop_timers(&mut self, object: ObjectId) {
         if !self.endings.timers.is_empty() && !self.is_open(object) {
             self.endings.timers.remove(&object);
+            self.endings.leases.remove(&object);
         }
     }
 
@@ -72,9 +89,32 @@ impl System {
             Ending::Deadline(delay) | Ending::Lease(delay) if !delay.is_zero() => {
                 if self.ledger.keeps(object) {
                     self.set_timer(object, delay, Command::EndNow { object, ending, tries: 0 });
+                    if let Ending::Lease(_) = ending {
+                        self.endings
+                            .leases
+                            .entry(object)
+                            .or_default()
+                            .push((Instant::now(), delay));
+                        self.end_members(self.members_of(object), ending);
+                    }
                 }
             }
             _ => self.end_now(object, ending, 0),
+        }
+    }
+
+    fn members_of(&self, object: ObjectId) -> Vec<Hold> {
+        match self.store.get(object) {
+            Some(Stored::Value(envelope)) => envelope.members(),
+            Some(Stored::Parked(parked)) => parked.members(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub(super) fn end_members(&mut self, members: Vec<Hold>, ending: Ending) {
+        for member in members {
+            let slot = Slot::of(&member, &self.runtime).expect("it was checked when it was kept");
+            self.send_ending(&slot, ending);
         }
     }
 
@@ -133,6 +173,7 @@ impl System {
 
     fn revoke(&mut self, object: ObjectId, is_unfinished: bool) {
         let error = Error::Revoked { object };
+        self.end_members(self.members_of(object), Ending::Lease(Duration::ZERO));
         if let Some(Origin::Errand(errand)) = self.origins.get(&object) {
             errand.forget();
         }

@@ -84,9 +84,12 @@ impl System {
             return self.respond(to, id, Ok(Response::Ended), Vec::new());
         };
         match envelope.as_inline() {
-            Some(body) => {
-                self.respond(to, id, Ok(Response::Inline(body.to_vec())), self.refs_in(&envelope))
-            }
+            Some(body) => self.respond(
+                to,
+                id,
+                Ok(Response::Inline(body.to_vec(), envelope.structure.clone())),
+                self.refs_in(&envelope),
+            ),
             None => {
                 let copy = self.keep_copy(&slot, envelope);
                 self.respond(to, id, Ok(Response::Pong), vec![Outgoing::Lent(copy)]);
@@ -117,9 +120,9 @@ async fn claim(runtime: &Runtime, object: ObjectId, slot: Weak<Slot>, holders: V
         let Some(slot) = slot.upgrade() else { break };
         match answer.into_response() {
             (Response::Ended, _) => continue,
-            (Response::Inline(body), refs) => {
+            (Response::Inline(body, structure), refs) => {
                 let holds = refs.into_iter().map(|slot| Hold::new(slot)).collect();
-                slot.finish(Outcome::Here(Arc::new(Envelope::from_inline(body, holds))));
+                slot.finish(Outcome::Here(Arc::new(Envelope::from_inline(body, structure, holds))));
             }
             (_, mut copy) => slot.add_spare(copy.remove(0)),
         }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::file::Extent;
-use crate::codec::Mark;
 use crate::storage::Storage;
 use crate::{Device, Envelope, Hold, Landing, Manifest, Region, RegionMut, StorageId, TensorError};
 
@@ -45,7 +44,6 @@ enum Place {
 struct Frame {
     manifest: Manifest,
     holds: Vec<Hold>,
-    marks: Vec<Mark>,
     published_on: Option<Arc<[String]>>,
 }
 
@@ -67,13 +65,17 @@ fn copy(source: &Region, device: Device) -> Result<Region, TensorError> {
 }
 
 impl Parked {
+    /// The refs in the value that are revoked with it.
+    pub fn members(&self) -> Vec<Hold> {
+        self.frame.manifest.structure.members_in(&self.frame.holds)
+    }
+
     /// With every byte still where it is. The device work before its publication must have ended.
     pub fn of(envelope: &Envelope) -> Self {
         let (manifest, regions) = Manifest::of(envelope);
         let frame = Frame {
             manifest,
             holds: envelope.holds().to_vec(),
-            marks: envelope.marks.clone(),
             published_on: envelope.published_on.clone(),
         };
         let regions = regions.into_iter().map(|region| (region.device(), Place::Memory(region)));
@@ -147,10 +149,10 @@ impl Parked {
             if region.device() == *home { Ok(region) } else { copy(&region, *home) }
         };
         let regions = self.regions.iter().map(restore).collect::<Result<_, _>>()?;
-        let Frame { manifest, holds, marks, published_on } = &*self.frame;
+        let Frame { manifest, holds, published_on } = &*self.frame;
         let mut envelope =
             Landing::from_regions(manifest.clone(), regions).finish(holds.clone())?;
-        (envelope.marks, envelope.published_on) = (marks.clone(), published_on.clone());
+        envelope.published_on = published_on.clone();
         envelope.transport = manifest.transport.as_deref().map(Arc::from);
         Ok(envelope)
     }

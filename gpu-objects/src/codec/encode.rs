@@ -1,9 +1,12 @@
 //! The encoder: postcard writes the leaves, and this checks the structure around them.
 
+use std::ops::Range;
+
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
 use serde::ser::{self, Serializer};
 
+use super::structure::{Label, MEMBER, Mark, Step, Structure};
 use super::{CodecError, DEPTH_LIMIT, NEEDS_NAMES, scope};
 use crate::envelope::Tables;
 
@@ -12,22 +15,13 @@ type Result<T = ()> = std::result::Result<T, CodecError>;
 /// The longest tuple that can be split. Arrays are tuples to serde, and long ones need no marks.
 const PARTS_LIMIT: usize = 8;
 
-/// How much had been encoded at the end of one part of a tuple.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Mark {
-    /// How many tuples the part is in. The marks of its own parts come just before it.
-    pub depth: usize,
-    pub bytes: usize,
-    pub tensors: usize,
-    pub holds: usize,
-}
-
-/// The value's bytes, its tensors and holds, and a mark after each part if it is a tuple.
-pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<(Vec<u8>, Tables, Vec<Mark>)> {
+/// The value's bytes, its tensors and holds, and its structure.
+pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<(Vec<u8>, Tables, Structure)> {
     let leaves = postcard::Serializer { output: Output(Vec::new()) };
-    let mut encoder = Encoder { leaves, depth: 0, marked_depth: 0, marks: Vec::new() };
+    let mut encoder =
+        Encoder { leaves, depth: 0, marked_depth: 0, tensors: 0, structure: Structure::default() };
     let (result, tables) = scope::encoding(|| encoder.nested(value));
-    result.map(|()| (encoder.leaves.output.0, tables, encoder.marks))
+    result.map(|()| (encoder.leaves.output.0, tables, encoder.structure))
 }
 
 struct Output(Vec<u8>);
@@ -57,7 +51,9 @@ struct Encoder {
     depth: usize,
     /// How many levels, from the outermost on, are tuples that can be split.
     marked_depth: usize,
-    marks: Vec<Mark>,
+    /// How many tensors it has met.
+    tensors: usize,
+    structure: Structure,
 }
 
 impl Encoder {
@@ -80,9 +76,15 @@ impl Encoder {
         result.map_err(CodecError::within::<T>)
     }
 
+    /// Gives a label to the tensors from `first` on.
+    #[cold]
+    fn step(&mut self, label: Label, first: usize) {
+        self.structure.steps.push(Step { label, tensors: first..self.tensors });
+    }
+
     fn counted(&mut self, len: usize) -> Result<Compound<'_>> {
         self.leaf(len)?;
-        Ok(Compound { encoder: self, left: len })
+        Ok(Compound::new(self, len))
     }
 }
 
@@ -138,7 +140,14 @@ impl<'a> Serializer for &'a mut Encoder {
         self.leaf(variant)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Result {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Result {
+        if name == MEMBER {
+            let first = scope::counts().1;
+            self.nested(value)?;
+            self.structure.members.extend(first..scope::counts().1);
+            return Ok(());
+        }
+        self.tensors += usize::from(name == scope::TENSOR);
         self.nested(value)
     }
 
@@ -162,7 +171,7 @@ impl<'a> Serializer for &'a mut Encoder {
         if self.depth == self.marked_depth + 1 && len <= PARTS_LIMIT {
             self.marked_depth += 1;
         }
-        Ok(Compound { encoder: self, left: len })
+        Ok(Compound::new(self, len))
     }
 
     fn serialize_tuple_struct(self, _: &str, len: usize) -> Result<Compound<'a>> {
@@ -209,13 +218,42 @@ struct Compound<'a> {
     encoder: &'a mut Encoder,
     /// Elements announced and not yet written. It wraps if too many are.
     left: usize,
+    len: usize,
+    /// Where a map's last key lies in the output.
+    key: Range<usize>,
 }
 
-impl Compound<'_> {
+impl<'a> Compound<'a> {
+    fn new(encoder: &'a mut Encoder, len: usize) -> Self {
+        Self { encoder, left: len, len, key: 0..0 }
+    }
+
     #[inline]
-    fn element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
+    fn next<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
         self.left = self.left.wrapping_sub(1);
         self.encoder.nested(value)
+    }
+
+    #[inline]
+    fn element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
+        let (first, steps) = (self.encoder.tensors, self.encoder.structure.steps.len());
+        self.next(value)?;
+        if self.encoder.structure.steps.len() > steps {
+            self.encoder
+                .step(Label::Position(self.len.wrapping_sub(self.left.wrapping_add(1))), first);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn field<T: Serialize + ?Sized>(&mut self, name: &str, value: &T) -> Result {
+        let first = self.encoder.tensors;
+        self.next(value)?;
+        if self.encoder.tensors > first {
+            let key = postcard::to_stdvec(name).map_err(CodecError::of_leaf)?;
+            self.encoder.step(Label::Key(key), first);
+        }
+        Ok(())
     }
 
     fn finish(self) -> Result {
@@ -253,8 +291,8 @@ macro_rules! positional {
 
 macro_rules! named {
     () => {
-        fn serialize_field<T: Serialize + ?Sized>(&mut self, _: &str, value: &T) -> Result {
-            self.element(value)
+        fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &str, value: &T) -> Result {
+            self.field(name, value)
         }
 
         fn skip_field(&mut self, field: &str) -> Result {
@@ -273,10 +311,21 @@ compounds! {
     SerializeStruct { named!(); }
     SerializeStructVariant { named!(); }
     SerializeMap {
-        positional!(serialize_key);
+        fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result {
+            let start = self.encoder.leaves.output.0.len();
+            self.element(key)?;
+            self.key = start..self.encoder.leaves.output.0.len();
+            Ok(())
+        }
 
         fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
-            self.encoder.nested(value)
+            let first = self.encoder.tensors;
+            self.encoder.nested(value)?;
+            if self.encoder.tensors > first {
+                let key = self.encoder.leaves.output.0[self.key.clone()].to_vec();
+                self.encoder.step(Label::Key(key), first);
+            }
+            Ok(())
         }
     }
     SerializeTuple {
@@ -286,7 +335,7 @@ compounds! {
             if depth == self.encoder.marked_depth {
                 let (tensors, holds) = scope::counts();
                 let bytes = self.encoder.leaves.output.0.len();
-                self.encoder.marks.push(Mark { depth, bytes, tensors, holds });
+                self.encoder.structure.marks.push(Mark { depth, bytes, tensors, holds });
             }
             Ok(())
         }

@@ -8,14 +8,17 @@
 mod decode;
 mod encode;
 mod scope;
+mod structure;
 
 use std::any::type_name;
 use std::fmt::{self, Display};
 
 pub(crate) use decode::decode;
-pub(crate) use encode::{Mark, encode};
+pub(crate) use encode::encode;
 pub(crate) use scope::{STAND_IN, naming, stand_in};
 use serde::{Deserialize, Serialize};
+pub(crate) use structure::{Mark, Name};
+pub use structure::{Structure, serialize_as_member};
 
 /// How deeply a value may nest. Decoding recurses, so this bounds its stack.
 const DEPTH_LIMIT: usize = 128;

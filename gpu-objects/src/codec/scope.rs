@@ -14,6 +14,9 @@ use crate::{DType, Hold, Tensor};
 /// How many tensors, and how many refs and handles, one value may contain.
 const ENTRIES_LIMIT: usize = 250_000;
 
+/// The name of the newtype by which the encoder knows a tensor.
+pub(super) const TENSOR: &str = "\0Tensor";
+
 const TENSOR_OUTSIDE: &str =
     "a Tensor only serializes in a call, a result or put(); use safetensors::save to store one";
 const HOLD_OUTSIDE: &str = "a ref or handle only serializes in a call, a result or put(): \
@@ -82,6 +85,7 @@ pub(super) fn counts() -> (usize, usize) {
 fn write<T: Clone, S: Serializer>(
     entry: &T,
     table: fn(&mut Tables) -> &mut Vec<T>,
+    kind: &'static str,
     outside: &str,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
@@ -98,7 +102,7 @@ fn write<T: Clone, S: Serializer>(
         Some(ENTRIES_LIMIT..) => Err(ser::Error::custom(format!(
             "one value holds more than {ENTRIES_LIMIT} of them; send it in parts"
         ))),
-        Some(index) => index.serialize(serializer),
+        Some(index) => serializer.serialize_newtype_struct(kind, &index),
     }
 }
 
@@ -122,7 +126,7 @@ impl Serialize for Tensor {
             let position = self.shape().last().unwrap_or(&usize::MAX);
             return serializer.collect_str(&format_args!("{STAND_IN}{position}"));
         }
-        write(self, |tables| &mut tables.tensors, TENSOR_OUTSIDE, serializer)
+        write(self, |tables| &mut tables.tensors, TENSOR, TENSOR_OUTSIDE, serializer)
     }
 }
 
@@ -138,7 +142,7 @@ impl Serialize for Hold {
         if is_naming(&serializer) {
             return serializer.serialize_unit();
         }
-        write(self, |tables| &mut tables.holds, HOLD_OUTSIDE, serializer)
+        write(self, |tables| &mut tables.holds, "Hold", HOLD_OUTSIDE, serializer)
     }
 }
 

@@ -6,6 +6,8 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::matching::pair;
+use crate::codec::Structure;
 use crate::envelope::Tables;
 use crate::layout::Layout;
 use crate::{
@@ -17,6 +19,7 @@ use crate::{
 pub struct Buffers {
     body: Vec<u8>,
     holds: Vec<Hold>,
+    structure: Structure,
     /// Each position's buffer. Tied tensors share one.
     pub(super) positions: Vec<usize>,
     pub(super) buffers: Vec<Buffer>,
@@ -43,12 +46,12 @@ fn mismatch(reason: String) -> TensorError {
 impl Buffers {
     /// Takes the tensors out of `value`. If it cannot be rebuilt, it comes back with the reason.
     pub fn take<B: Serialize + DeserializeOwned>(value: B) -> Result<Self, (B, CodecError)> {
-        let encoded = codec::encode(&value).and_then(|(body, tables, _)| {
+        let encoded = codec::encode(&value).and_then(|(body, tables, structure)| {
             let tables = Arc::new(tables);
             codec::decode::<B>(&body, Some(tables.clone()))?;
-            Ok((body, Arc::into_inner(tables).expect("decoding has ended")))
+            Ok((body, Arc::into_inner(tables).expect("decoding has ended"), structure))
         });
-        let (body, Tables { tensors, holds, .. }) = match encoded {
+        let (body, Tables { tensors, holds, .. }, structure) = match encoded {
             Ok(encoded) => encoded,
             Err(error) => return Err((value, error)),
         };
@@ -69,7 +72,13 @@ impl Buffers {
             memory: RegionMut::claim(tensor.into_region())
                 .map_or_else(Memory::Shared, Memory::Ours),
         };
-        Ok(Self { body, holds, positions, buffers: distinct.into_iter().map(claim).collect() })
+        Ok(Self {
+            body,
+            holds,
+            structure,
+            positions,
+            buffers: distinct.into_iter().map(claim).collect(),
+        })
     }
 
     /// Marks the device work that may still use the buffers.
@@ -109,8 +118,12 @@ impl Buffers {
         }
     }
 
-    /// Checks that the object's tensors can land here, and returns each buffer's source among them.
-    pub(super) fn sources(&self, manifest: &Manifest) -> Result<Vec<usize>, TensorError> {
+    /// Checks that the object's tensors can land here, and returns each buffer's source among them,
+    /// and each one's position here.
+    pub(super) fn sources(
+        &self,
+        manifest: &Manifest,
+    ) -> Result<(Vec<usize>, Vec<usize>), TensorError> {
         let entries = manifest.value_tensors();
         if entries.len() != self.positions.len() {
             let (theirs, ours) = (entries.len(), self.positions.len());
@@ -118,10 +131,17 @@ impl Buffers {
                 "the object has {theirs} tensors, and there are {ours} buffers"
             )));
         }
-        let mut sources: Vec<usize> = Vec::new();
-        for (position, (entry, &index)) in entries.iter().zip(&self.positions).enumerate() {
+        let names = self.structure.names(entries.len());
+        let places =
+            pair(manifest.structure.names(entries.len()), names.clone()).map_err(mismatch)?;
+        let mut sources = vec![None; self.buffers.len()];
+        for (tensor, (entry, &position)) in entries.iter().zip(&places).enumerate() {
+            let (index, name) = (self.positions[position], &names[position]);
             let Buffer { dtype, layout, memory } = &self.buffers[index];
-            let refuse = |fault: &str| Err(mismatch(format!("buffer {position} {fault}")));
+            let refuse = |fault: &str| match name.0.is_empty() {
+                true => Err(mismatch(format!("buffer {position} {fault}"))),
+                false => Err(mismatch(format!("buffer {name} {fault}"))),
+            };
             let Memory::Ours(region) = memory else {
                 return refuse(
                     "shares its memory with another tensor or a reader; pass a copy() of it",
@@ -132,8 +152,7 @@ impl Buffers {
                 != (entry.dtype, entry.layout.shape(), device)
             {
                 return refuse(&format!(
-                    "is {dtype} {:?} on {}, and the object's tensor is {} {:?} on {device} \
-                     (they are matched in order, and a HashMap has none)",
+                    "is {dtype} {:?} on {}, and the object's tensor is {} {:?} on {device}",
                     layout.shape(),
                     region.device(),
                     entry.dtype,
@@ -143,14 +162,14 @@ impl Buffers {
             if !layout.is_contiguous() {
                 return refuse("is a strided view; pass a contiguous() one");
             }
-            match sources.get(index).map(|&first| &entries[first]) {
-                None => sources.push(position),
+            match sources[index].map(|first: usize| &entries[first]) {
+                None => sources[index] = Some(tensor),
                 Some(first) if (first.region, &first.layout) == (entry.region, &entry.layout) => {}
                 Some(_) => {
-                    return refuse("is tied to an earlier one, and the object's tensor is not");
+                    return refuse("is tied to another, and the object's tensor is not");
                 }
             }
         }
-        Ok(sources)
+        Ok((sources.into_iter().flatten().collect(), places))
     }
 }

@@ -6,6 +6,7 @@
 //!    until the last.
 
 mod buffers;
+mod matching;
 
 use std::mem;
 
@@ -25,6 +26,8 @@ pub struct Landing {
     buffers: Option<Buffers>,
     /// For each of the caller's buffers, the tensor that it receives.
     sources: Vec<usize>,
+    /// For each tensor, the position among the caller's that it goes to.
+    places: Vec<usize>,
 }
 
 /// The targets of the regions of one kind of device.
@@ -46,7 +49,14 @@ impl Landing {
             return Err(malformed());
         }
         let views = manifest.regions.iter().map(|_| None).collect();
-        Ok(Self { manifest, views, transfers: Vec::new(), buffers: None, sources: Vec::new() })
+        Ok(Self {
+            manifest,
+            views,
+            transfers: Vec::new(),
+            buffers: None,
+            sources: Vec::new(),
+            places: Vec::new(),
+        })
     }
 
     /// A landing whose source is an envelope in this process, ready to finish.
@@ -57,13 +67,20 @@ impl Landing {
 
     pub(crate) fn from_regions(manifest: Manifest, regions: Vec<Region>) -> Self {
         let views = regions.into_iter().map(Some).collect();
-        Self { manifest, views, transfers: Vec::new(), buffers: None, sources: Vec::new() }
+        Self {
+            manifest,
+            views,
+            transfers: Vec::new(),
+            buffers: None,
+            sources: Vec::new(),
+            places: Vec::new(),
+        }
     }
 
     /// Makes the caller's buffers the destination. They stay in `buffers` if they do not fit.
     pub fn redirect(&mut self, buffers: &mut Option<Buffers>) -> Result<(), TensorError> {
         if let Some(checked) = buffers {
-            self.sources = checked.sources(&self.manifest)?;
+            (self.sources, self.places) = checked.sources(&self.manifest)?;
             checked.set_valid(false);
             self.buffers = buffers.take();
         }
@@ -164,13 +181,16 @@ impl Landing {
         let tensors = match self.buffers.take() {
             Some(mut buffers) => {
                 buffers.set_valid(true);
-                buffers.take_tensors()
+                let tensors = buffers.take_tensors();
+                self.places.iter().map(|&place| tensors[place].clone()).collect()
             }
             None => (0..count).map(tensor).collect::<Result<_, _>>()?,
         };
         self.views.clear();
         let Manifest { first_tensor, first_hold, .. } = self.manifest;
-        Ok(Envelope::new(body, Tables { tensors, holds, first_tensor, first_hold }))
+        let mut envelope = Envelope::new(body, Tables { tensors, holds, first_tensor, first_hold });
+        envelope.structure = self.manifest.structure.clone();
+        Ok(envelope)
     }
 
     /// Gives the caller's buffers back, marked invalid, unless one that a transport has taken

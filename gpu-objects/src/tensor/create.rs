@@ -72,6 +72,10 @@ impl Tensor {
 
     pub(super) fn copy_to(&self, device: Device) -> Result<Self, TensorError> {
         self.check_valid()?;
+        self.copy_unchecked(device)
+    }
+
+    pub(super) fn copy_unchecked(&self, device: Device) -> Result<Self, TensorError> {
         Self::build(device, self.dtype, self.shape(), |target| {
             copy_elements(&self.clone().into_region(), self.dtype, &self.layout, target)
         })

@@ -79,8 +79,8 @@ impl Tensor {
         self.layout.is_contiguous()
     }
 
-    /// False after a failed fetch into this tensor. It cannot be read or sent until it is fetched
-    /// into again or overwritten.
+    /// False after a failed fetch, or run of a plan, into this tensor. It cannot be read or sent
+    /// until it is filled again or overwritten.
     pub fn is_valid(&self) -> bool {
         self.storage.is_valid()
     }

@@ -153,6 +153,23 @@ impl Tensor {
         Ok(())
     }
 
+    /// Unless it [is unique](Self::is_unique) it becomes a copy, which is as valid as it was.
+    #[doc(hidden)]
+    pub fn make_unique(&mut self) -> Result<(), TensorError> {
+        if self.is_unique() {
+            return Ok(());
+        }
+        let mut copy = self.copy_unchecked(self.device())?;
+        copy.storage.set_valid(self.is_valid());
+        self.become_copy(copy)
+    }
+
+    /// Says whether a unique tensor may be read.
+    #[doc(hidden)]
+    pub fn set_valid(&mut self, is_valid: bool) {
+        self.storage.set_valid(is_valid);
+    }
+
     fn copy_unless_unique(&mut self) -> Result<(), TensorError> {
         if self.is_unique() { Ok(()) } else { self.become_copy(self.copy()?) }
     }

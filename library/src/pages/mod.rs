@@ -45,6 +45,7 @@ pub struct PageList {
     layout: PageLayout,
     len: usize,
     on_host: bool,
+    #[serde(serialize_with = "stayput_gpu_objects::serialize_as_member")]
     pages: ObjectRef<Vec<Tensor>>,
 }
 
@@ -57,6 +58,17 @@ impl PageList {
     /// Whether it has none.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// [Revokes](Self::revoke) it after this time from now.
+    pub fn lease(self, duration: Duration) -> Self {
+        Self { pages: self.pages.lease(duration), ..self }
+    }
+
+    /// Takes the pages from every copy of this list, as [revoking](ObjectRef::revoke) a ref to it
+    /// does. Each goes back to its pool once nothing else holds it and no fetch reads it.
+    pub async fn revoke(&self) -> Result<()> {
+        Ok(self.pages.revoke().await?)
     }
 }
 

@@ -9,6 +9,7 @@ mod moves;
 mod piece;
 mod plan;
 mod serve;
+mod targets;
 
 use std::collections::BTreeMap;
 
@@ -29,7 +30,9 @@ pub type Pieces = BTreeMap<String, Piece>;
 ///
 /// It travels as refs do, and moves no tensor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sharded(Vec<ObjectRef<Pieces>>);
+pub struct Sharded(
+    #[serde(serialize_with = "stayput_gpu_objects::serialize_as_member")] Vec<ObjectRef<Pieces>>,
+);
 
 impl FromIterator<ObjectRef<Pieces>> for Sharded {
     fn from_iter<I: IntoIterator<Item = ObjectRef<Pieces>>>(holders: I) -> Self {

@@ -13,6 +13,7 @@ use stayput_gpu_objects::{DType, Device, Tensor, random_bytes};
 use super::block::Block;
 use super::moves::Hook;
 use super::serve::{Cut, cut};
+use super::targets::{Buffers, Spoilt, Targets};
 use super::{Layout, Move, Result, Sharded, mismatch};
 
 const DEFAULT_SCRATCH_BYTES: usize = 256 << 20;
@@ -20,8 +21,6 @@ const LEAST_SCRATCH_BYTES: usize = 4096;
 const BATCHES_AT_ONCE: usize = 4;
 /// So that a batch's description stays small.
 const BATCH_LIMIT_CUTS: usize = 4096;
-
-type Buffers = BTreeMap<String, Tensor>;
 
 #[derive(Clone, Default)]
 struct Batch {
@@ -58,6 +57,7 @@ pub struct Plan {
     /// Each buffer's type, and the blocks that are written to it.
     buffers: BTreeMap<String, (DType, Vec<Block>)>,
     len_bytes: u64,
+    spoilt: Spoilt,
 }
 
 fn size(block: &Block, dtype: DType) -> usize {
@@ -80,8 +80,8 @@ impl Plan {
     pub fn with_scratch(layout: Layout, scratch_bytes: usize) -> Self {
         let scratch_bytes = scratch_bytes.max(LEAST_SCRATCH_BYTES);
         let turn = usize::from(u16::from_le_bytes(random_bytes()));
-        let (reads, transforms, buffers) = Default::default();
-        Self { layout, scratch_bytes, turn, reads, transforms, buffers, len_bytes: 0 }
+        let (reads, transforms, buffers, spoilt) = Default::default();
+        Self { layout, scratch_bytes, turn, reads, transforms, buffers, len_bytes: 0, spoilt }
     }
 
     /// Adds a move. It fails, and adds nothing, if no holder has some of the slice, or if the move
@@ -153,30 +153,34 @@ impl Plan {
 
     /// Reads one version into the buffers, in place unless something else holds one.
     ///
-    /// Buffers that do not fit are refused before any is written. After any other error, or if the
-    /// future is dropped, they hold a mix of old and new until a run succeeds.
+    /// Buffers that do not fit are refused before any is written. If it fails or is dropped after
+    /// its first write, all that it writes to are [invalid](Tensor::is_valid) until a run succeeds.
     pub async fn run(
         &self,
         version: &Sharded,
         buffers: &mut BTreeMap<String, Tensor>,
     ) -> Result<()> {
         self.check(version, buffers)?;
-        self.reads.run(version, buffers).await?;
+        let mut targets =
+            Targets::new(buffers, |name| self.buffers.contains_key(name), &self.spoilt);
+        self.reads.run(version, |name, offsets, block| targets.write(name, offsets, block)).await?;
         for Transform { reads, shape, hook, buffer, place } in &self.transforms {
-            let target = buffers.get_mut(buffer).expect("it was checked");
-            let scratch = Tensor::allocate(target.device(), target.dtype(), shape)?;
-            let mut scratch = Buffers::from([(buffer.clone(), scratch)]);
-            reads.run(version, &mut scratch).await?;
-            let result = hook(scratch.remove(buffer).expect("it was just put there"))?;
+            let (device, dtype) = (targets.get(buffer).device(), targets.get(buffer).dtype());
+            let mut scratch = Tensor::allocate(device, dtype, shape)?;
+            reads
+                .run(version, |_, offsets, block| Ok(scratch.write_block(offsets, block)?))
+                .await?;
+            let result = hook(scratch)?;
             if result.shape() != place.shape() {
                 return mismatch(format!(
                     "the transform for {buffer:?} gave {result:?}, not {:?}",
                     place.shape()
                 ));
             }
-            target.write_block(&place.offsets_in(&Block::whole(target.shape())), &result)?;
+            let offsets = place.offsets_in(&Block::whole(targets.get(buffer).shape()));
+            targets.write(buffer, &offsets, &result)?;
         }
-        Ok(())
+        targets.finish()
     }
 
     fn check(&self, version: &Sharded, buffers: &Buffers) -> Result<()> {
@@ -192,6 +196,15 @@ impl Plan {
             if !buffer.is_some_and(fits) {
                 return mismatch(format!(
                     "buffer {name:?} must hold {dtype} {shape:?}, and is {buffer:?}"
+                ));
+            }
+            let written: usize = blocks.iter().map(Block::numel).sum();
+            let stays_mixed =
+                |it: &Tensor| !it.is_valid() && written < it.numel() && !self.spoilt.has(it);
+            if buffer.is_some_and(stays_mixed) {
+                return mismatch(format!(
+                    "buffer {name:?} is invalid, and this plan writes only a part of it; first run \
+                     the plan that failed again, or overwrite the buffer"
                 ));
             }
         }
@@ -212,7 +225,12 @@ impl Reads {
         batches.last_mut().expect("there is one now")
     }
 
-    async fn run(&self, version: &Sharded, buffers: &mut Buffers) -> Result<()> {
+    /// Gives `write` each block, with its buffer's name and its offsets there.
+    async fn run(
+        &self,
+        version: &Sharded,
+        mut write: impl FnMut(&str, &[usize], &Tensor) -> Result<()>,
+    ) -> Result<()> {
         // The holders take turns, so that all work at once.
         let mut waiting = Vec::new();
         for (&holder, batches) in &self.0 {
@@ -228,7 +246,7 @@ impl Reads {
             }
             let Some((batch, blocks)) = under_way.next().await else { return Ok(()) };
             for (block, (buffer, offsets)) in blocks?.iter().zip(&batch.places) {
-                buffers.get_mut(buffer).expect("it was checked").write_block(offsets, block)?;
+                write(buffer, offsets, block)?;
             }
         }
     }

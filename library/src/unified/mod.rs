@@ -34,6 +34,7 @@ const SHARDS_LIMIT: usize = 4096;
 pub struct UnifiedTensor {
     plan: Arc<Plan>,
     /// The plan as an object that every holder holds, for a handle to name. None with no shards.
+    #[serde(serialize_with = "stayput_gpu_objects::serialize_as_member")]
     root: Option<ObjectRef<Arc<Plan>>>,
     #[serde(skip)]
     opened: Arc<OnceCell<Opened>>,
@@ -45,6 +46,7 @@ struct Plan {
     shape: Vec<usize>,
     shards: Vec<ShardInfo>,
     /// For each id, the number of its row, if the rows are not in the order of their ids.
+    #[serde(serialize_with = "stayput_gpu_objects::serialize_as_member")]
     places: Option<ObjectRef<Tensor>>,
 }
 
@@ -53,6 +55,7 @@ struct Plan {
 pub struct ShardInfo {
     rows: usize,
     device: String,
+    #[serde(serialize_with = "stayput_gpu_objects::serialize_as_member")]
     tensor: ObjectRef<Tensor>,
 }
 

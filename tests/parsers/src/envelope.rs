@@ -63,7 +63,9 @@ fn land(bytes: &[u8]) -> Result<Value, Failure> {
 
 pub fn run(bytes: &[u8]) -> bool {
     land(bytes).is_ok()
-        | Envelope::from_inline(bytes.to_vec(), Vec::new()).decode::<Value>().is_ok()
+        | Envelope::from_inline(bytes.to_vec(), Default::default(), Vec::new())
+            .decode::<Value>()
+            .is_ok()
 }
 
 pub fn samples() -> Vec<Vec<u8>> {
