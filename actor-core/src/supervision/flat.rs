@@ -45,3 +45,27 @@ impl Flat {
         Ok(landing.finish(holds)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use stayput_gpu_objects::Tensor;
+
+    use super::super::from_bytes;
+    use super::*;
+
+    /// A checkpoint of version 1. Never rewrite it.
+    const VERSION_1: &[u8] = &[
+        1, 1, 5, 7, 1, 1, 119, 0, 0, 0, 1, 4, 1, 2, 1, 1, 0, 1, 2, 0, 1, 3, 99, 112, 117, 0, 1, 1,
+        2, 8, 9,
+    ];
+
+    #[test]
+    fn a_checkpoint_of_version_1_opens() {
+        let weights =
+            BTreeMap::from([("w".to_owned(), Tensor::from_slice(&[2], &[8u8, 9]).unwrap())]);
+        let envelope = from_bytes::<Flat>(VERSION_1).unwrap().into_envelope(Vec::new()).unwrap();
+        assert_eq!(envelope.decode(), Ok((7u32, weights)));
+    }
+}
