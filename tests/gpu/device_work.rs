@@ -143,7 +143,7 @@ impl Worker {
         let random = &mut fastrand::Rng::with_seed(seed);
         let lens = [0, 1, 15, 16, 17, 4000, 16_384, 16_385, 50_000];
         let one = |i: usize| here(&noise(random, DType::U8, &[lens[i % 9] + 3]));
-        // One in fifty starts at an odd address.
+        // Six start at an odd address, and five of those have bytes.
         let cut = |(i, whole): (usize, Tensor)| match i % 50 {
             7 => whole.slice(0, 3..),
             _ => whole.slice(0, ..whole.numel() - 3),
@@ -214,7 +214,7 @@ async fn hundreds_of_tensors_reach_their_buffers_in_a_few_launches() {
     if has_gpus(1) {
         let (producer, consumer, is_counted) = (worker().await, worker().await, has_double());
         let counts = consumer.load(producer.many(1u64), is_counted).await.unwrap();
-        assert!(!is_counted || counts == [2, 6], "{counts:?}");
+        assert!(!is_counted || counts == [2, 5], "{counts:?}");
     }
 }
 
