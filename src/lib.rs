@@ -86,7 +86,8 @@ pub use stayput_gpu_objects::{
 /// A hook takes no arguments and no other option.
 pub use stayput_macros::actor;
 /// Actors run in this same binary, started again, and never run `main`. When `main` returns they
-/// get a second to finish their calls, and are then killed.
+/// get a second to finish their calls, and are then killed. `on_stop` hooks and drops get
+/// `stop_timeout_ms`; if one is cut short, the program exits with 1.
 pub use stayput_macros::main;
 /// For a function `resize` it adds `resize::call(..)`, which takes the same arguments, or refs to
 /// them, and returns a ref to the result at once. The function runs on a warm worker, near its

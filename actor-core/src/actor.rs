@@ -30,6 +30,8 @@ pub struct ActorSpec {
     pub lanes: &'static [LaneSpec],
     /// The methods, by number.
     pub methods: &'static [MethodSpec],
+    /// Whether it has an `on_stop` hook.
+    pub has_stop_hook: bool,
     /// [`local`] or [`shared`].
     pub construct: fn(Inputs) -> LocalBoxFuture<'static, Result<Constructed, Failure>>,
 }

@@ -1,12 +1,13 @@
 //! What `#[stayput::main]` and `#[stayput::test]` run: a worker, or a driver in its cluster.
 
 use std::future::Future;
+use std::process::Termination;
 use std::sync::Once;
 use std::thread::JoinHandle;
 
 use stayput_gpu_objects::BoxError;
 use stayput_scheduler::config::Config;
-use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, ToHead, is_worker};
+use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, ToHead, is_worker, was_cut_short};
 
 use crate::runtime::Runtime;
 use crate::system::{self, Command, Executor, Startup};
@@ -25,7 +26,7 @@ pub(crate) fn run_start_hooks() {
 }
 
 /// Runs a program's `main`, unless this process is one of its workers.
-pub fn run_main<F: Future>(main: impl FnOnce() -> F) -> F::Output {
+pub fn run_main<F: Future<Output: Termination>>(main: impl FnOnce() -> F) -> F::Output {
     if is_worker() {
         worker::run();
     }
@@ -34,7 +35,12 @@ pub fn run_main<F: Future>(main: impl FnOnce() -> F) -> F::Output {
         std::process::exit(2);
     });
     driver.client.runtime.set_for_process();
-    driver.run(main)
+    let output = driver.run(main);
+    if was_cut_short() {
+        output.report();
+        std::process::exit(1);
+    }
+    output
 }
 
 /// Runs the test at `path` on a cluster of its own, unless this process is one of its workers.

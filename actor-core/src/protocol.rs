@@ -55,6 +55,8 @@ pub(crate) enum Message {
         refs: WireRefs,
     },
     Ledger(Note),
+    /// The sender no longer waits for the end of an actor.
+    Unwatch(RequestId),
     /// It only draws an acknowledgement.
     Probe,
     /// The sender's restartable actor takes no more calls.

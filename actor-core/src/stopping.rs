@@ -17,13 +17,14 @@ use crate::{ActorHandle, Error};
 /// kill first waits, for about a second at most, until their keepers have heard of those.
 ///
 /// An actor that was packed [beside](crate::Spawn::beside) another leaves the process running. Its
-/// waiting and later calls fail; those that run go on to their end, and its objects stay.
+/// waiting and later calls fail; those that run go on to their end, and its objects stay. If that
+/// process is frozen or cut off, this returns only once it answers or has died.
 ///
 /// If the wait is dropped, the actor may still end.
 pub async fn kill(actor: &impl ActorHandle) {
     let Slot { runtime, keeper, object, .. } = &*actor.__raw().slot;
     if actor.__raw().is_packed {
-        return drop(runtime.ask(keeper, Request::Kill(*object)).answer().await);
+        return drop(runtime.mourn(keeper, Some(Request::Kill(*object))).answer().await);
     }
     runtime.submit(Command::Kill { process: keeper.id, tries: 0 });
     runtime.death_of(keeper).await;
@@ -34,14 +35,18 @@ pub async fn kill(actor: &impl ActorHandle) {
 /// The calls that it has got by then run, this process's earlier ones among them, and then its
 /// `on_stop` hook. Later calls fail. Its objects stay readable until they are released.
 ///
+/// It waits for as long as that takes, also for an actor that is frozen or cut off, which stops as
+/// soon as it can hear. To give up, put a timeout around it and then [`kill`] the actor. [`watch`]
+/// tells whether the hook and the drop succeeded.
+///
 /// If the wait is dropped, the actor may still end.
 pub async fn stop(actor: &impl ActorHandle) {
     let slot @ Slot { runtime, keeper, object, follower, .. } = &*actor.__raw().slot;
     if follower.is_none() {
-        return drop(runtime.ask(keeper, Request::Stop(*object)).answer().await);
+        return drop(runtime.mourn(keeper, Some(Request::Stop(*object))).answer().await);
     }
     if let Ok(process) = slot.process().await {
-        let _ = runtime.ask(&process, Request::Ping).answer().await;
+        let _ = runtime.mourn(&process, Some(Request::Ping)).answer().await;
     }
     runtime.submit(Command::Head(ToHead::Stop(keeper.id)));
     runtime.death_of(keeper).await;

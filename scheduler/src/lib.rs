@@ -33,11 +33,11 @@ pub use local::LocalCluster;
 pub use output::plain;
 pub use programs::Program;
 pub use protocol::{
-    Boot, Channel, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name, Named, Place, Query,
-    QueryId, Reply, SpawnSpec, ToHead,
+    Boot, Channel, Chore, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name, Named, Place,
+    Query, QueryId, Reply, SpawnSpec, ToHead,
 };
 pub use remote::{HeadServer, Standing, run_node, secret};
-pub use session::{Joined, Session};
+pub use session::{Joined, Session, was_cut_short};
 pub use snapshot::{
     JobId, JobInfo, Log, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot,
 };

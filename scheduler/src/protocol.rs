@@ -288,6 +288,17 @@ pub enum ToHead {
     Finish,
     /// Tell the job's user how it could be faster, unless they have been told.
     Advise(String),
+    /// What this worker has left to do when its job ends, if anything, and how long it may take.
+    Chores(Option<(Chore, Duration)>),
+}
+
+/// What keeps the workers of a job that has ended from being killed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Chore {
+    /// An actor that has not been stopped has an `on_stop` hook.
+    Hook,
+    /// An actor's hook or drop is under way.
+    Stopping,
 }
 
 /// A message from the head to a process.
@@ -311,6 +322,12 @@ pub enum FromHead {
     Killed,
     /// The driver's workers are gone, except detached ones.
     Finished,
+    /// This worker's job has ended. From now on it reports every chore.
+    JobEnded,
+    /// This worker is to cancel the calls of its actors that have an `on_stop` hook, and stop those.
+    RunHooks,
+    /// A worker of this driver's was killed before it had done its chores.
+    CutShort,
 }
 
 /// One of a process's two outputs.

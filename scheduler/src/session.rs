@@ -1,6 +1,7 @@
 //! A driver's, or an observer's, place in a cluster, and the thread that keeps it.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
 use stayput_gpu_objects::ProcessId;
@@ -14,7 +15,14 @@ use crate::{Context, Control, FromHead, ToHead};
 /// The exit code of a driver whose job is killed, as a shell gives for SIGKILL.
 const KILLED: i32 = 137;
 
-/// Dropping a session ends its job: it gives the workers a moment to stop, kills the rest, and
+static IS_CUT_SHORT: AtomicBool = AtomicBool::new(false);
+
+/// Whether a job of this process's has ended with a worker that had not finished stopping.
+pub fn was_cut_short() -> bool {
+    IS_CUT_SHORT.load(Ordering::Relaxed)
+}
+
+/// Dropping a session ends its job: it gives the workers their time to stop, kills the rest, and
 /// returns when they are gone and their output is shown.
 pub struct Session {
     end: Option<oneshot::Sender<()>>,
@@ -77,6 +85,7 @@ pub(crate) fn sorter(
     let sort = move |message| match message {
         FromHead::Output(name, channel, line) => printer.offer(&name, channel, &line),
         FromHead::Finished => drop(finish.take()),
+        FromHead::CutShort => IS_CUT_SHORT.store(true, Ordering::Relaxed),
         // Its views of other jobs' memory must be gone before its connection closes.
         FromHead::Killed => {
             let _ = io::Write::write_all(&mut io::stderr(), b"stayput: this job was killed\n");

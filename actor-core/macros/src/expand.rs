@@ -78,6 +78,7 @@ pub fn spec(actor: &Actor) -> TokenStream {
             })
         },
     );
+    let has_stop_hook = actor.on_stop.is_some();
     let host = Ident::new(if actor.lanes.len() > 1 { "shared" } else { "local" }, ty.span());
     let (name, (interface, interface_id)) =
         (name.unraw().to_string(), crate::interface::describe(actor));
@@ -89,6 +90,7 @@ pub fn spec(actor: &Actor) -> TokenStream {
             interface_id: #interface_id,
             lanes: &[#(#lanes),*],
             methods: &[#(#methods),*],
+            has_stop_hook: #has_stop_hook,
             construct: __rt::#host::<#ty>,
         };
     }

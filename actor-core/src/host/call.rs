@@ -188,7 +188,7 @@ fn unless_cancelled(
     polled
 }
 
-fn outcome(
+pub(super) fn outcome(
     (actor, method): (&str, &str),
     ended: Result<Returned, Box<dyn Any + Send>>,
 ) -> Result<Envelope> {

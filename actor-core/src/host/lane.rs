@@ -3,7 +3,6 @@
 //! The default lane is the process's main thread. A user lane's threads start as they are needed.
 
 use std::collections::VecDeque;
-use std::panic::AssertUnwindSafe;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
@@ -13,9 +12,8 @@ use futures::FutureExt;
 use tokio::sync::mpsc;
 
 use super::call::{Call, OwnInstance, SharedInstance, note_panic_locations};
-use super::{Host, Job};
-use crate::actor::{ActorSpec, Failure};
-use crate::system::Command;
+use super::{Host, Job, stop};
+use crate::actor::ActorSpec;
 
 /// How many calls a thread runs before its other tasks, and packed actors, have a turn.
 const CALLS_IN_A_ROW: usize = 256;
@@ -204,21 +202,7 @@ impl Handler<Stop> for LaneActor {
     fn handle(&mut self, Stop { shared, host, in_good_order }: Stop, context: &mut Context<Self>) {
         let actor = self.instance.take();
         context.stop();
-        let stop = async move {
-            let (runtime, id) = (host.runtime.clone(), host.id);
-            let end = async move {
-                if let Some(actor) = actor.as_ref().filter(|_| in_good_order)
-                    && let Err(Failure::Returned(cause)) = actor.instance().stop().await
-                {
-                    eprintln!("stayput: the on_stop hook of {} failed: {cause}", host.name);
-                }
-                drop((shared, actor));
-            };
-            // A panic in the hook or the drop has been printed, and there is nobody left to tell.
-            let _ = AssertUnwindSafe(end).catch_unwind().await;
-            runtime.submit(Command::Stopped(id));
-        };
-        run_from_here(stop);
+        run_from_here(stop::run(host, actor, shared, in_good_order));
     }
 }
 

@@ -6,6 +6,7 @@
 mod call;
 mod lane;
 mod mailbox;
+mod stop;
 mod waits;
 
 use std::cell::Cell;
@@ -71,7 +72,7 @@ pub(crate) struct Host {
     pub mailbox_limit: usize,
     runtime: Runtime,
     /// Its token's identity.
-    id: ObjectId,
+    pub id: ObjectId,
     token: Mutex<Weak<Slot>>,
     /// Whether it has crashed, or takes no more calls.
     is_closing: AtomicBool,
@@ -171,6 +172,13 @@ impl Host {
         if let Some(job) = job {
             self.finish(call, job.caller, Err(Error::Cancelled { object: call }));
         }
+    }
+
+    /// Cancels the calls that run, and fails the others.
+    pub fn cancel_all(self: &Arc<Self>) {
+        self.fail_waiting(&DeathCause::Stopped);
+        let running = self.state.lock().mailbox.running();
+        running.into_iter().for_each(|call| self.cancel(call, false));
     }
 
     /// Nothing more starts, and the calls that have not fail.

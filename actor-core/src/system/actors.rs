@@ -12,6 +12,7 @@ use stayput_transports::link::{Peer, Urgency};
 
 use super::System;
 use super::holds::Outgoing;
+use super::mourners::Mourners;
 use super::report::Origin;
 use crate::actor::ActorSpec;
 use crate::argument::Source;
@@ -34,12 +35,10 @@ pub(super) struct Actors {
     /// Whether the head has said that no more tasks come, which may be before the worker is ready.
     is_let_go: bool,
     packed_made: u64,
-    /// By token, the actors that have not been dropped yet: each one's name, and who is to hear of its
-    /// end.
-    mourners: FxHashMap<ObjectId, (Arc<str>, Vec<Mourner>)>,
+    /// By token, the names of the actors that have not been dropped yet.
+    undropped: FxHashMap<ObjectId, Arc<str>>,
+    pub mourners: Mourners,
 }
-
-type Mourner = (Arc<Peer>, RequestId);
 
 pub(super) struct Actor {
     pub host: Arc<Host>,
@@ -81,16 +80,29 @@ impl System {
         }
     }
 
-    pub(super) fn note_stopped(&mut self, token: ObjectId) {
-        self.tell_mourners(token);
-        self.actors.mourners.remove(&token);
+    pub(super) fn note_stopped(&mut self, token: ObjectId, failure: Option<DeathCause>) {
+        let actor = self.actors.all.get_mut(&token);
+        let earlier = actor.as_ref().and_then(|actor| actor.death.clone());
+        let cause = earlier.filter(|it| *it != DeathCause::Stopped).or(failure.clone());
+        actor.into_iter().for_each(|actor| actor.death = cause.clone().or(actor.death.take()));
+        // The process stays for its objects all the same.
+        if let Some(failure) = failure
+            && self.runtime.first_host.get().is_some_and(|host| host.id == token)
+        {
+            self.head.send(ToHead::Exiting(failure));
+        }
+        self.tell_mourners(token, cause.unwrap_or(DeathCause::Stopped));
+        self.actors.undropped.remove(&token);
+        self.chores.hooked.remove(&token);
+        self.chores.stopping -= 1;
+        self.report_chores();
         self.close_if_idle();
     }
 
     fn close_if_idle(&mut self) {
-        let Actors { main, spawner, is_let_go, mourners, .. } = &mut self.actors;
+        let Actors { main, spawner, is_let_go, undropped, .. } = &mut self.actors;
         let awaits_tasks = self.runtime.runs_tasks.get() == Some(&true) && !*is_let_go;
-        if mourners.is_empty() && spawner.is_none() && !awaits_tasks {
+        if undropped.is_empty() && spawner.is_none() && !awaits_tasks {
             main.take().into_iter().for_each(MainThread::end);
         }
     }
@@ -151,7 +163,11 @@ impl System {
         if !is_packed {
             self.runtime.first_host.get_or_init(|| host.clone());
         }
-        self.actors.mourners.insert(token, (host.name.clone(), Vec::new()));
+        self.actors.undropped.insert(token, host.name.clone());
+        if spec.has_stop_hook {
+            self.chores.hooked.insert(token);
+            self.report_chores();
+        }
         let (busy, own, death) = Default::default();
         let actor = Actor {
             host,
@@ -252,9 +268,12 @@ impl System {
             return;
         };
         actor.death.take_if(|earlier| *earlier == DeathCause::Stopped);
-        actor.host.fail_waiting(actor.death.get_or_insert(cause));
+        let cause = actor.death.get_or_insert(cause).clone();
+        actor.host.fail_waiting(&cause);
         self.stop_actor(token);
-        self.tell_mourners(token);
+        self.tell_mourners(token, cause);
+        self.chores.hooked.remove(&token);
+        self.report_chores();
     }
 
     /// Refuses later calls, and drops the actor once it has none.
@@ -275,12 +294,13 @@ impl System {
         self.stop_actor(token);
     }
 
-    fn tell_mourners(&mut self, token: ObjectId) {
-        let Some((name, mourners)) = self.actors.mourners.get_mut(&token) else { return };
-        let cause = self.actors.all.get(&token).and_then(|actor| actor.death.clone());
-        let error = Error::ended(name, cause.unwrap_or(DeathCause::Stopped), false);
-        for (peer, id) in std::mem::take(mourners) {
-            self.respond(&peer, id, Err(error.clone()), Vec::new());
+    fn tell_mourners(&mut self, token: ObjectId, cause: DeathCause) {
+        let Some(name) = self.actors.undropped.get(&token) else { return };
+        let error = Error::ended(name, cause, false);
+        for (process, id) in self.actors.mourners.take(token) {
+            if let Some(peer) = self.peers.live.get(&process).cloned() {
+                self.respond(&peer, id, Err(error.clone()), Vec::new());
+            }
         }
     }
 
@@ -288,9 +308,9 @@ impl System {
         let actor = self.actors.all.get(&token);
         let has_crashed =
             actor.and_then(|a| a.death.as_ref()).is_some_and(|c| *c != DeathCause::Stopped);
-        match self.actors.mourners.get_mut(&token).filter(|_| !has_crashed) {
-            Some((_, mourners)) => mourners.push((to.clone(), id)),
-            None => self.respond(to, id, Err(self.gone(actor)), Vec::new()),
+        match self.actors.undropped.contains_key(&token) && !has_crashed {
+            true => self.actors.mourners.add(token, (to.id, id)),
+            false => self.respond(to, id, Err(self.gone(actor)), Vec::new()),
         }
     }
 

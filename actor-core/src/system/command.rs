@@ -172,8 +172,10 @@ pub(crate) enum Command {
     },
     /// A packed actor has crashed.
     EndPacked(ObjectId, DeathCause),
-    /// The actor with this token has been dropped.
-    Stopped(ObjectId),
+    /// An actor's lane has begun to stop it.
+    Stopping,
+    /// The actor with this token has been dropped. The cause says how its hook or its drop failed.
+    Stopped(ObjectId, Option<DeathCause>),
     /// The actors are over. The process ends when that harms no other.
     Retire(DeathCause),
     /// Poll a task that runs in turns.

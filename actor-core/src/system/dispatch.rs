@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::ObjectId;
 use stayput_gpu_objects::ledger::Note;
-use stayput_scheduler::ToHead;
+use stayput_scheduler::{ToHead, is_guardian};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::{Answer, Command, System, Token, report};
@@ -42,6 +42,7 @@ impl System {
                 self.ledger.handle_note(from.id, note);
             }
             Message::Probe => {}
+            Message::Unwatch(id) => self.actors.mourners.withdraw(from.id, id),
             Message::Closing => self.following.close(from.id),
             Message::Spare(object, refs) => self.take_spare(from, object, refs),
             Message::End(object, ending) => self.take_ending(object, ending),
@@ -112,7 +113,12 @@ impl System {
             Command::StopIfQuiet { calls, spans } => self.stop_if_quiet(Some(calls), spans),
             Command::Ask(ask) => self.ask(ask),
             Command::Withdraw { id, leases_from, landed } => {
-                self.asked.remove(&id).or_else(|| self.mourning.remove(&id));
+                if let (None, Some((keeper, _))) =
+                    (self.asked.remove(&id), self.mourning.remove(&id))
+                    && !is_guardian(&keeper)
+                {
+                    self.send(&keeper, Message::Unwatch(id), Urgency::Now);
+                }
                 if let Some(producer) = leases_from {
                     self.send(&producer, Message::Close { fetch: id, landed }, Urgency::Lazy);
                 }
@@ -154,7 +160,8 @@ impl System {
                 self.finish_call(actor, object, &caller, value.map_err(|error| *error))
             }
             Command::EndPacked(actor, cause) => self.end_packed(actor, cause),
-            Command::Stopped(actor) => self.note_stopped(actor),
+            Command::Stopping => self.note_stopping(),
+            Command::Stopped(actor, failure) => self.note_stopped(actor, failure),
             Command::Retire(cause) => self.retire(cause),
             Command::Run(task) => drop(task.run()),
             Command::Shutdown => self.shut_down = true,

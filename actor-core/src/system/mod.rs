@@ -8,6 +8,7 @@ mod actors;
 mod batch;
 mod broadcast;
 mod calls;
+mod chores;
 mod command;
 mod control;
 mod crowd;
@@ -20,6 +21,7 @@ mod hearing;
 mod holds;
 mod incarnation;
 mod linger;
+mod mourners;
 mod peers;
 mod pressure;
 mod report;
@@ -94,6 +96,7 @@ struct System {
     /// What made the objects that were not simply put.
     origins: FxHashMap<ObjectId, report::Origin>,
     actors: actors::Actors,
+    chores: chores::Chores,
     queries: FxHashMap<QueryId, oneshot::Sender<Result<Reply, String>>>,
     /// How many things this worker's task waits for.
     waits: usize,

@@ -90,8 +90,10 @@ impl System {
             FromHead::Assemble(members) => self.assemble(members),
             FromHead::Retire if self.incarnate.is_some() => self.stop_if_quiet(None, 0),
             FromHead::Retire => self.let_go(),
+            FromHead::JobEnded => self.note_job_ended(),
+            FromHead::RunHooks => self.run_hooks(),
             // The session takes these.
-            FromHead::Output(..) | FromHead::Killed | FromHead::Finished => {}
+            FromHead::Output(..) | FromHead::Killed | FromHead::Finished | FromHead::CutShort => {}
         }
     }
 
@@ -151,6 +153,7 @@ impl System {
             }
         }
         self.runtime.journal.lock().forget(process);
+        self.actors.mourners.forget(process);
         self.forget_spawner(process);
     }
 

@@ -136,6 +136,7 @@ impl System {
             mapped_by: FxHashMap::default(),
             tokens: FxHashMap::default(),
             origins: FxHashMap::default(),
+            chores: Default::default(),
             actors: actors::Actors::default(),
             queries: FxHashMap::default(),
             waits: 0,

@@ -30,6 +30,8 @@ pub struct ProcessConfig {
     pub arena_idle: Duration,
     /// How long a transport may take to start, to probe, or to move its next bytes.
     pub stall_timeout: Duration,
+    /// How long its actors' `on_stop` hooks and drops may take once its job has ended.
+    pub stop_timeout: Duration,
     /// Processes share memory only within one domain.
     pub memory_domain: Option<String>,
     /// Where NIXL and NCCL are.
@@ -48,6 +50,7 @@ impl Default for ProcessConfig {
             memory_wait: Duration::from_secs(2),
             arena_idle: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(30),
+            stop_timeout: Duration::from_secs(300),
             memory_domain: None,
             libraries: LibraryPaths::default(),
         }

@@ -2,21 +2,19 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
+use super::Head;
+use super::chores::Chores;
 use super::processes::{Kind, Process};
 use super::tasks::Idle;
-use super::{Action, Head, Timer};
 use crate::placement::NodeId;
 use crate::records::{Records, Sorted, Table};
 use crate::{Channel, DeathCause, FromHead, JobId, JobInfo, JobSpec};
 
-/// How long workers get to finish by themselves when their program ends.
-const STOP_GRACE: Duration = Duration::from_secs(1);
 const ENDED_LISTED: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +39,8 @@ pub(super) struct Job {
     guardians: FxHashSet<ProcessId>,
     #[serde(skip)]
     is_advised: bool,
+    #[serde(skip)]
+    pub chores: Chores,
     spawned_by_label: FxHashMap<String, u64>,
     pub idle: Idle,
 }
@@ -82,6 +82,14 @@ impl Jobs {
         self.live[&job].stage == Stage::Running
     }
 
+    pub fn driver(&self, job: JobId) -> Option<ProcessId> {
+        self.live[&job].driver
+    }
+
+    pub fn workers(&self, job: JobId) -> Vec<ProcessId> {
+        self.live[&job].workers.iter().copied().collect()
+    }
+
     /// Adds a worker, or else a guardian.
     pub fn add(&mut self, job: JobId, id: ProcessId, is_worker: bool) {
         let job = self.live.get_mut(&job).expect("a job outlives its processes");
@@ -116,6 +124,7 @@ impl Head {
             workers: FxHashSet::default(),
             guardians: FxHashSet::default(),
             is_advised: false,
+            chores: Chores::default(),
             spawned_by_label: FxHashMap::default(),
             idle: Idle::default(),
         };
@@ -168,14 +177,14 @@ impl Head {
                     self.end_guardian(guardian, DeathCause::Stopped);
                 }
             }
-            self.actions.push_back(Action::Timer(STOP_GRACE, Timer::Grace(id)));
+            self.await_chores(id);
         }
     }
 
     /// Gives the jobs that were ending their time again.
     pub(super) fn resume_jobs(&mut self) {
         let ending = self.jobs.live.iter().filter(|(_, job)| job.stage == Stage::Ending);
-        self.actions.extend(ending.map(|(&id, _)| Action::Timer(STOP_GRACE, Timer::Grace(id))));
+        Vec::from_iter(ending.map(|(&id, _)| id)).into_iter().for_each(|id| self.await_chores(id));
     }
 
     pub(super) fn kill_workers(&mut self, id: JobId, detached_too: bool) {
@@ -202,6 +211,7 @@ impl Head {
     pub(super) fn leave_job(&mut self, id: JobId, process: ProcessId) {
         let Some(job) = self.jobs.live.get_mut(&id) else { return };
         job.workers.remove(&process);
+        job.chores.forget(process);
         job.guardians.remove(&process);
         if job.driver.take_if(|driver| *driver == process).is_some() {
             self.wind_down(id);

@@ -9,6 +9,7 @@
 //! 4. What a query has given goes back when the query is ended, or its asker is gone.
 //! 5. A node speaks only for its own workers, and no id stands for two things.
 
+mod chores;
 mod claims;
 mod deaths;
 mod faults;
@@ -53,7 +54,7 @@ pub(crate) enum Action {
 #[derive(Debug)]
 #[doc(hidden)]
 pub enum Timer {
-    /// A job's workers have had their time to stop.
+    /// A job's workers have had another second to stop.
     Grace(JobId),
     /// A worker for tasks may have been idle since this lease of its.
     Idle(ProcessId, u64),
@@ -150,6 +151,7 @@ impl Head {
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
             ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
             ToHead::Advise(advice) => self.advise(from, advice),
+            ToHead::Chores(chore) => self.note_chore(from, chore),
             ToHead::Idle => {
                 self.note_idle(from);
                 self.note_retired(from);
@@ -168,7 +170,7 @@ impl Head {
     pub fn handle_timer(&mut self, timer: Timer) {
         match timer {
             Timer::Tick => self.tick(),
-            Timer::Grace(job) => self.kill_workers(job, false),
+            Timer::Grace(job) => self.review_chores(job),
             Timer::Idle(worker, leases) => self.retire_if_idle(worker, leases),
             Timer::Restart(guardian, incarnations) => self.start_gang(guardian, incarnations),
             Timer::Steady(guardian, incarnations) => self.note_steady(guardian, incarnations),

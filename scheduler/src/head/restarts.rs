@@ -154,7 +154,8 @@ impl Head {
     /// A worker runs nothing any more.
     pub(super) fn note_retired(&mut self, worker: ProcessId) {
         let id = self.guardian_of(worker).filter(|&id| self.are_all(&[id], Phase::Retiring));
-        id.into_iter().for_each(|id| self.lose_incarnation(id, DeathCause::Stopped.into()));
+        let cause = self.live[&worker].cause.clone().unwrap_or(DeathCause::Stopped);
+        id.into_iter().for_each(|id| self.lose_incarnation(id, cause.clone().into()));
     }
 
     pub(super) fn lose_incarnation(&mut self, id: ProcessId, death: Death) {
@@ -172,6 +173,8 @@ impl Head {
         }
         self.enter(id, Phase::Down);
         if fate.is_some() || is_spent {
+            // One that was to stop in good order may not have.
+            let fate = fate.filter(|fate| !was_moving || *fate != DeathCause::Stopped);
             return self.bury(id, Death { cause: fate.unwrap_or(death.cause), ..death });
         }
         let cause = lost_with(&self.live[&id].name, &death.cause);

@@ -3,6 +3,7 @@
 //! `main` returns at the end of the input.
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use stayput::prelude::*;
@@ -60,11 +61,31 @@ impl Drop for Worker {
     }
 }
 
+/// Its hook takes its time, and then has a worker say so.
+struct Saver(WorkerHandle, Duration);
+
+#[stayput::actor]
+impl Saver {
+    fn new(worker: WorkerHandle, millis: u64) -> Self {
+        Self(worker, Duration::from_millis(millis))
+    }
+
+    async fn serve(&self) {
+        std::future::pending().await
+    }
+
+    #[stayput(on_stop)]
+    async fn save(&mut self) -> Result<()> {
+        std::thread::sleep(self.1);
+        Ok(self.0.say("saved", 1usize).await?)
+    }
+}
+
 #[stayput::main]
 async fn main() -> Result<()> {
     println!("main runs");
     let mut workers = Vec::new();
-    let mut kept = Vec::new();
+    let (mut kept, mut savers) = (Vec::new(), Vec::new());
     for line in std::io::stdin().lines() {
         let line = line?;
         let words: Vec<_> = line.split(' ').collect();
@@ -82,6 +103,17 @@ async fn main() -> Result<()> {
                 let byte: u8 = byte.parse()?;
                 kept.push(workers[0].filled(len.parse::<usize>()?, byte));
                 last.is_filled(&kept[kept.len() - 1], byte).await?.to_string()
+            }
+            ["saver", millis, how] => {
+                let spawn = Saver::spawn(last, millis.parse::<u64>()?);
+                let saver = spawn.max_restarts((how == "restartable").into()).await?;
+                match how {
+                    "busy" => drop(saver.serve()),
+                    "leaked" => std::mem::forget(saver.clone()),
+                    _ => {}
+                }
+                savers.push(saver);
+                how.to_owned()
             }
             ["exit"] => std::process::exit(3),
             ["panic"] => panic!("as told"),

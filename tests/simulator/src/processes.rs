@@ -157,8 +157,10 @@ impl World {
                 self.tell_head(to, ToHead::Idle);
             }
             FromHead::Finished => self.end_member(DRIVER, true),
-            FromHead::Output(..) => {}
-            FromHead::Started(_) | FromHead::Killed => unreachable!("nothing here asks for that"),
+            FromHead::Output(..) | FromHead::JobEnded => {}
+            FromHead::Started(_) | FromHead::Killed | FromHead::RunHooks | FromHead::CutShort => {
+                unreachable!("nothing here asks for that")
+            }
         }
     }
 

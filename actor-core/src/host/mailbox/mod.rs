@@ -149,6 +149,10 @@ impl<C> Mailbox<C> {
             })
     }
 
+    pub fn running(&self) -> Vec<ObjectId> {
+        self.running.keys().copied().collect()
+    }
+
     /// A waiting call's payload.
     pub fn payload(&self, call: ObjectId) -> Option<&C> {
         self.waiting.get(&call).map(|waiting| &waiting.payload)

@@ -95,3 +95,29 @@ async fn nothing_is_left_after_kill_9() {
     let kill = async |program: &mut Program| signal(program.pid(), Signal::KILL);
     assert_eq!(end_and_find_nothing_left(kill).await.signal(), Some(libc::SIGKILL));
 }
+
+#[tokio::test]
+async fn slow_hooks_run_to_their_end_when_main_returns_however_their_actors_are_held() {
+    let mut program = Program::at(DRIVER);
+    program.ask("spawn").await;
+    for how in ["dropped", "restartable", "busy", "leaked"] {
+        program.ask(&format!("saver 2500 {how}")).await;
+    }
+    let ended = program.end().await;
+    assert_eq!(
+        (ended.status.code(), ended.stdout.matches("saved").count()),
+        (Some(0), 4),
+        "{ended:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_hook_that_is_cut_short_is_reported_and_fails_the_program() {
+    let mut program = Program::start(Command::new(DRIVER).env("STAYPUT_STOP_TIMEOUT_MS", "1000"));
+    program.ask("spawn").await;
+    program.ask("saver 3600000 dropped").await;
+    let ended = program.end().await;
+    assert_eq!(ended.status.code(), Some(1));
+    let is_reported = ["Saver#0 is killed", "stop_timeout_ms"].map(|it| ended.stderr.contains(it));
+    assert_eq!(is_reported, [true; 2], "{ended:?}");
+}
