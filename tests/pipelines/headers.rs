@@ -1,10 +1,12 @@
 //! Headers, and the tensors that follow them.
 
+use rustix::process::Signal;
 use stayput::pipeline::PipelineError;
 use stayput::prelude::*;
 
 use super::stage::{Ask, LARGE, LENS, Line, Mail, ok, outcome};
 use crate::collectives::rank::ramp;
+use crate::support::{freeze, signal, stats};
 
 pub async fn a_large_header_and_a_message_with_no_tensors_both_arrive(line: Line) {
     let ([a, b], pipeline) = line.form(1).await;
@@ -73,6 +75,24 @@ pub async fn with_no_header_changed_shapes_are_an_error_and_the_message_stays(li
         assert!(error.to_string().ends_with("has no header; use into_buffers()"), "{error}");
         let received = ok(b.refill(&pipeline, Ask::any("q"), len, 1)).await;
         assert_eq!(received, [(7, mail.tensors[0].clone())]);
+    }
+}
+
+pub async fn a_receive_that_is_dropped_while_tensors_move_loses_no_message(line: Line) {
+    let ([a, b], pipeline) = line.form(3).await;
+    let mails = [0, 1, 2].map(|tag| Mail::new("q", tag, LARGE));
+    for mail in &mails {
+        ok(a.send(&pipeline, 1, mail)).await;
+    }
+    // Once this has come, so have the headers before it. No tensor can move while `a` is frozen.
+    ok(a.send(&pipeline, 1, Mail::new("last", 0, 1))).await;
+    ok(b.recv(&pipeline, Ask::any("last"))).await;
+    let pid = stats(&a).await.pid;
+    freeze(pid).await;
+    b.give_up_twice(&pipeline, Ask::any("q")).await.unwrap();
+    signal(pid, Signal::CONT);
+    for mail in mails {
+        assert!(ok(b.recv(&pipeline, Ask::any("q"))).await == (0, mail));
     }
 }
 

@@ -21,6 +21,7 @@ macro_rules! pipeline_suite {
             headers::the_header_comes_first_and_the_tensors_when_they_are_asked_for
             headers::messages_with_no_header_reuse_the_receivers_buffers
             headers::with_no_header_changed_shapes_are_an_error_and_the_message_stays
+            headers::a_receive_that_is_dropped_while_tensors_move_loses_no_message
             headers::a_message_past_a_limit_is_refused
             bounds::two_stages_both_send_up_to_the_bound_before_they_receive
             bounds::a_full_queue_holds_its_sender_up_until_a_message_is_received

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::try_join_all;
 use stayput::pipeline::{Backend, Message, Pipeline, PipelineError, Received, Receiving};
 use stayput::prelude::*;
@@ -200,6 +201,14 @@ impl Stage {
         let incoming = ask.of(&pipeline).header().await.unwrap();
         let shapes = incoming.header().layouts().map(|(_, shape)| shape.to_vec()).collect();
         Ok((shapes, moved().await - before, Mail::of(incoming.tensors().await.unwrap()).1))
+    }
+
+    /// Takes two headers, and gives up on the tensors of both once they have begun to move.
+    pub async fn give_up_twice(&self, pipeline: Pipeline, ask: Ask) {
+        let (first, second) = (ask.of(&pipeline).header().await, ask.of(&pipeline).header().await);
+        let mut buffers = [Tensor::allocate(Device::current(), DType::F32, &[LARGE]).unwrap()];
+        assert!(first.unwrap().tensors().now_or_never().is_none());
+        assert!(second.unwrap().into_buffers(&mut buffers).now_or_never().is_none());
     }
 
     pub async fn drop_after_header(&self, pipeline: Pipeline, ask: Ask) -> Outcome<u64> {

@@ -1,7 +1,8 @@
 //! How a message's tensors travel. Unless they are small, they stay with the sender until asked for.
 
 use bytes::Bytes;
-use futures::future::try_join_all;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, try_join_all};
 use serde::{Deserialize, Serialize};
 use stayput_actor_core::internal::member_of;
 use stayput_actor_core::{Error, ObjectRef, put};
@@ -23,7 +24,12 @@ pub(super) enum Cargo {
     Ref(ObjectRef<Vec<Tensor>>, Vec<bool>),
     /// A send of the group's for each, tagged from the message's number on, and the same.
     Sends(Vec<bool>),
+    /// The receives of those, once they have been issued.
+    #[serde(skip)]
+    Arriving(Arriving),
 }
+
+type Arriving = Shared<BoxFuture<'static, Result<Vec<Tensor>>>>;
 
 impl Cargo {
     /// Makes the tensors contiguous, and says how they will travel.
@@ -86,26 +92,27 @@ fn arrival(is_on_host: bool) -> Device {
 }
 
 impl Delivery<'_> {
-    /// The tensors, wherever they arrive.
-    pub async fn take(&self, cargo: Cargo) -> Result<Vec<Tensor>> {
+    /// The tensors, wherever they arrive. If this is dropped, `cargo` can be taken again.
+    pub async fn take(&self, cargo: &mut Cargo) -> Result<Vec<Tensor>> {
         let layouts = &self.header.layouts;
         match cargo {
             Cargo::Inline(all) => {
                 let each = layouts.iter().zip(all);
                 let each =
-                    each.map(|((dtype, shape), bytes)| Tensor::from_bytes(*dtype, shape, &bytes));
+                    each.map(|((dtype, shape), bytes)| Tensor::from_bytes(*dtype, shape, bytes));
                 Ok(each.collect::<Result<_, _>>()?)
             }
-            Cargo::Ref(object, _) => object.await.map_err(|error| self.blame(error)),
+            Cargo::Ref(object, _) => object.fetch().await.map_err(|error| self.blame(error)),
             Cargo::Sends(on_host) => {
                 let buffers = allocate(layouts, |i| arrival(on_host[i]))?;
-                Ok(try_join_all(self.receive(buffers)?).await?)
+                self.start(cargo, buffers)?.await
             }
+            Cargo::Arriving(arriving) => arriving.clone().await,
         }
     }
 
     /// Fills buffers that have the message's layouts, with no stop on the way where that can be.
-    pub async fn fill(&self, cargo: Cargo, buffers: &mut [Tensor]) -> Result<()> {
+    pub async fn fill(&self, cargo: &mut Cargo, buffers: &mut [Tensor]) -> Result<()> {
         let are_direct = |on_host: &[bool]| {
             let is_direct = |(buffer, &is_on_host): (&Tensor, &bool)| {
                 buffer.is_unique() && buffer.device() == arrival(is_on_host)
@@ -113,12 +120,12 @@ impl Delivery<'_> {
             buffers.iter().zip(on_host).all(is_direct)
         };
         let filled = match cargo {
-            Cargo::Ref(object, on_host) if are_direct(&on_host) => {
+            Cargo::Ref(object, on_host) if are_direct(on_host) => {
                 let fetch = object.fetch().into_buffers(lend(buffers)?);
                 fetch.await.map_err(|error| self.blame(error.into()))?
             }
-            Cargo::Sends(on_host) if are_direct(&on_host) => {
-                try_join_all(self.receive(lend(buffers)?)?).await?
+            Cargo::Sends(on_host) if are_direct(on_host) => {
+                self.start(cargo, lend(buffers)?)?.await?
             }
             cargo => {
                 for (buffer, tensor) in buffers.iter_mut().zip(self.take(cargo).await?) {
@@ -138,6 +145,13 @@ impl Delivery<'_> {
         {
             drop(self.receive(buffers));
         }
+    }
+
+    fn start(&self, cargo: &mut Cargo, buffers: Vec<Tensor>) -> Result<Arriving> {
+        let receives = try_join_all(self.receive(buffers)?);
+        let arriving = async { Ok(receives.await?) }.boxed().shared();
+        *cargo = Cargo::Arriving(arriving.clone());
+        Ok(arriving)
     }
 
     fn receive(&self, buffers: Vec<Tensor>) -> Result<Vec<Task<Tensor>>> {

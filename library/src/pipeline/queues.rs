@@ -69,6 +69,19 @@ impl<M> Queues<M> {
         self.arrived.entry(queue).or_default().push_back(queued);
     }
 
+    /// A message that was taken comes first again, but for its sender's earlier ones.
+    pub fn handle_return(
+        &mut self,
+        queue: String,
+        queued: Queued<M>,
+        is_earlier: impl Fn(&M) -> bool,
+    ) {
+        let waiting = self.arrived.entry(queue).or_default();
+        let last =
+            waiting.iter().rposition(|it| it.source == queued.source && is_earlier(&it.message));
+        waiting.insert(last.map_or(0, |last| last + 1), queued);
+    }
+
     /// Invariant 2. A message that `check` refuses stays where it is.
     pub fn take<E>(
         &mut self,

@@ -17,8 +17,7 @@ use super::{Header, Pipeline, PipelineError, Received, timed_out};
 
 /// A receive, made by [`Pipeline::recv`]. Await it for the whole message.
 ///
-/// Dropped while it waits for a message, it takes none. Dropped while the tensors are moving, it
-/// loses that message, so give up by [`timeout`](Self::timeout).
+/// It is cancel safe: dropped while the tensors are moving, it puts the message back.
 #[derive(Debug)]
 #[must_use = "nothing is received until this is awaited"]
 pub struct Receiving<'a> {
@@ -37,6 +36,8 @@ pub struct Incoming {
     header: Header,
     number: u64,
     cargo: Option<Cargo>,
+    /// Whether its tensors are on their way, so that a drop only cancels the wait for them.
+    is_moving: bool,
     device: Device,
 }
 
@@ -75,8 +76,7 @@ impl<'a> Receiving<'a> {
         block_on(self)
     }
 
-    /// The message if it has come, and otherwise `None` at once. If this is dropped while the
-    /// tensors are moving, so is the message.
+    /// The message if it has come, and otherwise `None` at once. Cancel safe.
     pub async fn now(self) -> Result<Option<Received>> {
         match self.header_now()? {
             Some(incoming) => incoming.tensors().await.map(Some),
@@ -98,8 +98,8 @@ impl<'a> Receiving<'a> {
     }
 
     /// Receives a message, with or without a header, [into buffers](Incoming::into_buffers). If
-    /// they do not fit it, it stays queued and they are as they were. Dropped while it waits for a
-    /// message, it takes none.
+    /// they do not fit it, it stays queued and they are as they were. If this is dropped, no
+    /// message is lost.
     pub async fn into_buffers(self, buffers: &mut [Tensor]) -> Result<Header> {
         self.claim(Some(layouts_of(buffers))).await?.into_buffers(buffers).await
     }
@@ -153,7 +153,7 @@ impl<'a> Receiving<'a> {
         };
         let header = Header { source, queue: self.queue.to_owned(), tag, args, layouts };
         let (pipeline, device) = (self.pipeline.clone(), self.device);
-        Incoming { pipeline, rank, header, number, cargo: Some(cargo), device }
+        Incoming { pipeline, rank, header, number, cargo: Some(cargo), is_moving: false, device }
     }
 }
 
@@ -176,10 +176,13 @@ impl Incoming {
         &self.header
     }
 
-    /// Brings the tensors onto the input device. If this is dropped, so is the message.
+    /// Brings the tensors onto the input device. If this is dropped meanwhile, the message goes
+    /// back to its queue.
     pub async fn tensors(mut self) -> Result<Received> {
-        let cargo = self.cargo.take().expect("only this takes it");
-        let arrived = self.delivery().take(cargo).await?;
+        let (delivery, cargo) = self.start();
+        let arrived = delivery.take(cargo).await;
+        self.cargo = None;
+        let arrived = arrived?;
         let tensors = arrived.iter().map(|tensor| tensor.to_device(self.device));
         Ok(Received { header: self.header.clone(), tensors: tensors.collect::<Result<_, _>>()? })
     }
@@ -187,8 +190,8 @@ impl Incoming {
     /// Brings the tensors into `buffers`, which have their types and shapes and may be on any
     /// device. A buffer that is not [unique](Tensor::is_unique) is replaced by fresh memory.
     ///
-    /// If the transfer fails, or this is dropped, the message is lost and the buffers may be left
-    /// with no elements.
+    /// If this is dropped meanwhile, the message goes back to its queue. Then, and if the transfer
+    /// fails, buffers that were being written are left with no elements, never with a mix.
     pub async fn into_buffers(mut self, buffers: &mut [Tensor]) -> Result<Header> {
         let (Header { source, queue, tag, layouts, .. }, ours) =
             (&self.header, layouts_of(buffers));
@@ -196,9 +199,24 @@ impl Incoming {
             let (queue, reason) = (queue.clone(), misfit(layouts, &ours));
             return Err(PipelineError::Shapes { from: *source, queue, tag: *tag, reason });
         }
-        let cargo = self.cargo.take().expect("only this takes it");
-        self.delivery().fill(cargo, buffers).await?;
-        Ok(self.header.clone())
+        let (delivery, cargo) = self.start();
+        let filled = delivery.fill(cargo, buffers).await;
+        self.cargo = None;
+        filled.map(|()| self.header.clone())
+    }
+
+    fn start(&mut self) -> (Delivery<'_>, &mut Cargo) {
+        self.is_moving = true;
+        let Self { pipeline, header, number, cargo, .. } = self;
+        (Delivery { pipeline, header, number: *number }, cargo.as_mut().expect("it starts once"))
+    }
+
+    fn put_back(&self, cargo: Cargo) {
+        let Header { source, queue, tag, args, layouts } = self.header.clone();
+        let message = Letter { number: self.number, head: Head::Whole { args, layouts }, cargo };
+        if let Ok(endpoint) = self.pipeline.endpoint() {
+            endpoint.put_back(queue, Queued { source, tag, message });
+        }
     }
 
     fn delivery(&self) -> Delivery<'_> {
@@ -208,8 +226,10 @@ impl Incoming {
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        if let Some(cargo) = self.cargo.take() {
-            self.delivery().discard(cargo);
+        match self.cargo.take() {
+            Some(cargo) if self.is_moving => return self.put_back(cargo),
+            Some(cargo) => self.delivery().discard(cargo),
+            None => {}
         }
         // It fails only if the pipeline has ended, and then nobody needs the room.
         let _ = self.pipeline.post(self.rank, self.header.source, Frame::Receipt(self.number));

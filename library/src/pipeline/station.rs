@@ -75,6 +75,12 @@ impl Endpoint {
         self.changed.notify_waiters();
     }
 
+    pub fn put_back(&self, queue: String, queued: Queued<Letter>) {
+        let number = queued.message.number;
+        self.state.lock().queues.handle_return(queue, queued, |other| other.number < number);
+        self.changed.notify_waiters();
+    }
+
     /// Tries something once. If it finds nothing and the pipeline has ended, that is the error.
     pub fn attempt<T>(
         &self,
