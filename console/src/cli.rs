@@ -39,7 +39,7 @@ enum Command {
     Why(why::Options),
     /// Write the latest calls and transfers as a trace that Perfetto opens
     Timeline(timeline::Options),
-    /// Print the password of a dashboard that is not on loopback
+    /// Print the dashboard's token
     DashboardToken,
     /// List the drivers and libraries, and measure the path that each kind of pair gets
     Doctor,

@@ -54,13 +54,17 @@ program! {
     }
 }
 
-/// A dashboard's `HOST:PORT`.
-struct Site(String);
+/// A dashboard's `HOST:PORT`, and the URL that signs in.
+struct Site(String, String);
 
 impl Site {
     fn of(report: &Value) -> Self {
         let url = report["dashboard"].as_str().unwrap();
-        Self(url.strip_prefix("http://").unwrap().strip_suffix('/').unwrap().into())
+        Self(url.strip_prefix("http://").unwrap().strip_suffix('/').unwrap().into(), report["dashboard_sign_in"].as_str().unwrap().into())
+    }
+
+    fn bearer(&self) -> String {
+        format!("Authorization: Bearer {}", self.1.split_once("/?token=").unwrap().1)
     }
 
     /// All that comes back. A server that refuses a request may close before it has read it all.
@@ -81,7 +85,7 @@ impl Site {
     /// The headers and the body.
     fn get(&self, path: &str) -> (String, String) {
         let response =
-            self.send(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes());
+            self.send(format!("GET {path} HTTP/1.1\r\n{}\r\n\r\n", self.bearer()).as_bytes());
         assert!(response.starts_with("HTTP/1.1 200"), "{response}");
         response.split_once("\r\n\r\n").map(|(head, body)| (head.into(), body.into())).unwrap()
     }
@@ -166,17 +170,20 @@ fn the_state_and_the_metrics_follow_a_cluster_and_outlast_a_frozen_worker() {
 }
 
 #[test]
-fn on_loopback_it_serves_only_reads_for_loopback_hosts_and_survives_garbage() {
+fn on_loopback_only_the_metrics_are_open_and_it_only_reads_and_survives_garbage() {
     let mut cluster = Cluster::start(&["--dashboard", "127.0.0.1:0"]);
     let site = Site::of(&cluster.head.joined());
     assert_has(&site.get("/").0, "content-security-policy: default-src 'none'; script-src 'self';");
     for host in ["localhost:1", "LOCALHOST", "127.0.0.2", "[::1]:8463", &site.0] {
-        assert_eq!(site.status("GET /", &format!("Host: {host}")), 200, "{host}");
+        assert_eq!(site.status("GET /metrics", &format!("Host: {host}")), 200, "{host}");
     }
     for host in ["example.com", "localhost.example.com", "127.0.0.1.example.com", "0.0.0.0", ""] {
-        assert_eq!(site.status("GET /api/state", &format!("Host: {host}")), 403, "{host}");
+        assert_eq!(site.status("GET /metrics", &format!("Host: {host}")), 401, "{host}");
     }
-    assert_eq!(site.status("GET /", "Accept: */*"), 403);
+    assert_eq!(site.status("GET /metrics", "Accept: */*"), 401);
+    for path in ["/", "/api/state", "/api/log/00c0ffee00c0ffee", "/api/state?/metrics", "/?token="] {
+        assert_eq!(site.status(&format!("GET {path}"), "Host: localhost"), 401, "{path}");
+    }
     for (line, status) in [
         ("HEAD /metrics?x=1", 200),
         ("POST /api/state", 405),
@@ -186,9 +193,9 @@ fn on_loopback_it_serves_only_reads_for_loopback_hosts_and_survives_garbage() {
         ("GET /api/log/00c0ffee00c0ffee", 404),
         ("GET / /", 400),
     ] {
-        assert_eq!(site.status(line, "Host: localhost"), status, "{line}");
+        assert_eq!(site.status(line, &site.bearer()), status, "{line}");
     }
-    let huge = format!("GET / HTTP/1.1\r\nHost: localhost\r\nX: {}\r\n\r\n", "x".repeat(1 << 20));
+    let huge = format!("GET /metrics HTTP/1.1\r\nHost: localhost\r\nX: {}\r\n\r\n", "x".repeat(1 << 20));
     for garbage in [huge.as_bytes(), b"\x16\x03\x01\xff\0", b"GET / HT", b""] {
         assert!(!site.send(garbage).contains("200 OK"));
     }
@@ -198,7 +205,7 @@ fn on_loopback_it_serves_only_reads_for_loopback_hosts_and_survives_garbage() {
 }
 
 #[test]
-fn on_another_address_every_route_needs_the_token() {
+fn on_another_address_all_that_tells_of_the_cluster_needs_the_token() {
     let secret = "a secret that is long enough for a cluster";
     let machine = Machine::new().with_secret(secret);
     let report = machine.json(&["start", "--head", "--dashboard", "0.0.0.0:0"]);
@@ -206,7 +213,7 @@ fn on_another_address_every_route_needs_the_token() {
     assert_eq!(report["dashboard_needs_token"], true);
     let other = Machine::new().with_secret(&secret.to_uppercase()).ok(&["dashboard-token"]);
     let basic = |pair: String| format!("Basic {}", BASE64_STANDARD.encode(pair));
-    for path in ["/", "/main.js", "/metrics", "/api/state"] {
+    for path in ["/", "/metrics", "/api/state"] {
         let status = |offer: &str| {
             site.status(&format!("GET {path}"), &format!("Host: gpu01\r\nAuthorization: {offer}"))
         };
@@ -215,13 +222,25 @@ fn on_another_address_every_route_needs_the_token() {
             let offers =
                 [format!("Bearer {wrong}"), format!("Basic {wrong}"), basic(format!(":{wrong}"))];
             assert_eq!(offers.map(|offer| status(&offer)), [401; 3], "{wrong}");
+            let in_url = format!("GET {path}?token={}", wrong.replace(' ', "+"));
+            assert_eq!(site.status(&in_url, "Host: gpu01"), 401, "{wrong}");
         }
         let offers = [format!("bearer {token}"), basic(format!("anyone:{token}"))];
         assert_eq!(offers.map(|offer| status(&offer)), [200; 2]);
+        assert_eq!(site.status(&format!("GET {path}?a=b&token={token}"), "Host: gpu01"), 200);
     }
     assert_has(&site.send(b"GET / HTTP/1.0\r\n\r\n"), "www-authenticate: Basic");
     let log = std::fs::read_to_string(report["log_file"].as_str().unwrap()).unwrap();
-    assert!(!format!("{report}{log}").contains(&token));
+    assert!(!log.contains(&token));
+}
+
+#[test]
+fn the_output_of_a_job_lacks_the_token() {
+    let machine = Machine::new();
+    let mut start = machine.spawn(&["start", "--head", "--dashboard", "127.0.0.1:0", "--", "true"]);
+    let said = start.succeeds() + &start.stderr();
+    assert_has(&said, "its dashboard is at http://127.0.0.1:");
+    assert!(!said.contains(machine.ok(&["dashboard-token"]).trim()), "{said}");
 }
 
 #[test]
@@ -229,6 +248,7 @@ fn start_prints_the_url_or_warns_that_the_port_is_taken() {
     let machine = Machine::new();
     let said = machine.ok(&["start", "--head", "--dashboard", "127.0.0.1:0"]);
     assert_has(&said, "Dashboard     http://127.0.0.1:");
+    assert_has(&said, &format!("/?token={}", machine.ok(&["dashboard-token"])));
 
     let (machine, taken) = (Machine::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = taken.local_addr().unwrap().to_string();
@@ -261,7 +281,7 @@ fn chromium_shows_the_cluster_and_hostile_text_stays_text() {
     command.args(geteuid().is_root().then_some("--no-sandbox")).env("HOME", cluster.path(""));
     command.arg(format!("--user-data-dir={}", cluster.path("browser").display()));
     command.args(["--virtual-time-budget=3500", "--dump-dom"]);
-    command.arg(format!("http://{}/#{maker}", site.0));
+    command.arg(format!("{}#{maker}", site.1));
     // On a busy machine, a worker may be late for the sample that the page ends on.
     let page = until("the page has heard from every process", || {
         Some(Process::start(&mut command).succeeds()).filter(|page| !page.contains("no answer"))

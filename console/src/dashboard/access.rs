@@ -1,18 +1,19 @@
-//! Who may read: on loopback whoever asks for a loopback host, and elsewhere whoever has the token.
+//! Who may read: whoever has the token. On loopback the metrics are open too.
+//!
+//! No cookie is set, since a browser would send it to every port of the host, other users' too.
 
 use std::net::IpAddr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::HeaderMap;
+use hyper::Request;
 use hyper::header::{AUTHORIZATION, HOST};
 use hyper::http::uri::Authority;
 use stayput_transports::link::Secret;
 use subtle::ConstantTimeEq;
 
-pub enum Access {
-    /// Any site can point a name of its own at loopback, but a browser then sends that name.
-    Loopback,
-    Token(String),
+pub struct Access {
+    token: String,
+    is_on_loopback: bool,
 }
 
 pub fn token(secret: &Secret) -> String {
@@ -21,20 +22,23 @@ pub fn token(secret: &Secret) -> String {
 
 impl Access {
     pub fn at(listening: IpAddr, secret: &Secret) -> Self {
-        if is_loopback(listening) { Self::Loopback } else { Self::Token(token(secret)) }
+        Self { token: token(secret), is_on_loopback: is_loopback(listening) }
     }
 
-    pub fn admits(&self, headers: &HeaderMap) -> bool {
-        let text = |name| headers.get(name)?.to_str().ok();
-        match self {
-            Self::Loopback => text(HOST).is_some_and(names_loopback),
-            Self::Token(token) => (text(AUTHORIZATION).and_then(offered_token))
-                .is_some_and(|offered| offered.ct_eq(token.as_bytes()).into()),
-        }
+    pub fn admits<B>(&self, request: &Request<B>) -> bool {
+        let (uri, text) = (request.uri(), |name| request.headers().get(name)?.to_str().ok());
+        let is_right = |offered: &[u8]| offered.ct_eq(self.token.as_bytes()).into();
+        let mut pairs = uri.query().unwrap_or_default().split('&');
+        let in_url = pairs.find_map(|pair| pair.strip_prefix("token="));
+        // Any site can point a name of its own at loopback, but a browser then sends that name.
+        let is_local = self.is_on_loopback && text(HOST).is_some_and(names_loopback);
+        (is_local && uri.path() == "/metrics")
+            || in_url.is_some_and(|offered| is_right(offered.as_bytes()))
+            || text(AUTHORIZATION).and_then(offered_token).is_some_and(|offered| is_right(&offered))
     }
 }
 
-pub fn is_loopback(address: IpAddr) -> bool {
+fn is_loopback(address: IpAddr) -> bool {
     address.to_canonical().is_loopback()
 }
 

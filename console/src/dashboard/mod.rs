@@ -26,7 +26,8 @@ use crate::text::say;
 /// How a dashboard is reached.
 pub struct Site {
     pub url: String,
-    pub needs_token: bool,
+    /// The URL with the token in it.
+    pub sign_in: String,
 }
 
 /// Serves until `stop`, unless it is off. `head` is where other machines reach this one.
@@ -56,11 +57,11 @@ pub fn start(
     let mut address = serve().with_context(|| {
         format!("this head has no dashboard (--dashboard moves it): cannot listen at {wanted}")
     })?;
-    let needs_token = !access::is_loopback(address.ip());
     if address.ip().is_unspecified() {
         address.set_ip(head);
     }
-    Ok(Some(Site { url: format!("http://{address}/"), needs_token }))
+    let url = format!("http://{address}/");
+    Ok(Some(Site { sign_in: format!("{url}?token={}", access::token(secret)), url }))
 }
 
 /// `stayput dashboard-token`. It needs the secret file, and no head.

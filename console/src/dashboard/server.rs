@@ -33,8 +33,9 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 5] = [
-    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+const HTML: &str = "text/html; charset=utf-8";
+/// A browser asks for these with no token. They are the same for every cluster.
+const FILES: [(&str, &str, &str); 4] = [
     ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/main.js", SCRIPT, include_str!("page/main.js")),
     ("/picture.js", SCRIPT, include_str!("page/picture.js")),
@@ -68,9 +69,6 @@ pub async fn run(listener: TcpListener, access: Access, gatherer: Gatherer) {
 }
 
 async fn route(request: &Request<Incoming>, access: &Access, gatherer: &Gatherer) -> Response {
-    if !access.admits(request.headers()) {
-        return refusal(access);
-    }
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         let refused = response(StatusCode::METHOD_NOT_ALLOWED, TEXT, "this server only reads\n");
         return with(refused, header::ALLOW, "GET, HEAD");
@@ -79,8 +77,15 @@ async fn route(request: &Request<Incoming>, access: &Access, gatherer: &Gatherer
     if let Some(&(_, kind, body)) = FILES.iter().find(|(name, ..)| *name == path) {
         return response(StatusCode::OK, kind, body);
     }
+    if !access.admits(request) {
+        let text = "open the URL that `stayput start` printed, or give what \
+            `stayput dashboard-token` prints as a password or bearer token\n";
+        let refused = response(StatusCode::UNAUTHORIZED, TEXT, text);
+        return with(refused, header::WWW_AUTHENTICATE, "Basic realm=\"Stayput\"");
+    }
     let missing = |text| response(StatusCode::NOT_FOUND, TEXT, text);
     let (subject, kind) = match (path, path.strip_prefix("/api/log/")) {
+        ("/", _) => return response(StatusCode::OK, HTML, include_str!("page/index.html")),
         ("/api/state", _) => (Subject::State, JSON),
         ("/metrics", _) => (Subject::Metrics, METRICS),
         (_, Some(process)) => (Subject::Log(process.into()), JSON),
@@ -93,27 +98,13 @@ async fn route(request: &Request<Incoming>, access: &Access, gatherer: &Gatherer
     }
 }
 
-fn refusal(access: &Access) -> Response {
-    match access {
-        Access::Loopback => {
-            let text = "the Host header must be localhost or a loopback address\n";
-            response(StatusCode::FORBIDDEN, TEXT, text)
-        }
-        Access::Token(_) => {
-            let text =
-                "give what `stayput dashboard-token` prints, as a password or bearer token\n";
-            let refused = response(StatusCode::UNAUTHORIZED, TEXT, text);
-            with(refused, header::WWW_AUTHENTICATE, "Basic realm=\"Stayput\"")
-        }
-    }
-}
-
 fn response(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
     (hyper::Response::builder().status(status))
         .header(header::CONTENT_TYPE, kind)
         .header(header::CONTENT_SECURITY_POLICY, POLICY)
         .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
         .header(header::CACHE_CONTROL, "no-store")
+        .header(header::REFERRER_POLICY, "no-referrer")
         .header("cross-origin-resource-policy", "same-origin")
         .body(Full::new(body.into()))
         .expect("its headers are valid")

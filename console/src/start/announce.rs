@@ -1,5 +1,6 @@
 //! Telling the user, and this machine's records, how the node stands.
 
+use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
 use std::path::absolute;
 
@@ -40,6 +41,9 @@ impl Announcer<'_> {
         }
         *last = Some(state);
         let site = dashboard.as_ref().ok().and_then(Option::as_ref);
+        // A launcher puts a job's output in a file, which other users can often read.
+        let is_job = !options.program.is_empty() || !(options.block || options.logging_to.is_some());
+        let shows_token = !is_job || stderr().is_terminal();
         let report = Report {
             state,
             is_head: head.is_some(),
@@ -50,7 +54,8 @@ impl Announcer<'_> {
             node: node.map(String::from),
             reason: reason.map(String::from),
             dashboard: site.map(|site| site.url.clone()),
-            dashboard_needs_token: site.is_some_and(|site| site.needs_token),
+            dashboard_sign_in: site.filter(|_| shows_token).map(|site| site.sign_in.clone()),
+            dashboard_needs_token: site.is_some(),
             dashboard_error: dashboard.as_ref().err().map(|cause| format!("{cause:#}")),
             pid: std::process::id(),
             secret_file: absolute(&config.secret_file).unwrap_or_default(),
@@ -62,7 +67,7 @@ impl Announcer<'_> {
             None if !options.program.is_empty() && !options.json => {
                 note(format_args!("started a head at {}", report.address));
                 report
-                    .dashboard
+                    .dashboard_line()
                     .iter()
                     .for_each(|url| note(format_args!("its dashboard is at {url}")));
                 report.dashboard_error.iter().for_each(note);

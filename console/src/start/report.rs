@@ -27,6 +27,8 @@ pub struct Report {
     pub reason: Option<String>,
     /// The URL of a head's dashboard.
     pub dashboard: Option<String>,
+    /// The same with the token, unless this goes to a job's output.
+    pub dashboard_sign_in: Option<String>,
     pub dashboard_needs_token: bool,
     /// Why a head has none, unless it is off.
     pub dashboard_error: Option<String>,
@@ -36,6 +38,11 @@ pub struct Report {
 }
 
 impl Report {
+    pub fn dashboard_line(&self) -> Option<String> {
+        let plain = |url| format!("{url} (`stayput dashboard-token` prints the password)");
+        self.dashboard_sign_in.clone().or(self.dashboard.as_ref().map(plain))
+    }
+
     pub fn print(&self, as_json: bool) -> io::Result<()> {
         self.dashboard_error.iter().for_each(note);
         if as_json {
@@ -54,10 +61,7 @@ impl Report {
                 row("", "on this machine only; for others, start the head with --host ADDRESS")?;
             }
             row("Secret", &format!("{}; every machine needs a copy", self.secret_file.display()))?;
-            self.dashboard.iter().try_for_each(|url| row("Dashboard", url))?;
-            if self.dashboard_needs_token {
-                row("", "with any user name; `stayput dashboard-token` prints the password")?;
-            }
+            self.dashboard_line().iter().try_for_each(|line| row("Dashboard", line))?;
             row("Run a program", "stayput run ./my-app")?;
             row("Stop", "stayput stop")?;
         } else {

@@ -13,8 +13,8 @@ let state = null;
 let heardAt = null;
 
 async function ask(path) {
-  // A fetch refuses the name and password that the page's own address may have.
-  const url = new URL(path, location.origin + location.pathname);
+  // A fetch refuses the name and password that the page's own address may have. The query has the token.
+  const url = new URL(path + location.search, location.origin + location.pathname);
   const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error((await response.text()).trim());
   return response.json();
@@ -169,6 +169,7 @@ async function poll() {
   }
 }
 
+byId("metrics").search = location.search;
 byId("filter").addEventListener("input", draw);
 byId("ends").addEventListener("change", draw);
 addEventListener("resize", draw);
