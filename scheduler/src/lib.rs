@@ -20,6 +20,7 @@ mod programs;
 mod protocol;
 mod records;
 mod remote;
+pub mod retention;
 mod session;
 mod snapshot;
 mod store;

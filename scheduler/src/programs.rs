@@ -8,21 +8,23 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::time::timeout;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::retention::{self, Retention};
 
 /// The layout's version is in the folder's name.
 const FOLDER: &str = "programs-v1";
 const LIMIT_BYTES: u64 = 8 << 30;
 const CHUNK_BYTES: usize = 1 << 20;
-/// How many binaries stay when no job needs them, and for how long.
-const UNUSED_KEPT: usize = 20;
-const UNUSED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+const UNUSED: Retention =
+    Retention { files: 20, len_bytes: LIMIT_BYTES, age: Duration::from_secs(7 * 24 * 3600) };
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Names a binary.
@@ -81,9 +83,8 @@ impl Programs {
     /// The program's file, if it is here whole.
     pub fn find(&self, program: &Program) -> Option<PathBuf> {
         let path = self.0.join(program.to_string());
-        let file = File::open(&path).ok()?;
-        let _ = file.set_modified(SystemTime::now());
-        (file.metadata().ok()?.len() == program.len_bytes).then_some(path)
+        retention::touch(&path);
+        (path.metadata().ok()?.len() == program.len_bytes).then_some(path)
     }
 
     /// Reads a program from `source` and keeps it. Cancel safe.
@@ -120,22 +121,16 @@ impl Programs {
         Ok(path)
     }
 
-    /// Deletes the binaries that have gone unused for longest, except those `in_use`.
-    pub fn prune(&self, in_use: &[Program]) {
-        let in_use: Vec<_> =
-            in_use.iter().map(|program| self.0.join(program.to_string())).collect();
-        let aged = |entry: fs::DirEntry| {
-            let age = entry.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
-            Some((age, entry.path())).filter(|(_, path)| !in_use.contains(path))
-        };
-        let mut files: Vec<_> =
-            self.0.read_dir().into_iter().flatten().flatten().filter_map(aged).collect();
-        files.sort();
-        for (rank, (age, path)) in files.into_iter().enumerate() {
-            // A young one may be about to be started, or still be arriving.
-            if age > UNUSED_FOR || (rank >= UNUSED_KEPT && age > STALL_TIMEOUT) {
-                let _ = fs::remove_file(path);
-            }
+    /// Keeps the folder within its bounds from now on, but for the binaries that are `in_use`.
+    pub async fn keep_pruned(self, in_use: impl Fn() -> Vec<Program>) {
+        loop {
+            let (programs, in_use) = (self.clone(), in_use());
+            let prune = move || {
+                in_use.iter().for_each(|program| drop(programs.find(program)));
+                UNUSED.prune(&programs.0, |_| true);
+            };
+            let _ = spawn_blocking(prune).await;
+            sleep(retention::PERIOD).await;
         }
     }
 }

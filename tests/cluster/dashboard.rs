@@ -60,7 +60,10 @@ struct Site(String, String);
 impl Site {
     fn of(report: &Value) -> Self {
         let url = report["dashboard"].as_str().unwrap();
-        Self(url.strip_prefix("http://").unwrap().strip_suffix('/').unwrap().into(), report["dashboard_sign_in"].as_str().unwrap().into())
+        Self(
+            url.strip_prefix("http://").unwrap().strip_suffix('/').unwrap().into(),
+            report["dashboard_sign_in"].as_str().unwrap().into(),
+        )
     }
 
     fn bearer(&self) -> String {
@@ -181,7 +184,8 @@ fn on_loopback_only_the_metrics_are_open_and_it_only_reads_and_survives_garbage(
         assert_eq!(site.status("GET /metrics", &format!("Host: {host}")), 401, "{host}");
     }
     assert_eq!(site.status("GET /metrics", "Accept: */*"), 401);
-    for path in ["/", "/api/state", "/api/log/00c0ffee00c0ffee", "/api/state?/metrics", "/?token="] {
+    for path in ["/", "/api/state", "/api/log/00c0ffee00c0ffee", "/api/state?/metrics", "/?token="]
+    {
         assert_eq!(site.status(&format!("GET {path}"), "Host: localhost"), 401, "{path}");
     }
     for (line, status) in [
@@ -195,7 +199,8 @@ fn on_loopback_only_the_metrics_are_open_and_it_only_reads_and_survives_garbage(
     ] {
         assert_eq!(site.status(line, &site.bearer()), status, "{line}");
     }
-    let huge = format!("GET /metrics HTTP/1.1\r\nHost: localhost\r\nX: {}\r\n\r\n", "x".repeat(1 << 20));
+    let huge =
+        format!("GET /metrics HTTP/1.1\r\nHost: localhost\r\nX: {}\r\n\r\n", "x".repeat(1 << 20));
     for garbage in [huge.as_bytes(), b"\x16\x03\x01\xff\0", b"GET / HT", b""] {
         assert!(!site.send(garbage).contains("200 OK"));
     }

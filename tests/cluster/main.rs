@@ -16,6 +16,7 @@ mod jobs;
 mod launchers;
 mod listings;
 mod nccl;
+mod pruning;
 mod settings;
 mod silence;
 mod starting;

@@ -42,7 +42,8 @@ impl Announcer<'_> {
         *last = Some(state);
         let site = dashboard.as_ref().ok().and_then(Option::as_ref);
         // A launcher puts a job's output in a file, which other users can often read.
-        let is_job = !options.program.is_empty() || !(options.block || options.logging_to.is_some());
+        let is_job =
+            !options.program.is_empty() || !(options.block || options.logging_to.is_some());
         let shows_token = !is_job || stderr().is_terminal();
         let report = Report {
             state,

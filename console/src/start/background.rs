@@ -1,31 +1,20 @@
 //! Going to the background: the command starts itself again, and hears one line from that process.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::absolute;
+use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Error, Result};
-use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Config;
 
-use super::Options;
 use super::report::Report;
-use crate::machine::make_folder;
+use super::{Options, log};
 use crate::text::json;
 
 /// Returns once the background process has joined, begun to wait, or failed.
 pub fn start(options: &Options, config: &Config) -> Result<ExitCode> {
-    let folder = absolute(config.state_dir.join("logs"))?;
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let role = if options.head { "head" } else { "node" };
-    let path = folder.join(format!("{role}-{now}-{:.6}.log", ProcessId::random().to_string()));
-    let log = make_folder(&folder)
-        .and_then(|()| File::options().append(true).create_new(true).mode(0o600).open(&path))
-        .with_context(|| format!("cannot make a log in {folder:?}; set state_dir"))?;
-
+    let (path, log) = log::create(&config.state_dir, options.head)?;
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["start", "--logging-to"]).arg(&path).args(std::env::args_os().skip(2));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
@@ -48,9 +37,10 @@ pub fn start(options: &Options, config: &Config) -> Result<ExitCode> {
 }
 
 /// Runs in the background process.
-pub fn serve(serve: impl FnOnce() -> Result<ExitCode>) -> Result<ExitCode> {
+pub fn serve(log: &Path, serve: impl FnOnce() -> Result<ExitCode>) -> Result<ExitCode> {
     // The terminal's signals, and its closing, no longer concern it.
     let _ = rustix::process::setsid();
+    log::tend(log.into())?;
     serve().inspect_err(|cause| tell(Err(format!("{cause:#}"))))
 }
 

@@ -3,6 +3,7 @@
 mod announce;
 mod background;
 mod launcher;
+mod log;
 mod report;
 mod serve;
 
@@ -46,8 +47,8 @@ pub struct Options {
 }
 
 pub fn run(mut options: Options, flags: &Flags) -> Result<ExitCode> {
-    if options.logging_to.is_some() {
-        return background::serve(|| serve::run(&options, flags.load()?, flags, false));
+    if let Some(log) = &options.logging_to {
+        return background::serve(log, || serve::run(&options, flags.load()?, flags, false));
     }
     let mut config = flags.load()?;
     let is_told = options.head || flags.get("address").is_some();

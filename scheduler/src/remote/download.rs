@@ -44,8 +44,6 @@ impl Downloader {
             }
         };
         log!("fetched program {program} ({} bytes)", program.len_bytes());
-        // A running binary outlives its file, and is fetched again if it is needed.
-        self.programs.prune(&[*program]);
         Ok(path)
     }
 

@@ -65,6 +65,8 @@ pub async fn run_node(
 ) -> Result<(), String> {
     net_devices::check(&config.net_devices).map_err(|cause| cause.to_string())?;
     let programs = Programs::open(&config.state_dir.join("node"))?;
+    // A running binary outlives its file, and is fetched again if it is needed.
+    tokio::spawn(programs.clone().keep_pruned(Vec::new));
     let mut capacity = capacity(config, hostname);
     for kind in Kind::all().iter().map(|kind| kind.name().to_owned()) {
         if !capacity.devices.contains_key(&kind) {

@@ -142,6 +142,10 @@ impl HeadServer {
     /// deletes its store. On a runtime with one thread, its own starvation kills no member.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         let Self { listener, echo, shared, saver, .. } = self;
+        let jobs = shared.desk.clone();
+        let in_use =
+            move || jobs.with(|roll| roll.job_specs().filter_map(|job| job.program).collect());
+        tokio::spawn(shared.programs.clone().keep_pruned(in_use));
         let accept = async {
             let door = Door::default();
             loop {
@@ -243,9 +247,6 @@ impl Shared {
                 return wire::write(&mut stream, &refusal).await.and(Err(cause));
             }
             log!("received program {program}");
-            let in_use: Vec<_> =
-                self.desk.with(|roll| roll.job_specs().filter_map(|job| job.program).collect());
-            self.programs.prune(&in_use);
         }
         self.serve_member(stream, id, true, |roll| roll.handle_join(id, entrant)).await
     }
