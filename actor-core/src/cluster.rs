@@ -17,8 +17,8 @@ pub fn this_node() -> Option<String> {
     Runtime::current().ok()?.context.node.clone()
 }
 
-/// Places nothing more on a node. What runs there goes on. If the wait is dropped, the node may
-/// still be drained.
+/// Places nothing more on a node. What runs there goes on. The drain holds for the node's name
+/// until `stayput drain --undo`. If the wait is dropped, the node may still be drained.
 pub async fn drain(node: &str) -> Result<()> {
     Runtime::current()?.query(Query::Drain(node.to_owned())).reply().await.map(drop)
 }

@@ -126,18 +126,26 @@ pub struct Daemon {
     pub is_head: bool,
     /// Its node's name, if that is known yet.
     pub node: Option<String>,
+    /// A head's store. The records of earlier releases lack it.
+    pub store: Option<PathBuf>,
 }
 
 impl Daemon {
     /// Records this process. The record stays until another finds it to have ended.
-    pub fn write(config: &Config, head: Option<SocketAddr>, node: Option<&str>) -> io::Result<()> {
+    pub fn write(
+        config: &Config,
+        head: Option<SocketAddr>,
+        store: Option<&Path>,
+        node: Option<&str>,
+    ) -> io::Result<()> {
         let identity =
             Identity::of(std::process::id()).ok_or(io::Error::other("/proc is missing"))?;
         let file = format!("{}-{}.json", identity.pid, identity.started_at);
         let addresses =
             config.address.clone().into_iter().chain(head.map(|a| a.to_string())).collect();
         let node = node.map(String::from).or(config.node_name.clone());
-        let record = Self { identity, addresses, is_head: head.is_some(), node };
+        let store = store.filter(|it| it.to_str().is_some()).map(PathBuf::from);
+        let record = Self { identity, addresses, is_head: head.is_some(), node, store };
         write(&folder(config).join(DAEMONS).join(file), &record)
     }
 

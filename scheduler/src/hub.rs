@@ -125,7 +125,7 @@ impl Hub {
                         hub.with(|head| head.handle_timer(timer));
                     });
                 }
-                Action::Stop => self.stopping.cancel(),
+                Action::Stop { .. } => self.stopping.cancel(),
             }
         }
     }

@@ -34,12 +34,13 @@ pub use local::LocalCluster;
 pub use output::plain;
 pub use programs::Program;
 pub use protocol::{
-    Boot, Channel, Chore, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name, Named, Place,
-    Query, QueryId, Reply, SpawnSpec, ToHead,
+    Boot, Channel, Checkpoints, Chore, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name,
+    Named, Place, Query, QueryId, Reply, SpawnSpec, ToHead,
 };
 pub use remote::{HeadServer, Standing, run_node, secret};
 pub use session::{Joined, Session, was_cut_short};
 pub use snapshot::{
     JobId, JobInfo, Log, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot,
 };
+pub use store::delete_store;
 pub use worker::{attach_to_agent, is_worker};

@@ -15,12 +15,11 @@ use tokio_util::task::TaskTracker;
 use crate::agent::Detection;
 use crate::config::Config;
 use crate::embedded::Embedded;
-use crate::head::Head;
 use crate::hub::Hub;
 use crate::output::Printer;
 use crate::placement::{Capacity, NodeId};
 use crate::session::{Joined, Session, runtime, sorter};
-use crate::{Context, Control, JobSpec, ToHead, net_devices};
+use crate::{Checkpoints, Context, Control, JobSpec, ToHead, net_devices};
 
 struct Parts {
     config: Config,
@@ -103,7 +102,7 @@ impl Session {
                 let _ = ended.await;
                 hub.with(|head| head.handle_message(id, ToHead::Finish));
                 let _ = finished.await;
-                hub.with(Head::handle_stop);
+                hub.with(|head| head.stop_cluster(Checkpoints::Forget));
                 parts.nodes.close();
                 parts.nodes.wait().await;
             };

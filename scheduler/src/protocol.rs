@@ -22,7 +22,7 @@ use crate::snapshot::{JobId, Log, Snapshot};
 pub enum DeathCause {
     /// It ended in good order: it was stopped, or its last handle was dropped.
     Stopped,
-    /// `kill` was called on it, or the program ended.
+    /// It was killed on request: by `kill`, or with its job by `stayput kill --job`.
     Killed,
     /// A signal ended it.
     Signal(i32),
@@ -34,7 +34,7 @@ pub enum DeathCause {
     Panicked(String),
     /// It could not start, or go on, for this reason.
     Crashed(String),
-    /// The node with this name left the cluster, or fell silent.
+    /// The node with this name was stopped, died, or fell silent.
     NodeLost(String),
     /// It ended too long ago for the cause to be on record.
     Unknown,
@@ -49,7 +49,7 @@ impl fmt::Display for DeathCause {
             Self::Exited(code) => write!(f, "its process exited with code {code}"),
             Self::OutOfMemory => f.write_str("the kernel killed it for lack of memory"),
             Self::Panicked(reason) | Self::Crashed(reason) => f.write_str(reason),
-            Self::NodeLost(node) => write!(f, "its node {node} was lost"),
+            Self::NodeLost(node) => write!(f, "its node {node} was lost or stopped"),
             Self::Unknown => f.write_str("it ended long ago"),
         }
     }
@@ -212,10 +212,14 @@ pub enum Query {
     Records,
     /// Place nothing more on the node with this name.
     Drain(String),
+    /// Take a drain back.
+    Undrain(String),
     /// End a job's driver and all its actors, detached ones too.
     KillJob(JobId),
-    /// End the node with this name, or else every node and the head.
-    Stop(Option<String>),
+    /// End the node with this name.
+    StopNode(String),
+    /// End every node and the head.
+    Stop(Checkpoints),
     /// Keep the actor with this guardian alive. The reply is its `Life`, at once and again at each
     /// change; or an error, once the guardian is dead.
     Follow(ProcessId),
@@ -229,6 +233,17 @@ pub enum Query {
     Salvage(Salvage),
     /// The reply comes when the fault has begun.
     Fault(Fault),
+}
+
+/// What becomes of detached actors' checkpoints when their cluster is stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Checkpoints {
+    /// The stop is refused if there is any.
+    Guard,
+    /// The store stays, and the next head restarts its detached actors.
+    Keep,
+    /// The store is deleted.
+    Forget,
 }
 
 /// What the head answers.
@@ -260,6 +275,8 @@ pub enum ToHead {
     Watch(ProcessId),
     /// End a worker at once; or a guardian's actor, with no restart.
     Kill(ProcessId),
+    /// Like `Kill`, for one that is of no more use for this reason, which is then its cause of death.
+    Abandon(ProcessId, DeathCause),
     /// End a guardian's actor in good order, with no restart.
     Stop(ProcessId),
     /// This worker has constructed its incarnation.
@@ -380,4 +397,6 @@ pub enum FromNode {
     /// It is over.
     Woken,
     Discovered(String, Result<Vec<String>, String>),
+    /// It is about to end its workers, and then itself.
+    Leaving,
 }

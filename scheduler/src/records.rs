@@ -32,6 +32,8 @@ pub(crate) enum Table {
     Groups = 17,
     Claims = 18,
     Reservations = 19,
+    Drained = 20,
+    Witnesses = 21,
 }
 
 /// All that is stored.

@@ -39,6 +39,10 @@ pub struct Snapshot {
     pub waiting_tasks: Vec<(ProcessId, QueryId, String)>,
     /// How many tasks wait in all.
     pub waiting_task_count: usize,
+    /// The names of the drained nodes that are not in the cluster now.
+    pub absent_drained: Vec<String>,
+    /// Why the head cannot write its store, if it cannot.
+    pub store_error: Option<String>,
 }
 
 /// One node of a cluster.
@@ -71,6 +75,8 @@ pub struct JobInfo {
     pub namespace: String,
     /// Whether its driver lives.
     pub is_running: bool,
+    /// Whether it has no driver, no worker and no actor that is to be restarted.
+    pub has_ended: bool,
     /// How many workers it has.
     pub workers: usize,
 }
@@ -99,7 +105,7 @@ pub enum ProcessState {
     Dead(DeathCause),
 }
 
-/// One driver or worker.
+/// One driver or worker, or a restartable actor that has none now.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessInfo {
     /// Its identity.
@@ -122,6 +128,10 @@ pub struct ProcessInfo {
     pub is_detached: bool,
     /// For an actor that may be restarted, how often it was before this process.
     pub restarts: Option<u32>,
+    /// For such an actor, its guardian.
+    pub guardian: Option<ProcessId>,
+    /// Whether the actor has left this process, for another or for good.
+    pub is_former: bool,
     /// How to reach it, while it runs.
     pub peer: Option<Arc<Peer>>,
 }

@@ -296,8 +296,18 @@ impl Cluster {
     }
 
     /// The head's command line again.
+    pub fn head_command(&self) -> Command {
+        self.command(&Vec::from_iter(self.head_args.iter().map(String::as_str)))
+    }
+
     pub fn spawn_head(&self) -> Process {
-        self.spawn(&Vec::from_iter(self.head_args.iter().map(String::as_str)))
+        Process::start(&mut self.head_command())
+    }
+
+    /// The folder of the head's store.
+    pub fn store(&self) -> PathBuf {
+        let port = self.address.rsplit_once(':').unwrap().1;
+        self.state_dir().join(format!("head/stores/head-{port}"))
     }
 
     pub fn restart_head(&mut self) {

@@ -1,7 +1,6 @@
 //! A head that is killed, and started again from its store.
 
 use std::fs;
-use std::path::PathBuf;
 
 use futures::future::join_all;
 use rustix::process::Signal;
@@ -10,11 +9,6 @@ use stayput::{DeathCause, Error, named};
 use crate::harness::{Cluster, assert_has, column, hear, row, until};
 use crate::support::{eventually, is_running, signal};
 use crate::tally::{Tally, TallyHandle};
-
-fn store(cluster: &Cluster) -> PathBuf {
-    let port = cluster.address.rsplit_once(':').unwrap().1;
-    cluster.state_dir().join(format!("head/stores/head-{port}"))
-}
 
 program! {
     async fn outlasting() {
@@ -80,10 +74,10 @@ fn calls_go_on_without_the_head_and_it_picks_up_names_placement_and_detached_act
     assert_eq!(row(&nodes, "name", "a")["resources"]["cpu"]["used"], 1.0);
     cluster.run(&[], "head::heir").succeeds();
 
-    assert!(store(&cluster).exists());
-    cluster.ok(&["stop"]);
+    assert!(cluster.store().exists());
+    cluster.ok(&["stop", "--forget"]);
     cluster.nodes.iter_mut().for_each(|node| drop(node.succeeds()));
-    assert!(!store(&cluster).exists());
+    assert!(!cluster.store().exists());
 }
 
 program! {
@@ -151,7 +145,7 @@ fn a_damaged_store_is_named_and_kept_and_a_head_without_it_leaves_no_orphan() {
     let pid = driver.value_of("its pid is").parse().unwrap();
     cluster.kill_head();
 
-    let file = store(&cluster).join("records.redb");
+    let file = cluster.store().join("records.redb");
     let whole = fs::read(&file).unwrap();
     let mut altered = whole.clone();
     for at in (0..whole.len()).filter(|&at| whole[at..].starts_with(b"Tally#0")) {
@@ -160,13 +154,13 @@ fn a_damaged_store_is_named_and_kept_and_a_head_without_it_leaves_no_orphan() {
     for damaged in [&whole[..whole.len() / 2], &[], &altered] {
         fs::write(&file, damaged).unwrap();
         let error = cluster.spawn_head().fails();
-        assert_has(&error, &format!("{:?} is cut short or damaged", store(&cluster)));
+        assert_has(&error, &format!("{:?} is cut short or damaged", cluster.store()));
         assert_has(&error, "move that folder away");
         assert!(!error.contains("panicked") && fs::read(&file).unwrap() == damaged, "{error}");
     }
     assert!(is_running(pid));
 
-    fs::rename(store(&cluster), cluster.path("damaged")).unwrap();
+    fs::rename(cluster.store(), cluster.path("damaged")).unwrap();
     cluster.restart_head();
     assert_has(&driver.line_with("lost the head"), "without the store that it had");
     until("the node has killed what it had, and is back", || {
@@ -176,12 +170,17 @@ fn a_damaged_store_is_named_and_kept_and_a_head_without_it_leaves_no_orphan() {
 }
 
 #[test]
-fn nobody_waits_for_a_head_that_was_stopped() {
-    let mut cluster = Cluster::start(&[]);
-    cluster.add_node(&["--node-name", "a"]);
-    let mut driver = cluster.run(&[], "head::bystander");
-    driver.line_with("its pid is");
-    cluster.head.signal(Signal::TERM);
-    assert_has(&driver.line_with("lost the head"), "it has stopped");
-    driver.succeeds();
+fn nobody_waits_for_a_head_that_was_stopped_or_has_ended_with_no_store() {
+    for store in ["true", "false"] {
+        let mut cluster = Cluster::start(&["--store", store]);
+        cluster.add_node(&["--node-name", "a"]);
+        let mut driver = cluster.run(&[], "head::bystander");
+        driver.line_with("its pid is");
+        match store {
+            "true" => drop(cluster.ok(&["stop"])),
+            _ => cluster.head.signal(Signal::TERM),
+        }
+        assert_has(&driver.line_with("lost the head"), "it has stopped");
+        driver.succeeds();
+    }
 }

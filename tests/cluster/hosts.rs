@@ -9,6 +9,7 @@ mod gpt2;
 
 use std::collections::BTreeMap;
 use std::process::Command;
+use std::time::Duration;
 
 use actors::{Generator, Trainer};
 use stayput::collective::{Group, ReduceOp};
@@ -137,6 +138,23 @@ impl Hosts {
     /// Whether the hosts are namespaces. If not, the test has been said to be skipped.
     pub fn has_network(&self) -> bool {
         self.network.is_some()
+    }
+
+    pub fn head(&self) -> &Process {
+        &self.nodes[0]
+    }
+
+    /// After `delay`, takes a host's port on the switch down for `time`.
+    pub fn pull_cable(&self, host: usize, delay: Duration, time: Duration) {
+        let Network(holders) = self.network.as_ref().expect("only namespaces have cables");
+        let (port, delay, time) = (host + 1, delay.as_secs_f64(), time.as_secs_f64());
+        // One `ip` does both, so that a busy machine does not lengthen the outage by starting another.
+        let script = format!(
+            "PATH=$PATH:/usr/sbin:/sbin; (sleep {delay}; echo link set port{port} down; \
+             sleep {time}; echo link set port{port} up) | ip -batch -"
+        );
+        let switch = holders.last().unwrap();
+        assert!(in_namespace_of(switch).args(["sh", "-c", &script]).status().unwrap().success());
     }
 
     /// Starts a [`program!`] on the last host, with these flags of `stayput run`.

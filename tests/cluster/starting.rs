@@ -115,8 +115,8 @@ fn nodes_stop_with_no_head_and_a_stale_record_harms_no_other_process() {
 }
 
 #[test]
-fn a_signal_stops_a_node_or_the_whole_cluster_cleanly() {
-    let mut cluster = Cluster::start(&[]);
+fn a_signal_stops_a_node_or_a_whole_cluster_with_no_store_cleanly() {
+    let mut cluster = Cluster::start(&["--store", "false"]);
     cluster.add_node(&["--node-name", "a"]);
     cluster.add_node(&["--node-name", "b"]);
     cluster.nodes[0].signal(Signal::INT);

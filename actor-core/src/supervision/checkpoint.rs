@@ -14,7 +14,8 @@ use crate::{Error, Result, host};
 /// to its later incarnations. Anywhere else it does nothing.
 ///
 /// The head keeps the last one. The result of the method that saves it is held back until the head
-/// has it, so whoever has seen the result can count on the checkpoint. It may have tensors, up to
+/// has it, so whoever has seen the result can count on the checkpoint. While the head's disk is full the
+/// call fails, and the latest checkpoint is stored once there is room. It may have tensors, up to
 /// 16 MiB in all, but no refs or handles.
 pub fn checkpoint<T: Serialize + DeserializeOwned>(value: &T) -> Result<()> {
     const WHAT: &str = "the checkpoint";

@@ -81,7 +81,10 @@ impl System {
         let may_pass = match error {
             Error::Panic { actor, .. } | Error::Died { actor, .. } => is_own(actor),
             Error::Method { actor, .. } => is_own(actor) && !is_first,
-            Error::Unreachable { .. } | Error::Transfer { .. } | Error::Tensor(_) => !is_first,
+            Error::Unreachable { .. }
+            | Error::Transfer { .. }
+            | Error::Tensor(_)
+            | Error::Refused { .. } => !is_first,
             _ => false,
         };
         if !may_pass {

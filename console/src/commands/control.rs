@@ -31,6 +31,9 @@ pub struct Kill {
 pub struct Drain {
     /// The node's name
     node: String,
+    /// Take the drain back
+    #[arg(long)]
+    undo: bool,
 }
 
 fn any_lives(snapshot: &Snapshot, chosen: impl Fn(&ProcessInfo) -> bool) -> bool {
@@ -67,7 +70,11 @@ pub async fn kill(Kill { actor, job, timeout }: Kill, console: &Console) -> Resu
     Ok(say(format_args!("Killed {name} of job {}.", process.job))?)
 }
 
-pub async fn drain(Drain { node }: Drain, console: &Console) -> Result<()> {
+pub async fn drain(Drain { node, undo }: Drain, console: &Console) -> Result<()> {
+    if undo {
+        console.ask(Query::Undrain(node.clone())).await?;
+        return Ok(say(format_args!("Node {node} is not drained any more."))?);
+    }
     console.ask(Query::Drain(node.clone())).await?;
     let nodes = console.snapshot().await?.nodes;
     let workers = nodes.iter().find(|each| each.name == node).map_or(0, |node| node.workers);

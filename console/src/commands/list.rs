@@ -173,17 +173,17 @@ struct Job<'a> {
     id: u64,
     name: &'a str,
     namespace: &'a str,
-    /// `running`; `detached` once only workers are left; or `ended`.
+    /// `running`; `detached` once only actors are left; or `ended`.
     state: &'static str,
     workers: usize,
 }
 
 impl<'a> Job<'a> {
     fn new(job: &'a JobInfo) -> Self {
-        let state = match (job.is_running, job.workers) {
+        let state = match (job.is_running, job.has_ended) {
             (true, _) => "running",
-            (false, 1..) => "detached",
-            (false, 0) => "ended",
+            (false, false) => "detached",
+            (false, true) => "ended",
         };
         Self {
             id: job.id.0,

@@ -9,7 +9,7 @@ use stayput_scheduler::{ProcessState, Role, Snapshot};
 
 use super::Format;
 use super::rows::{Node, Resources};
-use crate::text::{count, json, optional, say, table};
+use crate::text::{count, escaped, json, optional, say, some_of, table};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,6 +26,8 @@ struct Status {
     task_workers: usize,
     placement_groups: usize,
     waiting: Vec<Waiting>,
+    absent_drained_nodes: Vec<String>,
+    store_error: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -85,6 +87,8 @@ pub async fn run(options: Options, console: &Console) -> Result<()> {
         task_workers: placed(Role::Tasks),
         placement_groups: snapshot.reservations.iter().filter(|group| group.nodes.is_ok()).count(),
         waiting: waiting(&snapshot),
+        absent_drained_nodes: snapshot.absent_drained.clone(),
+        store_error: snapshot.store_error.clone(),
     };
     if options.format.json {
         return Ok(json(&status)?);
@@ -97,6 +101,13 @@ pub async fn run(options: Options, console: &Console) -> Result<()> {
         status.task_workers,
         count(status.placement_groups, "placement group"),
     ))?;
+    if let Some(error) = &status.store_error {
+        say(format_args!("Error: {}.", escaped(error)))?;
+    }
+    if !status.absent_drained_nodes.is_empty() {
+        let names = some_of(status.absent_drained_nodes.iter().cloned());
+        say(format_args!("Absent, and drained when they return: {}", escaped(&names)))?;
+    }
     if !status.nodes.is_empty() {
         say(format_args!("In use: {}", status.resources.describe()))?;
         say("")?;

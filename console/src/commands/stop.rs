@@ -1,15 +1,16 @@
 //! `stayput stop`: through the head if it answers, and else by signals to this machine's processes.
 //!
 //! It returns once those of this machine have ended, so their ports are free for the next start.
+//! A signal discards nothing, so a head that is ended by one keeps its store unless told to forget it.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use futures::executor::block_on;
 use rustix::process::Signal;
 use stayput_actor_core::Error;
 use stayput_actor_core::console::Console;
-use stayput_scheduler::Query;
+use stayput_scheduler::{Checkpoints, Query, delete_store};
 
 use super::{POLL, explain, until_gone};
 use crate::machine::Daemon;
@@ -18,6 +19,7 @@ use crate::text::{count, note, say};
 
 /// How long a process may take to stop in good order, and then to die.
 const GRACE: Duration = Duration::from_secs(15);
+const KEPT: &str = "The head picks up its store when it is started again.";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,9 +29,20 @@ pub struct Options {
     /// Ask no head, and stop what `stayput start` runs on this machine with this state_dir
     #[arg(long, conflicts_with = "address")]
     local: bool,
+    /// Keep the head's store, so that the next head restarts the detached actors from their checkpoints
+    #[arg(long, conflicts_with_all = ["node", "forget"])]
+    keep: bool,
+    /// Delete the head's store, even if it has checkpoints of detached actors
+    #[arg(long, conflicts_with = "node")]
+    forget: bool,
 }
 
-pub fn run(Options { node, local }: Options, flags: &Flags) -> Result<()> {
+pub fn run(Options { node, local, keep, forget }: Options, flags: &Flags) -> Result<()> {
+    let checkpoints = match (keep, forget) {
+        (true, _) => Checkpoints::Keep,
+        (_, true) => Checkpoints::Forget,
+        _ => Checkpoints::Guard,
+    };
     let config = flags.load_for_client()?;
     let address = config.address.as_deref().unwrap_or_default();
     // To end a head's process would stop more than its node.
@@ -37,17 +50,19 @@ pub fn run(Options { node, local }: Options, flags: &Flags) -> Result<()> {
         (local || daemon.is_of(address))
             && (node.is_none() || (daemon.node == node && !daemon.is_head))
     };
-    let (chosen, others): (Vec<_>, Vec<_>) =
+    let (mut chosen, others): (Vec<_>, Vec<_>) =
         Daemon::running(&config).into_iter().partition(is_chosen);
     if !local {
         let asked = Console::connect(&config).map_err(anyhow::Error::msg);
-        let asked = asked.map(|console| block_on(ask(&console, &node)).map_err(explain));
+        let asked =
+            asked.map(|console| block_on(ask(&console, &node, checkpoints)).map_err(explain));
         match asked {
             Ok(asked) => {
                 asked?;
                 end(&chosen)?;
                 return Ok(match node {
                     Some(node) => say(format_args!("Stopped node {node}.")),
+                    None if keep => say(format_args!("Stopped the cluster at {address}. {KEPT}")),
                     None => say(format_args!("Stopped the cluster at {address}.")),
                 }?);
             }
@@ -59,14 +74,25 @@ pub fn run(Options { node, local }: Options, flags: &Flags) -> Result<()> {
     if let Some(node) = node.filter(|_| chosen.is_empty()) {
         bail!("this machine runs no node {node:?}, unless as part of a head");
     }
-    end(&chosen)?;
-    let heads = chosen.iter().filter(|daemon| daemon.is_head).count();
-    let (heads, nodes) = (count(heads, "head"), count(chosen.len(), "node"));
-    Ok(say(format_args!("Stopped {heads} and {nodes} on this machine."))?)
+    // A head that hears its nodes leave spends none of their actors' restarts.
+    chosen.sort_by_key(|daemon| !daemon.is_head);
+    let (heads, nodes) = chosen.split_at(chosen.partition_point(|daemon| daemon.is_head));
+    end(nodes)?;
+    end(heads)?;
+    let counts = (count(heads.len(), "head"), count(chosen.len(), "node"));
+    say(format_args!("Stopped {} and {} on this machine.", counts.0, counts.1))?;
+    for store in heads.iter().filter_map(|head| head.store.as_ref()).filter(|it| it.exists()) {
+        match forget {
+            true => delete_store(store).with_context(|| format!("cannot delete {store:?}"))?,
+            false => say(format_args!("{KEPT} It is at {store:?}."))?,
+        }
+    }
+    Ok(())
 }
 
-async fn ask(console: &Console, node: &Option<String>) -> Result<()> {
-    match (console.ask(Query::Stop(node.clone())).await, node) {
+async fn ask(console: &Console, node: &Option<String>, checkpoints: Checkpoints) -> Result<()> {
+    let query = node.clone().map_or(Query::Stop(checkpoints), Query::StopNode);
+    match (console.ask(query).await, node) {
         // The head may be gone before its answer is read.
         (Ok(_) | Err(Error::Shutdown), None) => Ok(()),
         (Ok(_), Some(node)) => {

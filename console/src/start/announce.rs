@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
-use std::path::absolute;
+use std::path::{PathBuf, absolute};
 
 use anyhow::Result;
 use stayput_scheduler::Standing;
@@ -18,20 +18,22 @@ pub struct Announcer<'a> {
     pub options: &'a Options,
     pub config: &'a Config,
     pub head: Option<SocketAddr>,
+    pub store: Option<PathBuf>,
     pub dashboard: Result<Option<dashboard::Site>>,
     pub last: Option<State>,
 }
 
 impl Announcer<'_> {
     pub fn announce(&mut self, standing: Standing<'_>) -> State {
-        let Self { options, config, head, dashboard, last } = self;
+        let Self { options, config, head, store, dashboard, last } = self;
         let (state, node, reason) = match standing {
             Standing::Joined(name) => (State::Joined, Some(name), None),
             Standing::Waiting(reason) => (State::Waiting, None, Some(reason)),
         };
         // An address that has never answered may be mistyped, so it displaces no other.
         if node.is_some() || LastHead::read(config).is_none() {
-            let written = LastHead::write(config).and_then(|()| Daemon::write(config, *head, node));
+            let written = LastHead::write(config)
+                .and_then(|()| Daemon::write(config, *head, store.as_deref(), node));
             written
                 .unwrap_or_else(|cause| note(format_args!("cannot write in state_dir: {cause}")));
         }

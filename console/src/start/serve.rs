@@ -1,10 +1,12 @@
 //! The life of a `stayput start`: a node, the head if it is one, and the head's program if it has one.
 //!
 //! The node runs on the main thread, since workers die with the thread that started them. The head
-//! has a thread of its own, so that starting workers does not hold it up.
+//! has a thread of its own, so that starting workers does not hold it up. A head with a store and no
+//! program ends alone at a signal, and its cluster waits for it.
 
 use std::net::SocketAddr;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{PathBuf, absolute};
 use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
@@ -50,19 +52,21 @@ pub fn run(
     let secret = load(&config.secret_file).map_err(Error::msg)?;
     let mut interrupts = catch_interrupts()?;
     let (stop, joined) = (CancellationToken::new(), CancellationToken::new());
-    let mut head = options.head.then(|| Head::start(&mut config, &secret, &stop)).transpose()?;
+    let mut head =
+        options.head.then(|| Head::start(&mut config, options, &secret, &stop)).transpose()?;
     let address = head.as_ref().map(|head| head.address);
+    let store = head.as_ref().and_then(|head| head.store.clone());
     let dashboard =
         address.map_or(Ok(None), |at| dashboard::start(&config, &secret, at.ip(), &stop));
     // This also deletes the records of those that have ended.
     Daemon::running(&config);
-    Daemon::write(&config, address, None)
+    Daemon::write(&config, address, store.as_deref(), None)
         .with_context(|| format!("cannot write in {:?}; set state_dir", config.state_dir))?;
 
     let ended = CancellationToken::new();
     let node = async {
         let mut announcer =
-            Announcer { options, config: &config, head: address, dashboard, last: None };
+            Announcer { options, config: &config, head: address, store, dashboard, last: None };
         let tell = |standing: Standing<'_>| {
             if announcer.announce(standing) == State::Joined {
                 joined.cancel();
@@ -78,7 +82,7 @@ pub fn run(
     let control = async {
         let status = supervise(options, &config, flags, &joined, &stop, &mut interrupts).await;
         stop.cancel();
-        // The head tells every node to stop, this one too.
+        // The head goes first, so that it knows why this node's workers end, or hears nothing of it.
         if let Some(head) = &mut head {
             let _ = (&mut head.task).await;
         }
@@ -121,13 +125,19 @@ fn catch_interrupts() -> Result<Interrupts> {
 struct Head {
     /// Where other machines reach it.
     address: SocketAddr,
+    store: Option<PathBuf>,
     runtime: Runtime,
     task: JoinHandle<()>,
 }
 
 impl Head {
     /// It serves until `stop`, which it also cancels when it ends, and it points `config` at itself.
-    fn start(config: &mut Config, secret: &Secret, stop: &CancellationToken) -> Result<Self> {
+    fn start(
+        config: &mut Config,
+        options: &Options,
+        secret: &Secret,
+        stop: &CancellationToken,
+    ) -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).thread_name("stayput-head").enable_all().build()?;
         let server = runtime.block_on(HeadServer::bind(config, secret)).map_err(Error::msg)?;
@@ -137,12 +147,13 @@ impl Head {
         let is_everywhere = config.resolve_host(None).is_ok_and(|(host, _)| host.is_unspecified());
         config.address = Some(if is_direct && is_everywhere { address } else { local }.to_string());
 
-        let stop = stop.clone();
+        let store = server.store().map(absolute).transpose()?;
+        let (stop, is_last) = (stop.clone(), !options.program.is_empty());
         let task = runtime.spawn(async move {
-            server.run(stop.cancelled()).await;
+            server.run(stop.cancelled(), is_last).await;
             stop.cancel();
         });
-        Ok(Self { address, runtime, task })
+        Ok(Self { address, store, runtime, task })
     }
 }
 

@@ -146,14 +146,11 @@ impl Agent {
                 }
                 match &agent.site {
                     Site::Embedded(printer) => printer.print(&name, channel, &line).await,
-                    Site::Remote(_, permits, is_head_away) => {
-                        let mut is_head_away = is_head_away.clone();
-                        tokio::select! {
-                            biased;
-                            Ok(permit) = permits.acquire() => permit.forget(),
-                            _ = is_head_away.wait_for(|is_away| *is_away) => continue,
+                    Site::Remote(_, permits) => {
+                        if let Ok(permit) = permits.acquire().await {
+                            permit.forget();
+                            agent.report(FromNode::Output(id, channel, line));
                         }
-                        agent.report(FromNode::Output(id, channel, line));
                     }
                 }
             }

@@ -17,7 +17,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stayput_gpu_objects::{Kind, ProcessId};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
@@ -60,8 +60,7 @@ pub(crate) enum Site {
     /// Workers are this binary, and their output is shown here.
     Embedded(Printer),
     /// Programs come from the head, and output goes to it, a permit for each line on its way.
-    /// The flag says that the head is away, and lines are dropped then.
-    Remote(Box<Downloader>, Arc<Semaphore>, watch::Receiver<bool>),
+    Remote(Box<Downloader>, Arc<Semaphore>),
 }
 
 pub(crate) struct Agent {
@@ -145,7 +144,10 @@ impl Agent {
                         _ => FromNode::Begun(asker),
                     });
                 }
-                Some(ToNode::Stop) => break Ended::Stopped,
+                Some(ToNode::Stop) => {
+                    agent.report(FromNode::Leaving);
+                    break Ended::Stopped;
+                }
                 None => break Ended::Dismissed,
             }
         };

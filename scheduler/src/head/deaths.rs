@@ -86,7 +86,7 @@ impl Deaths {
 }
 
 impl Head {
-    /// A worker has been reaped, or never started; or another process's connection has closed; or
+    /// A worker has been reaped, or never started; or another process is known to have exited; or
     /// either has been given up for silent.
     pub fn handle_exit(&mut self, id: ProcessId, mut death: Death) {
         let guardian = self.guardian_of(id);

@@ -60,6 +60,9 @@ impl Job {
             name,
             namespace,
             is_running: self.driver.is_some(),
+            has_ended: self.driver.is_none()
+                && self.workers.is_empty()
+                && self.guardians.is_empty(),
             workers: self.workers.len(),
         }
     }
@@ -190,12 +193,16 @@ impl Head {
     pub(super) fn kill_workers(&mut self, id: JobId, detached_too: bool) {
         let Some(job) = self.jobs.live.get_mut(&id) else { return };
         job.stage = Stage::Over;
+        let cause = match detached_too {
+            true => DeathCause::Killed,
+            false => DeathCause::Crashed("its job has ended".into()),
+        };
         // Guardians come first, so that none restarts its worker.
         for worker in job.guardians.iter().chain(&job.workers).copied().collect::<Vec<_>>() {
             if let Some(process) = self.live.get_mut(&worker) {
                 process.is_detached &= !detached_too;
                 if !process.is_detached {
-                    self.kill(worker);
+                    self.kill_for(worker, cause.clone());
                 }
             }
         }

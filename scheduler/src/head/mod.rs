@@ -24,6 +24,7 @@ mod report;
 mod restarts;
 mod salvage;
 mod saving;
+mod stopping;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -38,7 +39,7 @@ use stayput_gpu_objects::ProcessId;
 use crate::placement::{NodeId, ReservationId};
 use crate::protocol::{FromNode, ToNode};
 use crate::records::{Hashed, Sorted};
-use crate::{DeathCause, FromHead, JobId, Name, Query, QueryId, Reply, ToHead};
+use crate::{Checkpoints, DeathCause, FromHead, JobId, Name, Query, QueryId, Reply, ToHead};
 
 /// What the shell must do.
 #[derive(Debug)]
@@ -48,7 +49,9 @@ pub(crate) enum Action {
     Tell(ProcessId, FromHead),
     Timer(Duration, Timer),
     /// Every node has been told to stop.
-    Stop,
+    Stop {
+        keeps_store: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -86,9 +89,13 @@ pub(crate) struct Head {
     pub detection: Duration,
     /// Whether it makes records.
     pub is_stored: bool,
+    /// Why those cannot be written now.
+    pub store_error: Option<String>,
     /// How many nodes have joined.
     joins: u64,
     nodes: Sorted<NodeId, nodes::Node>,
+    /// The names of drained nodes that have left.
+    drained: Sorted<String, ()>,
     jobs: jobs::Jobs,
     live: Hashed<ProcessId, processes::Process>,
     /// By guardian. They are large, and change less often than it does.
@@ -131,6 +138,7 @@ impl Head {
             FromNode::Silent(_) => self.note_begun(node, None),
             FromNode::Woken => self.note_woken(node),
             FromNode::Discovered(kind, ids) => self.take_discovery(node, kind, ids),
+            FromNode::Leaving => self.note_leaving(node),
         }
     }
 
@@ -143,6 +151,7 @@ impl Head {
             ToHead::Ready(peer) => self.ready(from, peer),
             ToHead::Watch(process) => self.watch(from, process),
             ToHead::Kill(process) => self.kill(process),
+            ToHead::Abandon(process, cause) => self.kill_for(process, cause),
             ToHead::Exiting(cause) => self.note_cause(from, cause),
             ToHead::Leave(records) => self.logs.keep_records(records),
             ToHead::Ask(id, query) => self.ask((from, id), *query),
@@ -179,7 +188,18 @@ impl Head {
     }
 
     fn ask(&mut self, asker: Asker, query: Query) {
+        let is_observer = matches!(self.live[&asker.0].kind, processes::Kind::Observer);
         let reply = match query {
+            // An observer would be told at once of what a crash could still undo.
+            Query::Drain(_)
+            | Query::Undrain(_)
+            | Query::KillJob(_)
+            | Query::StopNode(_)
+            | Query::Stop(Checkpoints::Keep)
+                if is_observer && self.store_error.is_some() =>
+            {
+                Err(self.store_error.clone().unwrap_or_default())
+            }
             _ if self.grants.contains_key(&asker) => Err("its number is in use".into()),
             Query::Reserve(id, ..) if self.claims.reservations.contains_key(&id) => {
                 Err("its id is in use".into())
@@ -195,17 +215,18 @@ impl Head {
             }
             Query::Records => Ok(Reply::Records(self.logs.records())),
             Query::Drain(node) => self.drain(&node).map(|()| Reply::Done),
+            Query::Undrain(node) => self.undrain(&node).map(|()| Reply::Done),
             Query::KillJob(job) => self.kill_job(job).map(|()| Reply::Done),
-            Query::Stop(Some(node)) => self.stop_node(&node).map(|()| Reply::Done),
+            Query::StopNode(node) => self.stop_node(&node).map(|()| Reply::Done),
             Query::Follow(guardian) => return self.follow(asker, guardian),
             Query::Supervise(terms) => return self.supervise(asker, *terms),
             Query::Checkpoint(bytes) => self.checkpoint(asker.0, bytes).map(|()| Reply::Done),
             Query::Salvage(salvage) => return self.salvage(asker, salvage),
             Query::Fault(fault) => return self.inject(asker, fault),
-            Query::Stop(None) => {
-                self.reply(asker, Ok(Reply::Done));
-                return self.handle_stop();
-            }
+            Query::Stop(checkpoints) => self.check_stop(checkpoints).map(|()| {
+                self.stop_cluster(checkpoints);
+                Reply::Done
+            }),
         };
         self.reply(asker, reply);
     }

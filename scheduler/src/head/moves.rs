@@ -8,8 +8,10 @@ use stayput_gpu_objects::ProcessId;
 
 use super::Head;
 use super::claims::Claimant;
-use super::guardians::Phase;
+use super::guardians::{Guardian, Phase};
+use super::nodes::Node;
 use super::processes::Kind;
+use super::restarts::lost_with;
 use crate::placement::{ClaimId, NodeId};
 use crate::{Claim, DeathCause, FromHead, Place};
 
@@ -31,6 +33,32 @@ impl Head {
             && node.is_some_and(|node| node.is_draining)
         {
             self.claim_berth(id, guardian.terms.spec.claim.clone());
+        }
+    }
+
+    /// A worker's node is drained no more. One that has been told to retire still moves.
+    pub(super) fn call_off_move(&mut self, worker: ProcessId) {
+        let guardian = self.guardian_of(worker).and_then(|id| self.guardian_mut(id));
+        if let Some(berth) = guardian.and_then(|it| it.berth.take_if(|berth| berth.seat.is_none()))
+        {
+            self.claims.release(berth.claim);
+        }
+    }
+
+    /// A worker's node is being stopped. That is no fault, so its actor's gang ends as one that moves.
+    pub(super) fn evict(&mut self, worker: ProcessId, cause: &DeathCause) {
+        let Some(id) = self.guardian_of(worker) else { return };
+        let (node, cause) = (self.node_of(id), lost_with(&self.live[&id].name, cause));
+        for member in self.gang(id) {
+            let is_staying = |it: &&Guardian| !matches!(it.phase, Phase::Doomed | Phase::Retiring);
+            let Some(current) = self.guardian(member).filter(is_staying).and_then(|it| it.current)
+            else {
+                continue;
+            };
+            self.enter(member, Phase::Retiring);
+            if self.node_of(member) != node {
+                self.kill_for(current, cause.clone());
+            }
         }
     }
 
@@ -70,7 +98,7 @@ impl Head {
         worker: ProcessId,
     ) -> Option<(ClaimId, NodeId, Vec<String>)> {
         let Berth { claim, seat, .. } = self.guardian_mut(id)?.berth.take()?;
-        let is_open = |node: &NodeId| self.nodes.get(node).is_some_and(|node| !node.is_draining);
+        let is_open = |node: &NodeId| self.nodes.get(node).is_some_and(Node::is_open);
         let seat = seat.filter(|(node, _)| is_open(node) && self.claims.placer.has_claim(claim));
         match seat {
             Some(_) => self.claims.hand_over(claim, Claimant::Actor(worker)),

@@ -1,4 +1,7 @@
 //! Nodes: joining, looking for accelerators, draining and leaving.
+//!
+//! A drain belongs to a name. It holds for a node that comes back, until it is taken back or the node
+//! is stopped on request.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -21,13 +24,36 @@ pub(super) struct Node {
     #[serde(skip)]
     pub workers: FxHashSet<ProcessId>,
     pub is_draining: bool,
+    /// Whether it has been told to stop, so that its drain ends with it.
+    #[serde(skip)]
+    is_let_go: bool,
+    /// Whether it is ending its workers.
+    #[serde(skip)]
+    is_leaving: bool,
     pub faults: Faults,
     /// For a node that looks for accelerators only when asked: the kinds that it has been asked
     /// for, and whether it has answered.
     asked: Option<BTreeMap<String, bool>>,
 }
 
+impl Node {
+    pub fn is_open(&self) -> bool {
+        !self.is_draining && !self.is_leaving
+    }
+}
+
 impl Head {
+    /// The nodes that have this name, or it and a number, up to the first such name that is free.
+    pub fn namesakes(&self, name: &str) -> (Vec<NodeId>, String) {
+        let taken: BTreeMap<_, _> = self.nodes.iter().map(|(&id, node)| (&node.name, id)).collect();
+        let (mut namesakes, mut free) = (Vec::new(), name.to_owned());
+        while let Some(&id) = taken.get(&free) {
+            namesakes.push(id);
+            free = format!("{name}-{}", namesakes.len() + 1);
+        }
+        (namesakes, free)
+    }
+
     /// An id that no node has had.
     pub fn next_node(&mut self) -> NodeId {
         self.joins += 1;
@@ -47,21 +73,24 @@ impl Head {
         address: IpAddr,
         is_lazy: bool,
     ) -> String {
-        let taken: BTreeSet<_> = self.nodes.values().map(|node| &node.name).collect();
-        let numbered = (2..).map(|number| format!("{}-{number}", capacity.name));
-        let mut names = [capacity.name.clone()].into_iter().chain(numbered);
-        capacity.name = names.find(|name| !taken.contains(name)).expect("there are more numbers");
+        capacity.name = self.namesakes(&capacity.name).1;
+        let is_draining = self.drained.remove(&capacity.name).is_some();
         let node = Node {
             name: capacity.name.clone(),
             address,
             capacity: capacity.clone(),
             workers: FxHashSet::default(),
-            is_draining: false,
+            is_draining,
+            is_let_go: false,
+            is_leaving: false,
             faults: Faults::default(),
             asked: is_lazy
                 .then(|| capacity.devices.keys().map(|kind| (kind.clone(), true)).collect()),
         };
-        self.claims.placer.handle_node(id, capacity);
+        match is_draining {
+            true => self.claims.placer.handle_drained_node(id, capacity),
+            false => self.claims.placer.handle_node(id, capacity),
+        }
         let name = node.name.clone();
         self.nodes.insert(id, node);
         self.resettle();
@@ -72,6 +101,9 @@ impl Head {
     pub fn handle_node_gone(&mut self, id: NodeId, is_reaped: bool) {
         let Some(node) = self.nodes.get(&id) else { return };
         let (cause, workers) = (DeathCause::NodeLost(node.name.clone()), node.workers.clone());
+        if node.is_draining && !node.is_let_go {
+            self.drained.insert(node.name.clone(), ());
+        }
         self.claims.placer.handle_node_gone(id);
         let death = Death { is_reaped, ..cause.into() };
         // A gang's members must not be killed for each other's loss.
@@ -140,15 +172,43 @@ impl Head {
         Ok(())
     }
 
-    pub(super) fn stop_node(&mut self, name: &str) -> Result<(), String> {
-        self.drain(name)?;
-        self.actions.push_back(Action::Node(self.find_node(name)?, ToNode::Stop));
+    pub(super) fn undrain(&mut self, name: &str) -> Result<(), String> {
+        if self.drained.remove(&name.to_owned()).is_some() {
+            return Ok(());
+        }
+        let id = self.find_node(name)?;
+        let node = self.nodes.get_mut(&id).expect("it was just found");
+        if node.is_leaving {
+            return Err(format!("node {name:?} is stopping"));
+        }
+        node.is_draining = false;
+        node.workers.clone().into_iter().for_each(|worker| self.call_off_move(worker));
+        self.claims.placer.handle_undrain(id);
+        self.resettle();
         Ok(())
     }
 
-    /// Ends the cluster.
-    pub fn handle_stop(&mut self) {
-        let stops = self.nodes.keys().map(|&id| Action::Node(id, ToNode::Stop));
-        self.actions.extend(stops.chain([Action::Stop]));
+    pub(super) fn stop_node(&mut self, name: &str) -> Result<(), String> {
+        let id = self.find_node(name)?;
+        self.drain(name)?;
+        self.nodes.get_mut(&id).expect("it was just found").is_let_go = true;
+        self.tell_to_stop(id);
+        Ok(())
+    }
+
+    pub(super) fn tell_to_stop(&mut self, id: NodeId) {
+        self.note_leaving(id);
+        self.actions.push_back(Action::Node(id, ToNode::Stop));
+    }
+
+    /// Its workers die of that. None of them is restarted there, or uses up a restart.
+    pub(super) fn note_leaving(&mut self, id: NodeId) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        node.is_leaving = true;
+        let (cause, workers) = (DeathCause::NodeLost(node.name.clone()), node.workers.clone());
+        let workers = BTreeSet::from_iter(workers);
+        workers.iter().for_each(|&worker| self.note_cause(worker, cause.clone()));
+        self.claims.placer.handle_drain(id);
+        workers.into_iter().for_each(|worker| self.evict(worker, &cause));
     }
 }

@@ -195,10 +195,14 @@ impl Head {
     }
 
     pub(super) fn kill(&mut self, id: ProcessId) {
+        self.kill_for(id, DeathCause::Killed);
+    }
+
+    pub(super) fn kill_for(&mut self, id: ProcessId, cause: DeathCause) {
         if self.guardian(id).is_some() {
-            return self.end_guardian(id, DeathCause::Killed);
+            return self.end_guardian(id, cause);
         }
-        self.note_cause(id, DeathCause::Killed);
+        self.note_cause(id, cause);
         let Some(process) = self.live.get(&id) else { return };
         match process.node {
             _ if !process.is_worker() => self.tell(id, FromHead::Killed),

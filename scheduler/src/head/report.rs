@@ -5,7 +5,7 @@ use stayput_gpu_objects::ProcessId;
 use super::processes::{Kind, Process};
 use super::{Grant, Head};
 use crate::placement::Subject;
-use crate::{DeathCause, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Snapshot};
+use crate::{DeathCause, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot};
 
 const WAITING_TASKS_LISTED: usize = 1000;
 
@@ -18,6 +18,11 @@ impl Head {
     ) -> Option<ProcessInfo> {
         let state = match (death, &process.kind) {
             (Some(cause), _) => ProcessState::Dead(cause.clone()),
+            (None, Kind::Guardian(it)) => ProcessState::Waiting(match it.terms.gang.len() {
+                ..2 => "it backs off before it is restarted".into(),
+                _ if it.incarnations == 0 => "it starts with the rest of its gang".into(),
+                _ => "it backs off before it is restarted with its gang".into(),
+            }),
             (None, Kind::Actor { claim, .. }) if process.node.is_none() => {
                 let why = self.stranded.get(&id).cloned();
                 ProcessState::Waiting(
@@ -27,24 +32,29 @@ impl Head {
             _ if process.peer.is_none() => ProcessState::Starting,
             _ => ProcessState::Running,
         };
+        let (role, spec, restarts, guardian) = match &process.kind {
+            // Its incarnation stands for it, while it has one.
+            Kind::Guardian(it) if death.is_some() || it.current.is_some() => return None,
+            Kind::Guardian(it) => (Role::Actor, Some(&it.terms.spec), Some(it.restarts), Some(id)),
+            Kind::Actor { spawner, spec, restarts, .. } => {
+                (Role::Actor, Some(&**spec), *restarts, restarts.map(|_| *spawner))
+            }
+            _ => (process.role()?, None, None, None),
+        };
         Some(ProcessInfo {
             id,
             name: process.name.clone(),
-            role: process.role()?,
+            role,
             job: process.job?,
             node: process.node.and_then(|node| Some(self.nodes.get(&node)?.name.clone())),
             pid: process.pid,
             state,
-            demand: match &process.kind {
-                Kind::Actor { spec, .. } => spec.claim.demand.to_string(),
-                _ => String::new(),
-            },
+            demand: spec.map(|spec| spec.claim.demand.to_string()).unwrap_or_default(),
             is_detached: process.is_detached,
-            restarts: match process.kind {
-                Kind::Actor { restarts, .. } => restarts,
-                _ => None,
-            },
-            peer: process.peer.clone().filter(|_| death.is_none()),
+            restarts,
+            guardian,
+            is_former: guardian.is_some_and(|it| it != id && self.guardian_of(id).is_none()),
+            peer: process.peer.clone().filter(|_| death.is_none() && guardian != Some(id)),
         })
     }
 
@@ -90,6 +100,8 @@ impl Head {
                 .map(|(name, named)| (name.clone(), named.clone()))
                 .collect(),
             reservations: reservations.collect(),
+            absent_drained: self.drained.keys().cloned().collect(),
+            store_error: self.store_error.clone(),
             waiting_task_count: waiting.clone().count(),
             waiting_tasks: waiting.take(WAITING_TASKS_LISTED).map(explain).collect(),
         }

@@ -23,7 +23,7 @@ pub(super) fn delay(backoff: Duration, row: u32) -> Duration {
     backoff.saturating_mul(1 << doublings.min(31)).min(BACKOFF_LIMIT.max(backoff))
 }
 
-fn lost_with(member: &str, cause: &DeathCause) -> DeathCause {
+pub(super) fn lost_with(member: &str, cause: &DeathCause) -> DeathCause {
     DeathCause::Crashed(format!("its gang lost {member}: {cause}"))
 }
 

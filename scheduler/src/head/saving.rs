@@ -17,6 +17,7 @@ impl Head {
     /// Adds what has changed since the last call. Every decision must have been taken.
     pub fn save(&mut self, changes: &mut Changes) {
         self.nodes.save(changes);
+        self.drained.save(changes);
         self.jobs.live.save(changes);
         self.live.save(changes);
         self.recipes.save(changes);
@@ -38,6 +39,7 @@ impl Head {
             is_stored: true,
             joins,
             nodes: Sorted::load(records, Table::Nodes)?,
+            drained: Sorted::load(records, Table::Drained)?,
             jobs: Jobs::load(records, jobs)?,
             live: Hashed::load(records, Table::Processes)?,
             recipes: Hashed::load(records, Table::Recipes)?,

@@ -9,21 +9,27 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::asides::Asides;
+
 /// What a connection carries. An `ack` is how many letters its sender has taken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Frame<T> {
     Beat {
         ack: u64,
+        /// The same, for lines of output.
+        asides: u64,
     },
     Letter {
         number: u64,
         ack: u64,
         message: T,
     },
-    /// A line of output. It is lost with its connection.
-    Aside(T),
+    /// A line of output, and its number.
+    Aside(u64, T),
     /// From the head: it takes nothing more from this member.
     Dismissed(Dismissal),
+    /// From the head: why it cannot write its store, or else that it can again.
+    Store(Option<String>),
 }
 
 /// Why the head has ended a membership.
@@ -57,6 +63,7 @@ pub struct Position {
 pub(super) struct Line<T> {
     pub at: Position,
     pub unacked: VecDeque<T>,
+    pub asides: Asides<T>,
     /// The number of the next letter for the current connection.
     next: u64,
     /// How many letters may have reached the other end.
@@ -65,7 +72,8 @@ pub(super) struct Line<T> {
 
 impl<T: Clone> Line<T> {
     pub fn new(at: Position, unacked: VecDeque<T>) -> Self {
-        Self { at, next: at.acked, posted: at.acked + unacked.len() as u64, unacked }
+        let posted = at.acked + unacked.len() as u64;
+        Self { at, next: at.acked, posted, unacked, asides: Asides::new() }
     }
 
     /// How many letters it has been given.
@@ -81,14 +89,25 @@ impl<T: Clone> Line<T> {
     /// Invariant 2.
     pub fn handle_new_connection(&mut self) {
         self.next = self.at.acked;
+        self.asides.handle_new_connection();
+    }
+
+    pub fn beat(&self, ack: u64) -> Frame<T> {
+        Frame::Beat { ack, asides: self.asides.received }
     }
 
     /// The frame's message, unless it has come before.
     pub fn handle_frame<In>(&mut self, frame: Frame<In>) -> Result<Option<In>, Dismissal> {
         let (ack, letter) = match frame {
-            Frame::Beat { ack } => (ack, None),
+            Frame::Beat { ack, asides } => {
+                self.asides.handle_ack(asides);
+                (ack, None)
+            }
             Frame::Letter { number, ack, message } => (ack, Some((number, message))),
-            Frame::Aside(message) => return Ok(Some(message)),
+            Frame::Aside(number, line) => {
+                return Ok(self.asides.handle_line(number).then_some(line));
+            }
+            Frame::Store(_) => return Ok(None),
             Frame::Dismissed(why) => return Err(why),
         };
         if ack > self.posted || letter.as_ref().is_some_and(|it| it.0 > self.at.received) {
@@ -101,8 +120,11 @@ impl<T: Clone> Line<T> {
         Ok(new.map(|(_, message)| message))
     }
 
-    /// The next of the first `limit` letters.
+    /// The next of the first `limit` letters. Output comes first, since none counts after an exit.
     pub fn poll_transmit(&mut self, limit: u64, ack: u64) -> Option<Frame<T>> {
+        if let Some(line) = self.asides.poll_transmit() {
+            return Some(line);
+        }
         let number = Some(self.next.max(self.at.acked)).filter(|&number| number < limit)?;
         let message = self.unacked.get((number - self.at.acked) as usize)?.clone();
         (self.next, self.posted) = (number + 1, self.posted.max(number + 1));

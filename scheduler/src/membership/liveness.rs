@@ -5,7 +5,10 @@
 //! setting of any clock counts at all.
 
 /// Each end also sends a heartbeat at every tick.
-pub const TICKS_PER_DETECTION: u32 = 10;
+pub const TICKS_PER_DETECTION: u32 = 20;
+/// A longer silence is too long. An outage may begin a tick after the last heartbeat, and after its
+/// end the other machine must be found on the network again, and a connection be made.
+pub const SILENT_TICKS: u32 = TICKS_PER_DETECTION + 4;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Liveness {
@@ -33,7 +36,7 @@ impl Liveness {
     }
 
     pub fn is_silent(self) -> bool {
-        self.has_lasted(TICKS_PER_DETECTION)
+        self.has_lasted(SILENT_TICKS)
     }
 }
 
@@ -50,11 +53,11 @@ mod tests {
     }
 
     #[test]
-    fn a_silence_is_a_whole_detection_time_and_the_grace_ends_with_the_first_word() {
+    fn a_silence_outlasts_the_detection_time_and_the_grace_ends_with_the_first_word() {
         let mut returning = Liveness::with_grace(30);
-        assert_eq!(ticks_until_silent(returning), 41);
-        (0..39).for_each(|_| returning.handle_tick());
+        assert_eq!(ticks_until_silent(returning), 55);
+        (0..53).for_each(|_| returning.handle_tick());
         returning.handle_heard();
-        assert_eq!(ticks_until_silent(returning), 11);
+        assert_eq!(ticks_until_silent(returning), 25);
     }
 }

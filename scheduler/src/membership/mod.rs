@@ -4,14 +4,18 @@
 //! exchange numbered *letters*, so a connection, or the head, can go and return with none lost or
 //! taken twice.
 
+mod asides;
 mod line;
 mod liveness;
+mod presence;
+mod refusals;
 mod roll;
 mod saving;
 mod tether;
 
 pub use line::{Dismissal, Frame, Position};
-pub use liveness::TICKS_PER_DETECTION;
+pub use liveness::{SILENT_TICKS, TICKS_PER_DETECTION};
+pub use presence::Presence;
 pub use roll::{Action, Entrant, Roll};
 use serde::{Deserialize, Serialize};
 pub use tether::Tether;

@@ -2,12 +2,13 @@
 //!
 //! Invariants:
 //! 1. A letter is sent or acknowledged only once all that led to it, or followed from it, is saved.
-//!    So a head that starts from its records is one that no member can tell from the last.
+//!    So a head that starts from its records is one that no member can tell from the last. Only an
+//!    observer, which does not return, is answered while the store cannot be written.
 //! 2. Nothing is taken from a member that has been dismissed. Its processes count as reaped only
-//!    when it has closed its connection, or joined anew.
+//!    when it is known to be gone, or has joined anew.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,11 +16,11 @@ use stayput_gpu_objects::ProcessId;
 
 use super::line::Line;
 use super::liveness::Liveness;
-use super::{Dismissal, Down, Frame, Position, Timer, Up};
+use super::{Dismissal, Down, Frame, FromNode, Position, Timer, Up};
 use crate::head::{self, Head};
 use crate::placement::{Capacity, NodeId};
 use crate::records::Sorted;
-use crate::{Death, DeathCause, FromHead, JobSpec, Snapshot};
+use crate::{Checkpoints, Death, DeathCause, FromHead, JobSpec, Snapshot};
 
 /// How many dismissed members are waited for.
 const DISMISSED_KEPT: usize = 10_000;
@@ -33,7 +34,9 @@ pub enum Action {
     /// The node with this name has been given up.
     Lost(String, Dismissal),
     /// Every node is being told to stop.
-    Stop,
+    Stop {
+        keeps_store: bool,
+    },
 }
 
 /// One who joins.
@@ -70,9 +73,18 @@ pub(super) struct Member {
     pub line: Line<Down>,
     pub liveness: Liveness,
     pub is_connected: bool,
+    /// How often it has been heard.
+    pub heard: u64,
     /// What has been handed to the store, and what of that it has.
     pub handed: Mark,
     pub saved: Mark,
+}
+
+impl Member {
+    fn handle_heard(&mut self) {
+        self.liveness.handle_heard();
+        self.heard += 1;
+    }
 }
 
 #[derive(Default)]
@@ -81,6 +93,8 @@ pub struct Roll {
     pub(super) members: BTreeMap<ProcessId, Member>,
     /// Each with its node, if it was one.
     pub(super) dismissed: Sorted<ProcessId, Option<NodeId>>,
+    /// Where the witnesses of members, and of those, have answered.
+    pub(super) witnesses: Sorted<ProcessId, SocketAddr>,
     /// The members whose lines have changed since the last save began, and those that have left.
     pub(super) touched: BTreeSet<ProcessId>,
     pub(super) left: Vec<(ProcessId, Mark)>,
@@ -139,8 +153,9 @@ impl Roll {
             }
         };
         let line = Line::new(Position::default(), VecDeque::new());
-        let (liveness, handed, saved) = Default::default();
-        self.members.insert(id, Member { role, line, liveness, is_connected: true, handed, saved });
+        let (liveness, heard, handed, saved) = Default::default();
+        let member = Member { role, line, liveness, is_connected: true, heard, handed, saved };
+        self.members.insert(id, member);
         self.touched.insert(id);
         self.settle();
         Ok(())
@@ -157,20 +172,23 @@ impl Roll {
             return self.dismiss(id, Dismissal::OutOfStep);
         }
         member.line.handle_new_connection();
-        member.liveness.handle_heard();
+        member.handle_heard();
         member.is_connected = true;
         self.transmit(id);
+        if self.head.store_error.is_some() {
+            self.tell_of_store(id);
+        }
     }
 
     /// Any bytes have come, if only a part of a frame.
     pub fn handle_heard(&mut self, id: ProcessId) {
-        self.members.get_mut(&id).into_iter().for_each(|member| member.liveness.handle_heard());
+        self.members.get_mut(&id).into_iter().for_each(Member::handle_heard);
     }
 
     pub fn handle_frame(&mut self, id: ProcessId, frame: Frame<Up>) {
         // Invariant 2.
         let Some(member) = self.members.get_mut(&id) else { return };
-        member.liveness.handle_heard();
+        member.handle_heard();
         let before = member.line.at;
         let taken = member.line.handle_frame(frame);
         if member.line.at != before {
@@ -198,8 +216,9 @@ impl Roll {
         }
     }
 
-    /// A member has closed its connection, which it does only when its processes are gone.
+    /// A member has taken its leave, or its witness has closed. Its processes are gone by then.
     pub fn handle_exit(&mut self, id: ProcessId, cause: DeathCause) {
+        self.witnesses.remove(&id);
         match (self.remove(id), self.dismissed.remove(&id)) {
             (Some(Role::Node { id: node, .. }), _) => self.head.handle_node_gone(node, true),
             (Some(_), _) => self.head.handle_exit(id, cause.into()),
@@ -217,7 +236,7 @@ impl Roll {
             if member.liveness.is_silent() {
                 silent.push(id);
             } else if member.is_connected {
-                let beat = Frame::Beat { ack: member.saved.at.received };
+                let beat = member.line.beat(member.saved.at.received);
                 self.actions.push_back(Action::Send(id, beat));
             }
         }
@@ -229,9 +248,20 @@ impl Roll {
         self.settle();
     }
 
-    /// Ends the cluster.
+    /// Ends the cluster, and keeps the store if a detached actor has a checkpoint there.
     pub fn handle_stop(&mut self) {
-        self.head.handle_stop();
+        let keeps = self.head.is_stored && !self.head.detached_with_checkpoints().is_empty();
+        self.head.stop_cluster(if keeps { Checkpoints::Keep } else { Checkpoints::Forget });
+        self.settle();
+    }
+
+    /// The head is about to end alone, and the node beside it with it.
+    pub fn handle_pause(&mut self) {
+        for member in self.members.values() {
+            if let Role::Node { id, is_beside_head: true } = member.role {
+                self.head.handle_node_message(id, FromNode::Leaving);
+            }
+        }
         self.settle();
     }
 
@@ -243,6 +273,7 @@ impl Roll {
             && self.dismissed.len() >= DISMISSED_KEPT
         {
             self.dismissed.remove(&any);
+            self.witnesses.remove(&any);
         }
         if let Role::Node { id: node, .. } = role {
             self.actions.extend(self.head.node_name(node).map(|name| Action::Lost(name, why)));
@@ -274,14 +305,20 @@ impl Roll {
                         self.post(id, Down::Node(order));
                     }
                 }
-                head::Action::Tell(id, line @ FromHead::Output(..)) => {
-                    self.actions.push_back(Action::Send(id, Frame::Aside(Down::Client(line))));
+                head::Action::Tell(id, FromHead::Output(name, channel, text)) => {
+                    let Some(member) = self.members.get_mut(&id) else { continue };
+                    let text_bytes = name.len() + text.len();
+                    let line = Down::Client(FromHead::Output(name, channel, text));
+                    member.line.asides.push(line, text_bytes);
+                    self.transmit(id);
                 }
                 head::Action::Tell(id, message) => self.post(id, Down::Client(message)),
                 head::Action::Timer(delay, timer) => {
                     self.actions.push_back(Action::Timer(delay, timer));
                 }
-                head::Action::Stop => self.actions.push_back(Action::Stop),
+                head::Action::Stop { keeps_store } => {
+                    self.actions.push_back(Action::Stop { keeps_store })
+                }
             }
         }
     }
@@ -290,15 +327,18 @@ impl Roll {
         if let Some(member) = self.members.get_mut(&id) {
             member.line.unacked.push_back(message);
             self.touched.insert(id);
+            if self.head.store_error.is_some() {
+                self.transmit(id);
+            }
         }
     }
 
     /// Invariant 1.
     pub(super) fn transmit(&mut self, id: ProcessId) {
         let Some(member) = self.members.get_mut(&id).filter(|it| it.is_connected) else { return };
-        while let Some(frame) =
-            member.line.poll_transmit(member.saved.len, member.saved.at.received)
-        {
+        let is_exempt = member.role == Role::Observer && self.head.store_error.is_some();
+        let limit = if is_exempt { u64::MAX } else { member.saved.len };
+        while let Some(frame) = member.line.poll_transmit(limit, member.saved.at.received) {
             self.actions.push_back(Action::Send(id, frame));
         }
     }

@@ -10,7 +10,7 @@ use stayput_gpu_objects::ProcessId;
 use super::line::Line;
 use super::liveness::Liveness;
 use super::roll::{Mark, Member, Role};
-use super::{Changes, Down, Position, Records, Roll, TICKS_PER_DETECTION};
+use super::{Action, Changes, Down, Frame, Position, Records, Roll, TICKS_PER_DETECTION};
 use crate::DeathCause;
 use crate::head::Head;
 use crate::records::{Sorted, Table, read};
@@ -48,6 +48,7 @@ impl Roll {
             }
         }
         self.dismissed.save(&mut changes);
+        self.witnesses.save(&mut changes);
         self.head.save(&mut changes);
         if changes.0.is_empty() && self.touched.is_empty() {
             return None;
@@ -56,7 +57,36 @@ impl Roll {
         Some(changes)
     }
 
+    /// Whether no save is under way.
+    pub fn is_saved(&self) -> bool {
+        self.saving.is_none()
+    }
+
+    /// Why the store cannot be written, if it cannot.
+    pub fn store_error(&self) -> Option<&str> {
+        self.head.store_error.as_deref()
+    }
+
+    /// The save that is under way keeps failing, for this reason. The shell goes on trying.
+    pub fn handle_store_error(&mut self, reason: String) {
+        self.head.store_error = Some(reason);
+        self.member_ids().into_iter().for_each(|id| self.tell_of_store(id));
+    }
+
+    pub(super) fn tell_of_store(&mut self, id: ProcessId) {
+        self.transmit(id);
+        let member = &self.members[&id];
+        if member.is_connected && member.role != Role::Observer {
+            let beat = member.line.beat(member.saved.at.received);
+            let frames = [beat, Frame::Store(self.head.store_error.clone())];
+            self.actions.extend(frames.map(|frame| Action::Send(id, frame)));
+        }
+    }
+
     pub fn handle_saved(&mut self) {
+        if self.head.store_error.take().is_some() {
+            self.member_ids().into_iter().for_each(|id| self.tell_of_store(id));
+        }
         for id in self.saving.take().into_iter().flatten() {
             self.members.get_mut(&id).into_iter().for_each(|member| member.saved = member.handed);
             self.transmit(id);
@@ -66,7 +96,8 @@ impl Roll {
     /// The roll that saved these records. With none it is empty, and makes records from now on.
     pub fn load(records: &Records, detection: Duration) -> Result<Self, String> {
         let (head, dismissed) = (Head::load(records)?, Sorted::load(records, Table::Dismissed)?);
-        let mut roll = Self { head, dismissed, ..Self::default() };
+        let witnesses = Sorted::load(records, Table::Witnesses)?;
+        let mut roll = Self { head, dismissed, witnesses, ..Self::default() };
         roll.head.detection = detection;
         let members: Vec<(ProcessId, (Role, Position))> = read(records, Table::Members)?;
         let mut letters: BTreeMap<(ProcessId, u64), Down> = read(records, Table::Letters)?;
@@ -76,7 +107,8 @@ impl Roll {
             let line = Line::new(at, VecDeque::from_iter(unacked));
             let saved = Mark { at, len: line.len() };
             let liveness = Liveness::with_grace((DETECTIONS_TO_RETURN - 1) * TICKS_PER_DETECTION);
-            let member = Member { role, line, liveness, is_connected: false, handed: saved, saved };
+            let (is_connected, heard, handed) = (false, 0, saved);
+            let member = Member { role, line, liveness, is_connected, heard, handed, saved };
             roll.members.insert(id, member);
             if let Role::Node { id: node, is_beside_head } = role {
                 roll.nodes.insert(node, id);

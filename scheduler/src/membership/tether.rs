@@ -1,17 +1,24 @@
 //! A member's end of its membership.
 //!
-//! What it says while the head is *away*, which is silent for the detection time, waits for the
-//! head's return. But nobody can then say where a restartable actor is, so those who follow one are
-//! told that, and their calls do not wait for a successor.
+//! What it says while the head is *away*, which is silent for too long, waits for the head's return.
+//! While the head cannot write its store, requests are refused here, since its own answers must be
+//! stored. In both cases nobody can say where a restartable actor is, so those who follow one are told
+//! that, and their calls do not wait for a successor.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use stayput_gpu_objects::ProcessId;
 
 use super::line::Line;
 use super::liveness::Liveness;
-use super::{Dismissal, Down, Frame, FromNode, Position, ToNode, Up};
+use super::refusals::{addressed, of_unstored, speech};
+use super::{Dismissal, Down, Frame, FromNode, Position, Up};
 use crate::{FromHead, Query, QueryId, ToHead};
+
+const AWAY: &str = "the head, which restarts actors, is away; start it again";
+/// After this many silent ticks another connection is tried. TCP doubles its wait after each lost
+/// packet, so on its own it may take as long again as an outage has lasted to notice the end of it.
+const QUIET_TICKS: u32 = 6;
 
 /// A query of one of a node's workers, or else of the member itself.
 type Asker = (Option<ProcessId>, QueryId);
@@ -20,18 +27,18 @@ pub struct Tether {
     line: Line<Up>,
     liveness: Liveness,
     follows: BTreeSet<Asker>,
+    /// Why the head cannot write its store.
+    store_error: Option<String>,
+    /// Each worker's last checkpoint that was refused. It is sent once it can be stored.
+    unstored: BTreeMap<ProcessId, Up>,
     deliveries: VecDeque<Down>,
 }
 
 impl Default for Tether {
     fn default() -> Self {
-        let (liveness, follows, deliveries) = Default::default();
-        Self {
-            line: Line::new(Position::default(), VecDeque::new()),
-            liveness,
-            follows,
-            deliveries,
-        }
+        let (liveness, follows, store_error, unstored, deliveries) = Default::default();
+        let line = Line::new(Position::default(), VecDeque::new());
+        Self { line, liveness, follows, store_error, unstored, deliveries }
     }
 }
 
@@ -40,8 +47,17 @@ impl Tether {
         self.line.at
     }
 
+    pub fn is_head_quiet(&self) -> bool {
+        self.liveness.has_lasted(QUIET_TICKS)
+    }
+
     pub fn is_head_away(&self) -> bool {
         self.liveness.is_silent()
+    }
+
+    /// Why the head answers nothing now, if that has lasted.
+    pub fn hindrance(&self) -> Option<&str> {
+        self.is_head_away().then_some(AWAY).or(self.store_error.as_deref())
     }
 
     pub fn has_waited(&self, ticks: u32) -> bool {
@@ -49,18 +65,38 @@ impl Tether {
     }
 
     pub fn handle_message(&mut self, message: Up) {
+        if let Some(refusal) = self.store_error.as_ref().and_then(|why| of_unstored(&message, why))
+        {
+            self.deliveries.push_back(refusal);
+            if let Some((Some(worker), ToHead::Ask(_, query))) = speech(&message)
+                && matches!(**query, Query::Checkpoint(_))
+            {
+                self.unstored.insert(worker, message);
+            }
+            return;
+        }
         match &message {
-            Up::Client(said) => self.note(None, said),
-            Up::Node(FromNode::Message(worker, said)) => self.note(Some(*worker), said),
-            Up::Node(FromNode::Exit(worker, _)) => self.follows.retain(|it| it.0 != Some(*worker)),
-            Up::Node(_) => {}
+            Up::Node(FromNode::Output(_, _, text)) => {
+                let text_bytes = text.len();
+                return self.line.asides.push(message, text_bytes);
+            }
+            Up::Node(FromNode::Exit(worker, _)) => {
+                self.follows.retain(|it| it.0 != Some(*worker));
+                self.line.unacked.extend(self.unstored.remove(worker));
+            }
+            _ => speech(&message).into_iter().for_each(|(worker, said)| self.note(worker, said)),
         }
         self.line.unacked.push_back(message);
     }
 
-    pub fn handle_new_connection(&mut self) {
+    /// The head says again on each connection if it cannot write its store.
+    pub fn handle_new_connection(&mut self, is_same_head: bool) {
+        if !is_same_head {
+            self.line.asides.handle_new_peer();
+        }
         self.line.handle_new_connection();
         self.liveness.handle_heard();
+        self.take_store_error(None);
     }
 
     /// Any bytes have come, if only a part of a frame.
@@ -71,18 +107,21 @@ impl Tether {
     /// An error ends the membership.
     pub fn handle_frame(&mut self, frame: Frame<Down>) -> Result<(), Dismissal> {
         self.liveness.handle_heard();
-        self.deliveries.extend(self.line.handle_frame(frame)?);
+        match frame {
+            Frame::Store(error) => self.take_store_error(error),
+            frame => self.deliveries.extend(self.line.handle_frame(frame)?),
+        }
         Ok(())
     }
 
     /// It returns the heartbeat.
     pub fn handle_tick(&mut self) -> Frame<Up> {
-        let was_away = self.is_head_away();
+        let was_hindered = self.hindrance().is_some();
         self.liveness.handle_tick();
-        if self.is_head_away() && !was_away {
-            self.deliveries.extend(self.follows.iter().map(refusal));
+        if !was_hindered {
+            self.refuse_follows();
         }
-        Frame::Beat { ack: self.line.at.received }
+        self.line.beat(self.line.at.received)
     }
 
     pub fn poll_transmit(&mut self) -> Option<Frame<Up>> {
@@ -93,23 +132,36 @@ impl Tether {
         self.deliveries.pop_front()
     }
 
+    fn take_store_error(&mut self, error: Option<String>) {
+        match &error {
+            // The head has just acknowledged all that it has stored.
+            Some(why) => {
+                self.deliveries
+                    .extend(self.line.unacked.iter().filter_map(|it| of_unstored(it, why)));
+            }
+            None => self.line.unacked.extend(std::mem::take(&mut self.unstored).into_values()),
+        }
+        self.store_error = error;
+        self.refuse_follows();
+    }
+
+    fn refuse_follows(&mut self) {
+        let refusals = Vec::from_iter(self.follows.iter().map_while(|&asker| self.refusal(asker)));
+        self.deliveries.extend(refusals);
+    }
+
+    fn refusal(&self, (worker, id): Asker) -> Option<Down> {
+        Some(addressed(worker, FromHead::Reply(id, Err(self.hindrance()?.into()))))
+    }
+
     fn note(&mut self, worker: Option<ProcessId>, said: &ToHead) {
         match said {
             ToHead::Ask(id, query) if matches!(**query, Query::Follow(_)) => {
                 self.follows.insert((worker, *id));
-                self.deliveries.extend(self.liveness.is_silent().then(|| refusal(&(worker, *id))));
+                self.deliveries.extend(self.refusal((worker, *id)));
             }
             ToHead::End(id) => drop(self.follows.remove(&(worker, *id))),
             _ => {}
         }
-    }
-}
-
-fn refusal(&(worker, id): &Asker) -> Down {
-    let reason = "the head, which restarts actors, is away; start it again";
-    let reply = FromHead::Reply(id, Err(reason.into()));
-    match worker {
-        Some(worker) => Down::Node(ToNode::Tell(worker, reply)),
-        None => Down::Client(reply),
     }
 }

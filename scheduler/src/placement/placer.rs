@@ -104,6 +104,13 @@ impl Placer {
         self.serve();
     }
 
+    /// A node joins that takes nothing.
+    pub fn handle_drained_node(&mut self, id: NodeId, capacity: Capacity) {
+        let mut node = Node::new(id, capacity);
+        node.is_drained = true;
+        self.nodes.insert(node);
+    }
+
     /// Takes from an empty node what its claims and bundles have.
     pub(super) fn charge_tenants(&mut self, id: NodeId) {
         let tenants = self.nodes.tenants(id);
@@ -138,6 +145,16 @@ impl Placer {
         node.is_drained = true;
         self.nodes.insert(node);
         self.refuse_the_hopeless(None);
+        self.serve();
+    }
+
+    /// The node takes claims again.
+    pub fn handle_undrain(&mut self, id: NodeId) {
+        let Some(mut node) = self.nodes.remove(id) else { return };
+        node.is_drained = false;
+        let bundles = node.tenants.bundles.iter().map(|&(id, at)| Pool::Bundle(id, at));
+        self.freed.extend(bundles.chain([Pool::Node(id)]));
+        self.nodes.insert(node);
         self.serve();
     }
 

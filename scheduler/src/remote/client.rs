@@ -11,9 +11,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use super::member::{Lost, Member};
-use super::node::network;
+use super::node::listen;
 use super::secret;
-use super::wire::{self, Failure, Hello, Stream, Terms, Welcome, introduce};
+use super::wire::{self, Failure, Hello, Reached, Welcome, introduce};
+use super::witness::Witness;
 use crate::config::Config;
 use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::output::Printer;
@@ -37,12 +38,12 @@ impl Session {
         }
         let is_driver = job.is_some();
         let runtime = runtime().map_err(|cause| cause.to_string())?;
-        let (stream, terms, network) = runtime.block_on(join(config, &secret, id, job))?;
+        let (reached, witness, network) = runtime.block_on(join(config, &secret, id, job))?;
         let context = Context {
             node: None,
             namespace: config.namespace.clone(),
             leaves_records: is_driver,
-            detection: terms.detection,
+            detection: reached.terms.detection,
         };
 
         let (printer, printing) = Printer::start(false).map_err(|cause| cause.to_string())?;
@@ -53,8 +54,7 @@ impl Session {
             let (send, mut outgoing) = mpsc::unbounded_channel();
             let ((is_head_away, mut away), config, secret) =
                 (watch::channel(false), &config, &its_secret);
-            let mut member =
-                Member { config, secret, id, stream, terms, may_return: is_driver, is_head_away };
+            let mut member = Member { config, secret, id, reached, witness, is_head_away };
             let forward = async move {
                 let (mut finished, mut is_ending) = (finished, false);
                 loop {
@@ -83,7 +83,7 @@ impl Session {
                 log!("lost the head: {cause}");
                 if !matches!(cause, Lost::Dismissed(Dismissal::Stopped)) {
                     // Its program runs on, and may have views of other jobs' memory until it exits.
-                    std::mem::forget(member.stream);
+                    std::mem::forget((member.reached, member.witness));
                 }
             }
         };
@@ -97,12 +97,14 @@ async fn join(
     secret: &Secret,
     id: ProcessId,
     job: Option<JobSpec>,
-) -> Result<(Stream, Terms, Network), Failure> {
+) -> Result<(Reached, Option<Witness>, Network), Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
-    let network = network(config, head)?;
+    let (network, witness) = listen(config, head, id)?;
+    let witness = job.is_some().then_some(witness);
     wire::check_udp(head).await?;
     let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
-    let mut welcome = introduce(&mut stream, &Hello::Join(id, entrant)).await?;
+    let hello = Hello::Join(id, entrant, witness.as_ref().map(|it| it.address));
+    let mut welcome = introduce(&mut stream, &hello).await?;
     if let Welcome::SendProgram = welcome {
         let mut binary =
             BufReader::with_capacity(1 << 20, tokio::fs::File::open(OWN_BINARY).await?);
@@ -114,8 +116,8 @@ async fn join(
         welcome = upload.await?;
     }
     match welcome {
-        Welcome::Joined(_, terms) => Ok((stream, terms, network)),
-        Welcome::Refused(reason) => Err(Failure::Refused(reason)),
+        Welcome::Joined(_, terms) => Ok((Reached { stream, head, terms }, witness, network)),
+        Welcome::Refused(reason) | Welcome::Later(reason) => Err(Failure::Refused(reason)),
         _ => Err(Failure::Refused("the head did not welcome this process".into())),
     }
 }

@@ -5,7 +5,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,9 +14,9 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
-use crate::FromHead;
+use super::wire::Welcome;
 use crate::membership::{Action, Changes, Dismissal, Down, Frame, Roll};
-use crate::store::Store;
+use crate::{DeathCause, FromHead};
 
 /// How much output may wait for a driver. Past it lines are dropped, though not from the log.
 const BACKLOG_LIMIT_BYTES: usize = 16 << 20;
@@ -30,8 +29,22 @@ pub(super) struct Desk {
     pub stopping: CancellationToken,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Serving,
+    Stopping { keeps_store: bool },
+    Closed { keeps_store: bool },
+}
+
+impl Stage {
+    pub fn is_store_doomed(self) -> bool {
+        matches!(self, Self::Stopping { keeps_store: false } | Self::Closed { keeps_store: false })
+    }
+}
+
 struct State {
     roll: Roll,
+    stage: Stage,
     connections: FxHashMap<ProcessId, (UnboundedSender<Frame<Down>>, Arc<AtomicUsize>)>,
     saver: Option<mpsc::Sender<Changes>>,
 }
@@ -45,40 +58,38 @@ pub(super) struct Connection {
 
 fn weight_bytes(frame: &Frame<Down>) -> usize {
     match frame {
-        Frame::Aside(Down::Client(FromHead::Output(name, _, line))) => {
+        Frame::Aside(_, Down::Client(FromHead::Output(name, _, line))) => {
             name.len() + line.len() + size_of_val(frame)
         }
         _ => 0,
     }
 }
 
+pub(super) fn take_exit(roll: &mut Roll, member: ProcessId, cause: DeathCause) {
+    roll.node_name(member).into_iter().for_each(|name| log!("node {name:?} has left"));
+    roll.handle_exit(member, cause);
+}
+
 impl Desk {
     pub fn new(roll: Roll) -> Self {
-        let state = State { roll, connections: FxHashMap::default(), saver: None };
+        let state =
+            State { roll, stage: Stage::Serving, connections: FxHashMap::default(), saver: None };
         let (timers, stopping) = (Handle::current(), CancellationToken::new());
         Self { state: Arc::new(Mutex::new(state)), timers, stopping }
     }
 
-    /// Saves from now on. The thread deletes the store when the desk is [closed](Self::close).
-    pub fn keep_in(&self, store: Store) -> std::io::Result<JoinHandle<()>> {
-        let ((saver, saves), desk) = (mpsc::channel(), self.clone());
+    /// Sends every save there from now on.
+    pub fn save_by(&self, saver: mpsc::Sender<Changes>) {
         self.state.lock().saver = Some(saver);
-        let mut store = Some(store);
-        let delete = |store: Option<Store>| {
-            if let Some(Err(cause)) = store.map(Store::delete) {
-                log!("cannot delete the head's store: {cause}; delete it before the next start");
-            }
-        };
-        thread::Builder::new().name("stayput-store".into()).spawn(move || {
-            for changes in saves {
-                if let Some(Err(cause)) = store.as_mut().map(|store| store.save(&changes)) {
-                    log!("cannot write the head's store: {cause}; the head goes on without one");
-                    delete(store.take());
-                }
-                desk.with(Roll::handle_saved);
-            }
-            delete(store);
-        })
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.state.lock().stage
+    }
+
+    /// A member is known to be gone.
+    pub fn take_exit(&self, member: ProcessId, cause: DeathCause) {
+        self.with(|roll| take_exit(roll, member, cause));
     }
 
     pub fn with<R>(&self, handle: impl FnOnce(&mut Roll) -> R) -> R {
@@ -92,22 +103,25 @@ impl Desk {
     pub fn connect<R>(
         &self,
         member: ProcessId,
-        greet: impl FnOnce(&mut Roll) -> Result<R, String>,
-    ) -> Result<(R, Connection, UnboundedReceiver<Frame<Down>>), String> {
+        greet: impl FnOnce(&mut Roll, Stage) -> Result<R, Welcome>,
+    ) -> Result<(R, Connection, UnboundedReceiver<Frame<Down>>), Welcome> {
         let mut state = self.state.lock();
-        let greeted = greet(&mut state.roll)?;
+        let stage = state.stage;
+        if let Stage::Closed { .. } = stage {
+            return Err(Welcome::Later("the head is ending".into()));
+        }
+        let greeted = greet(&mut state.roll, stage)?;
         let ((sender, frames), backlog_bytes) = (unbounded_channel(), Arc::default());
         state.connections.insert(member, (sender, Arc::clone(&backlog_bytes)));
         self.act(&mut state);
         Ok((greeted, Connection { desk: self.clone(), member, backlog_bytes }, frames))
     }
 
-    /// Tells those who are left that the cluster has stopped, so that none waits for the head.
+    /// Ends every connection, and then the saving.
     pub fn close(&self) {
         let mut state = self.state.lock();
-        for (_, (frames, _)) in state.connections.drain() {
-            let _ = frames.send(Frame::Dismissed(Dismissal::Stopped));
-        }
+        state.connections.clear();
+        state.stage = Stage::Closed { keeps_store: !state.stage.is_store_doomed() };
         state.saver = None;
     }
 
@@ -132,8 +146,15 @@ impl Desk {
                 Action::Lost(name, Dismissal::Silent) => {
                     log!("node {name:?} has left: it is silent")
                 }
+                Action::Lost(name, Dismissal::Stopped) => {
+                    log!("node {name:?} has not said that it has stopped")
+                }
                 Action::Lost(name, _) => log!("node {name:?} has left: it is out of step"),
-                Action::Stop => self.stopping.cancel(),
+                Action::Stop { keeps_store } if state.stage == Stage::Serving => {
+                    state.stage = Stage::Stopping { keeps_store };
+                    self.stopping.cancel();
+                }
+                Action::Stop { .. } => {}
             }
         }
     }

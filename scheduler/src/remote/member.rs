@@ -1,24 +1,23 @@
 //! The shell around a member's tether: its ticks, and one connection to the head after another.
 //!
-//! The head takes a closed connection for its member's exit. So one is let go only when another has
-//! taken its place, and the last is handed back, to be closed when the member's processes are gone.
+//! The head takes the closing of a member's witness for its exit. So the member is dropped only when
+//! its processes are gone.
 
 use std::cell::Cell;
 use std::pin::pin;
-use std::time::Duration;
 
-use futures::future::{BoxFuture, OptionFuture};
+use futures::future::OptionFuture;
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Secret;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::wire::{self, Failure, Hello, Stream, Terms, Welcome};
+use super::redial::Redial;
+use super::wire::{self, Hello, Reached};
+use super::witness::Witness;
 use crate::agent::after;
 use crate::config::Config;
-use crate::membership::{Dismissal, Down, Frame, FromNode, Position, Tether, Up};
-
-const REDIAL_DELAY: Duration = Duration::from_millis(250);
+use crate::membership::{Dismissal, Down, Frame, FromNode, Tether, Up};
 
 /// Why a membership has ended, other than by the member's own wish.
 pub(super) enum Lost {
@@ -40,17 +39,16 @@ pub(super) struct Member<'a> {
     pub config: &'a Config,
     pub secret: &'a Secret,
     pub id: ProcessId,
-    pub stream: Stream,
-    pub terms: Terms,
-    /// Whether it outlasts its connection. An observer does not.
-    pub may_return: bool,
+    pub reached: Reached,
+    /// An observer has none, and does not outlast its connection.
+    pub witness: Option<Witness>,
+    /// Whether the head answers nothing now, since it is away or cannot write its store.
     pub is_head_away: watch::Sender<bool>,
 }
 
-type Return = Result<(Stream, Terms), Failure>;
-
 impl Member<'_> {
-    /// Runs until `said` ends. `passed` is called once for each line of output, written or dropped.
+    /// Runs until `said` ends. `passed` is called once for each line of output, when it has been
+    /// written or there is no connection to wait for.
     pub async fn run<T>(
         &mut self,
         said: &mut mpsc::UnboundedReceiver<T>,
@@ -58,68 +56,95 @@ impl Member<'_> {
         mut deliver: impl FnMut(Down),
         passed: impl Fn(),
     ) -> Result<(), Lost> {
-        let Self { config, secret, id, may_return, .. } = *self;
-        let mut tether = Tether::default();
+        let Self { config, secret, id, .. } = *self;
+        let witness = self.witness.as_ref();
+        let (mut tether, may_return) = (Tether::default(), witness.is_some());
+        let unpassed_lines = Cell::new(0_usize);
+        let pass = |lines: usize| {
+            let lines = lines.min(unpassed_lines.get());
+            unpassed_lines.set(unpassed_lines.get() - lines);
+            (0..lines).for_each(|_| passed());
+        };
         // A fault that a test has asked for keeps it from speaking, hearing and dialling until then.
         let muted_until = Cell::new(Instant::now());
+        let mut is_leaving = false;
         loop {
-            let (terms, has_heard) = (self.terms, Cell::new(false));
+            let (Reached { head, terms, .. }, has_heard) = (&self.reached, Cell::new(false));
+            let (mut redial, terms) = (Redial::new(config, secret, *head, *terms), *terms);
             let ((frames, mut outgoing), (arrive, mut arrived)) =
                 (mpsc::unbounded_channel(), mpsc::unbounded_channel());
             let written = |frame: &Frame<Up>| {
-                if let Frame::Aside(_) = frame {
-                    passed();
-                }
+                pass(matches!(frame, Frame::Aside(..)).into());
                 let is_silence =
                     matches!(frame, Frame::Letter { message: Up::Node(FromNode::Silent(_)), .. });
                 is_silence.then(|| muted_until.get())
             };
             let (heard, received) = (|| has_heard.set(true), |frame| drop(arrive.send(frame)));
-            let returned = {
+            let reached = {
+                let stream = &mut self.reached.stream;
                 let mut carried =
-                    pin!(wire::carry(&mut self.stream, &mut outgoing, written, heard, received));
+                    pin!(wire::carry(stream, &mut outgoing, written, heard, received));
                 let mut tick = pin!(sleep(terms.tick()));
-                let (mut frames, mut dial) = (Some(frames), None::<BoxFuture<'_, Return>>);
-                let (mut failure, mut is_broken, mut is_leaving) = (None, false, false);
+                let (mut frames, mut is_broken) = (Some(frames), false);
+                let mut doubted_until = Instant::now();
                 loop {
-                    while let Some((frames, frame)) = frames.as_ref().zip(tether.poll_transmit()) {
+                    // What is said to a head that is away waits in the tether, which bounds the output.
+                    while let Some(frames) = frames.as_ref().filter(|_| !tether.is_head_away())
+                        && let Some(frame) = tether.poll_transmit()
+                    {
                         let _ = frames.send(frame);
                     }
+                    frames.take_if(|_| is_leaving);
                     std::iter::from_fn(|| tether.poll_delivery()).for_each(&mut deliver);
                     let (is_away, is_muted) =
                         (tether.is_head_away(), muted_until.get() > Instant::now());
-                    if *self.is_head_away.borrow() != is_away {
-                        self.is_head_away.send_replace(is_away);
-                        if is_away && may_return {
-                            log!("the head is away; what needs it waits for its return");
+                    if *self.is_head_away.borrow() != tether.hindrance().is_some() {
+                        self.is_head_away.send_replace(tether.hindrance().is_some());
+                        match tether.hindrance().filter(|_| may_return) {
+                            Some(_) if is_away => {
+                                log!("the head is away; what needs it waits for its return");
+                            }
+                            Some(why) => log!("{why}"),
+                            None => {}
                         }
                     }
                     let is_cut = (is_broken && arrived.is_empty()) || is_away;
+                    pass(if is_cut { usize::MAX } else { 0 });
                     if is_cut && is_leaving {
                         return Ok(());
                     } else if is_cut && !may_return {
                         return Err(Lost::GivenUp("it is gone".into()));
                     } else if tether.has_waited(terms.patience_ticks()) {
-                        let why = failure.unwrap_or_else(|| "it is silent".to_owned());
+                        let why = redial.failure.unwrap_or_else(|| "it is silent".to_owned());
                         let waited = terms.head_timeout;
                         return Err(Lost::GivenUp(format!("it was away for {waited:?}: {why}")));
-                    } else if is_cut && dial.is_none() && !is_muted {
-                        let delay = failure.as_ref().map(|_| REDIAL_DELAY.min(terms.tick()));
-                        dial = Some(Box::pin(redial(config, secret, id, tether.position(), delay)));
                     }
+                    let is_quiet = tether.is_head_quiet() && arrived.is_empty();
+                    // Each direction backs off alone, so to hear the head again is not to be heard.
+                    if is_cut || is_quiet {
+                        doubted_until = after(terms.detection);
+                    } else if is_leaving {
+                        doubted_until = Instant::now();
+                    }
+                    let must_redial = may_return && !is_muted && doubted_until > Instant::now();
+                    if !must_redial {
+                        redial.call_off();
+                    }
+                    let at = tether.position();
+                    let hello = || Hello::Return(id, at, witness.map(|it| it.address));
                     tokio::select! {
                         message = said.recv(), if !is_leaving => match message.map(&wrap) {
-                            None => (is_leaving, frames) = (true, None),
-                            Some(line @ Up::Node(FromNode::Output(..))) => match &frames {
-                                Some(frames) if !is_cut => drop(frames.send(Frame::Aside(line))),
-                                _ => passed(),
-                            },
+                            None => is_leaving = true,
                             Some(Up::Node(FromNode::Silent(time))) => {
                                 muted_until.set(after(time));
                                 tether.handle_message(Up::Node(FromNode::Silent(time)));
                                 tether.handle_message(Up::Node(FromNode::Woken));
                             }
-                            Some(message) => tether.handle_message(message),
+                            Some(message) => {
+                                let is_line = matches!(message, Up::Node(FromNode::Output(..)));
+                                unpassed_lines.set(unpassed_lines.get() + usize::from(is_line));
+                                tether.handle_message(message);
+                            }
                         },
                         Some(frame) = arrived.recv(), if !is_muted => {
                             tether.handle_frame(frame).map_err(Lost::Dismissed)?;
@@ -139,37 +164,15 @@ impl Member<'_> {
                             }
                             _ => (is_broken, frames) = (true, None),
                         },
-                        Some(dialled) = OptionFuture::from(dial.as_mut()) => match dialled {
-                            Ok(returned) => break returned,
-                            Err(cause) => (dial, failure) = (None, Some(cause.into())),
-                        },
+                        _ = OptionFuture::from(witness.map(Witness::answer)), if may_return => {}
+                        reached = redial.run(hello, is_away), if must_redial => break reached,
                     }
                 }
             };
-            while let Ok(unwritten) = outgoing.try_recv() {
-                written(&unwritten);
-            }
-            (self.stream, self.terms) = returned;
-            tether.handle_new_connection();
+            pass(usize::MAX);
+            tether.handle_new_connection(reached.terms.run == terms.run);
+            self.reached = reached;
             log!("reached the head again");
         }
     }
-}
-
-async fn redial(
-    config: &Config,
-    secret: &Secret,
-    id: ProcessId,
-    at: Position,
-    delay: Option<Duration>,
-) -> Return {
-    OptionFuture::from(delay.map(sleep)).await;
-    let (mut stream, _) = wire::dial(config, secret).await?;
-    let Welcome::Joined(_, terms) = wire::introduce(&mut stream, &Hello::Return(id, at)).await?
-    else {
-        return Err(Failure::Refused("the head did not welcome this member".into()));
-    };
-    // From this frame on, the head takes the connection's end for an exit.
-    wire::write(&mut stream, &Frame::<Up>::Beat { ack: 0 }).await?;
-    Ok((stream, terms))
 }

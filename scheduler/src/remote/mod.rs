@@ -1,6 +1,7 @@
 //! A cluster across machines: the head's server, and the nodes and clients that connect to it.
 //!
-//! They talk over TCP with mutual TLS, whose closing tells of a process's exit at once.
+//! They talk over TCP with mutual TLS. When a connection ends, the member's witness tells at once
+//! whether its process has too.
 
 /// Writes a line to standard error. Unlike `eprintln!` it survives that being closed.
 macro_rules! log {
@@ -12,16 +13,20 @@ macro_rules! log {
     };
 }
 
+mod absences;
 mod client;
 mod desk;
 mod download;
 mod member;
 mod node;
+mod redial;
+mod saver;
 pub mod secret;
 mod server;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod witness;
 
 pub(crate) use download::Downloader;
 pub use node::{Standing, run_node};

@@ -15,7 +15,8 @@ use tokio_util::task::TaskTracker;
 
 use super::download::Downloader;
 use super::member::{Lost, Member};
-use super::wire::{self, Failure, Hello, Stream, Terms, Welcome, introduce};
+use super::wire::{self, Failure, Hello, Reached, Welcome, introduce};
+use super::witness::Witness;
 use crate::agent::{Agent, Ended, Site, discover};
 use crate::config::Config;
 use crate::local::capacity;
@@ -34,12 +35,17 @@ pub(super) fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Where a member of the cluster whose head is at `head` listens.
-pub(super) fn network(config: &Config, head: SocketAddr) -> Result<Network, Failure> {
+/// Where a member of the cluster whose head is at `head` listens, and its witness there.
+pub(super) fn listen(
+    config: &Config,
+    head: SocketAddr,
+    id: ProcessId,
+) -> Result<(Network, Witness), Failure> {
     let (host, advertised) = config.resolve_host(Some(head.ip())).map_err(Failure::Refused)?;
     let network = config.network(host, advertised);
-    network.bind(std::net::UdpSocket::bind).map_err(|cause| Failure::Refused(cause.to_string()))?;
-    Ok(network)
+    let witness =
+        Witness::open(&network, id).map_err(|cause| Failure::Refused(cause.to_string()))?;
+    Ok((network, witness))
 }
 
 /// How a node stands with its head.
@@ -113,9 +119,9 @@ pub async fn run_node(
 
 struct Joined {
     id: ProcessId,
-    stream: Stream,
+    reached: Reached,
+    witness: Witness,
     name: String,
-    terms: Terms,
     network: Network,
 }
 
@@ -127,23 +133,27 @@ async fn join(
     is_beside_head: bool,
 ) -> Result<Joined, Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
-    let network = network(config, head)?;
+    let id = ProcessId::random();
+    let (network, witness) = listen(config, head, id)?;
     wire::check_udp(head).await?;
-    let (id, capacity, address) = (ProcessId::random(), capacity.clone(), network.advertised);
+    let (capacity, address) = (capacity.clone(), network.advertised);
     let entrant = Entrant::Node { capacity, address, former, is_beside_head };
-    match introduce(&mut stream, &Hello::Join(id, entrant)).await? {
-        Welcome::Joined(name, terms) => Ok(Joined { id, stream, name, terms, network }),
+    match introduce(&mut stream, &Hello::Join(id, entrant, Some(witness.address))).await? {
+        Welcome::Joined(name, terms) => {
+            Ok(Joined { id, reached: Reached { stream, head, terms }, witness, name, network })
+        }
         _ => Err(Failure::Refused("the head did not welcome this node".into())),
     }
 }
 
 /// True if the node is to end.
 async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationToken) -> bool {
-    let Joined { id, stream, name, terms, network } = joined;
+    let Joined { id, reached, witness, name, network } = joined;
+    let (terms, witness) = (reached.terms, Some(witness));
     let (config, secret) = (&downloader.config.clone(), &downloader.secret.clone());
-    let (is_head_away, away) = watch::channel(false);
-    // It is dropped, and its connection with it, only once the workers have been reaped.
-    let mut member = Member { config, secret, id, stream, terms, may_return: true, is_head_away };
+    let is_head_away = watch::Sender::new(false);
+    // It is dropped, and its witness with it, only once the workers have been reaped.
+    let mut member = Member { config, secret, id, reached, witness, is_head_away };
     let ((order, mut orders), (head, mut news)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let permits = Arc::new(Semaphore::new(OUTPUT_LINES));
@@ -152,7 +162,7 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
         secret: downloader.secret.clone(),
         network,
         config: config.clone(),
-        site: Site::Remote(Box::new(downloader), permits.clone(), away),
+        site: Site::Remote(Box::new(downloader), permits.clone()),
         detection: Arc::new((terms.detection.as_millis() as u64).into()),
         head,
         relays: TaskTracker::new(),
@@ -166,7 +176,7 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
             }
         };
         let ended = member.run(&mut news, Up::Node, deliver, || permits.add_permits(1)).await;
-        member.is_head_away.send_replace(true);
+        permits.close();
         ended
     };
     let pass_on_stop = async {

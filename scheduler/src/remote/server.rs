@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -17,8 +17,9 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use super::desk::Desk;
+use super::desk::{Desk, Stage, take_exit};
 use super::wire::{self, ALPN, ECHO, HANDSHAKE_TIMEOUT, Hello, Stream, Terms, Welcome};
+use super::{absences, saver};
 use crate::DeathCause;
 use crate::config::Config;
 use crate::membership::{Dismissal, Entrant, Position, Roll};
@@ -31,6 +32,7 @@ const REFUSALS_LOGGED: u32 = 100;
 const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long the others then get to hear of it.
 const FAREWELL_GRACE: Duration = Duration::from_secs(1);
+const SAVE_POLL: Duration = Duration::from_millis(2);
 
 /// A head that has its ports. It logs to standard error.
 pub struct HeadServer {
@@ -38,7 +40,8 @@ pub struct HeadServer {
     echo: UdpSocket,
     address: SocketAddr,
     shared: Arc<Shared>,
-    saver: Option<JoinHandle<()>>,
+    /// The folder of its store, and the thread that writes there.
+    store: Option<(PathBuf, JoinHandle<()>)>,
 }
 
 struct Shared {
@@ -99,13 +102,17 @@ impl HeadServer {
         let (programs, (roll, store)) =
             (Programs::open(&config.state_dir.join("head"))?, open_store(config, port)?);
         let desk = Desk::new(roll);
-        let saver =
-            store.map(|store| desk.keep_in(store)).transpose().map_err(|e| e.to_string())?;
+        let keep = |store: Store| Ok((store.folder().to_owned(), saver::start(&desk, store)?));
+        let store = store.map(keep).transpose().map_err(|cause: io::Error| cause.to_string())?;
         let shared = Shared {
             desk,
             tls: Arc::new(tls).into(),
             programs,
-            terms: Terms { detection: config.detection, head_timeout: config.head_timeout },
+            terms: Terms {
+                detection: config.detection,
+                head_timeout: config.head_timeout,
+                run: ProcessId::random(),
+            },
             clients: TaskTracker::new(),
             nodes: TaskTracker::new(),
             refusals: Mutex::new((Instant::now(), 0)),
@@ -115,13 +122,18 @@ impl HeadServer {
             echo,
             address: (advertised, port).into(),
             shared: Arc::new(shared),
-            saver,
+            store,
         })
     }
 
     /// Where other machines reach it.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// The folder of its store, if it has one.
+    pub fn store(&self) -> Option<&Path> {
+        self.store.as_ref().map(|(folder, _)| folder.as_path())
     }
 
     /// Where this machine reaches it.
@@ -138,10 +150,15 @@ impl HeadServer {
         }
     }
 
-    /// Serves until a client stops the cluster or `stop` ends, and then stops every node and
-    /// deletes its store. On a runtime with one thread, its own starvation kills no member.
-    pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { listener, echo, shared, saver, .. } = self;
+    /// Serves until a client stops the cluster, or `stop` ends. That ends only the head, whose members
+    /// wait for the next, unless it has no store or `is_last`. On a runtime with one thread, its own
+    /// starvation kills no member.
+    pub async fn run(self, stop: impl Future<Output = ()>, is_last: bool) {
+        let Self { listener, echo, shared, store, .. } = self;
+        let desk = &shared.desk;
+        for id in desk.with(|roll| roll.member_ids()) {
+            tokio::spawn(absences::follow(desk.clone(), id, shared.terms.detection));
+        }
         let jobs = shared.desk.clone();
         let in_use =
             move || jobs.with(|roll| roll.job_specs().filter_map(|job| job.program).collect());
@@ -168,11 +185,24 @@ impl HeadServer {
         };
         let stopped = async {
             tokio::select! {
-                () = shared.desk.stopping.cancelled() => {}
-                () = stop => shared.desk.with(Roll::handle_stop),
+                biased;
+                () = desk.stopping.cancelled() => {}
+                () = stop => match store.is_some() && !is_last {
+                    true => {
+                        desk.with(Roll::handle_pause);
+                        return shared.all_saved().await;
+                    }
+                    false => desk.with(Roll::handle_stop),
+                },
             }
             shared.nodes.close();
             let _ = timeout(STOP_GRACE, shared.nodes.wait()).await;
+            shared.all_saved().await;
+            // Then none waits for the head, and the next head waits for none.
+            desk.with(|roll| {
+                roll.member_ids().into_iter().for_each(|id| roll.dismiss(id, Dismissal::Stopped));
+            });
+            shared.all_saved().await;
         };
         let tick = tokio::spawn(shared.clone().tick());
         tokio::select! {
@@ -181,10 +211,16 @@ impl HeadServer {
             () = stopped => {}
         }
         tick.abort();
-        shared.desk.close();
+        drop(listener);
+        if let Some((folder, _)) = store.as_ref().filter(|_| !desk.stage().is_store_doomed()) {
+            log!("the head ends, and picks up its store at {folder:?} when it is started again");
+        }
+        desk.close();
         shared.clients.close();
-        let _ = timeout(FAREWELL_GRACE, shared.clients.wait()).await;
-        let _ = tokio::task::spawn_blocking(move || saver.map(JoinHandle::join)).await;
+        if desk.stopping.is_cancelled() {
+            let _ = timeout(FAREWELL_GRACE, shared.clients.wait()).await;
+        }
+        let _ = tokio::task::spawn_blocking(move || store.map(|(_, saver)| saver.join())).await;
     }
 }
 
@@ -196,14 +232,29 @@ impl Shared {
         }
     }
 
+    async fn all_saved(&self) {
+        let saved = async {
+            while !self.desk.with(|roll| roll.is_saved()) {
+                sleep(SAVE_POLL).await;
+            }
+        };
+        let _ = timeout(STOP_GRACE, saved).await;
+    }
+
     async fn serve(self: Arc<Self>, socket: TcpStream, from: SocketAddr, place: Place) {
         let greeted = timeout(HANDSHAKE_TIMEOUT, place.prove(self.greet(socket))).await;
         let served = match greeted
             .unwrap_or_else(|_| Err(io::Error::other("it did not greet in time")))
         {
-            Ok((stream, Hello::Join(id, entrant))) => self.admit(stream, id, entrant).await,
-            Ok((stream, Hello::Return(id, at))) => self.readmit(stream, id, at).await,
+            Ok((stream, Hello::Join(id, entrant, witness))) => {
+                self.admit(stream, id, entrant, witness).await
+            }
+            Ok((stream, Hello::Return(id, at, witness))) => {
+                self.readmit(stream, id, at, witness).await
+            }
             Ok((stream, Hello::Download(program))) => self.serve_download(stream, program).await,
+            // A member gives up its other attempts once it has a connection.
+            Err(cause) if wire::is_closed(&cause) => return,
             Err(cause) => return self.log_refusal(from, &cause),
         };
         if let Err(cause) = served {
@@ -213,8 +264,9 @@ impl Shared {
 
     async fn greet(&self, socket: TcpStream) -> io::Result<(Stream, Hello)> {
         socket.set_nodelay(true)?;
-        let unproven =
-            |cause| io::Error::other(format!("it did not prove the cluster's secret ({cause})"));
+        let unproven = |cause: io::Error| {
+            io::Error::new(cause.kind(), format!("it did not prove the cluster's secret ({cause})"))
+        };
         let mut stream = self.tls.accept(socket).await.map_err(unproven)?.into();
         wire::compare_versions(&mut stream).await?.map_err(io::Error::other)?;
         let hello = wire::read(&mut stream).await?;
@@ -236,7 +288,28 @@ impl Shared {
         }
     }
 
-    async fn admit(&self, mut stream: Stream, id: ProcessId, entrant: Entrant) -> io::Result<()> {
+    async fn admit(
+        &self,
+        mut stream: Stream,
+        id: ProcessId,
+        entrant: Entrant,
+        witness: Option<SocketAddr>,
+    ) -> io::Result<()> {
+        let is_observer = matches!(entrant, Entrant::Observer);
+        let check = |roll: &mut Roll, stage| match roll.store_error() {
+            _ if is_observer => Ok(()),
+            _ if stage != Stage::Serving => Err(Welcome::Later("the cluster is stopping".into())),
+            error => error.map_or(Ok(()), |reason| Err(Welcome::Later(reason.into()))),
+        };
+        let stage = self.desk.stage();
+        if let Err(refusal) = self.desk.with(|roll| check(roll, stage)) {
+            return wire::write(&mut stream, &refusal).await;
+        }
+        if let Entrant::Node { capacity, former, .. } = &entrant
+            && let Err(reason) = absences::settle_name(&self.desk, &capacity.name, *former).await
+        {
+            return wire::write(&mut stream, &Welcome::Later(reason)).await;
+        }
         if let Entrant::Driver(job) = &entrant
             && let Some(program) = job.program
             && self.programs.find(&program).is_none()
@@ -248,36 +321,46 @@ impl Shared {
             }
             log!("received program {program}");
         }
-        self.serve_member(stream, id, true, |roll| roll.handle_join(id, entrant)).await
+        let greet = |roll: &mut Roll, stage| {
+            check(roll, stage)?;
+            roll.handle_join(id, entrant).map_err(Welcome::Refused)
+        };
+        self.serve_member(stream, id, witness, "joined", greet).await
     }
 
-    async fn readmit(&self, stream: Stream, id: ProcessId, at: Position) -> io::Result<()> {
-        let greet = |roll: &mut Roll| {
+    async fn readmit(
+        &self,
+        stream: Stream,
+        id: ProcessId,
+        at: Position,
+        witness: Option<SocketAddr>,
+    ) -> io::Result<()> {
+        let greet = |roll: &mut Roll, _| {
             roll.handle_return(id, at);
             Ok(())
         };
-        self.serve_member(stream, id, false, greet).await
+        self.serve_member(stream, id, witness, "come back", greet).await
     }
 
-    /// A dismissed member's connection stays, since its end shows that the member is gone.
+    /// A dismissed member's connection stays, since its end is the moment to ask whether it is gone.
     async fn serve_member(
         &self,
         mut stream: Stream,
         id: ProcessId,
-        is_new: bool,
-        greet: impl FnOnce(&mut Roll) -> Result<(), String>,
+        witness: Option<SocketAddr>,
+        arrival: &str,
+        greet: impl FnOnce(&mut Roll, Stage) -> Result<(), Welcome>,
     ) -> io::Result<()> {
-        let greet = |roll: &mut Roll| greet(roll).map(|()| roll.node_name(id));
+        let greet = |roll: &mut Roll, stage| greet(roll, stage).map(|()| roll.node_name(id));
         let (node, connection, mut frames) = match self.desk.connect(id, greet) {
             Ok(connected) => connected,
-            Err(reason) => return wire::write(&mut stream, &Welcome::Refused(reason)).await,
+            Err(refusal) => return wire::write(&mut stream, &refusal).await,
         };
         let _served = if node.is_some() { &self.nodes } else { &self.clients }.token();
-        if let Some(name) = &node {
-            log!("node {name:?} has {}", if is_new { "joined" } else { "come back" });
+        node.iter().for_each(|name| log!("node {name:?} has {arrival}"));
+        if let Some(address) = witness {
+            tokio::spawn(absences::meet_witness(self.desk.clone(), id, address));
         }
-        // One that returns may give this connection up for another, until it has spoken on it.
-        let is_settled = AtomicBool::new(is_new);
         let served = async {
             let welcome = Welcome::Joined(node.clone().unwrap_or_default(), self.terms);
             wire::write(&mut stream, &welcome).await?;
@@ -286,24 +369,20 @@ impl Shared {
                 None
             };
             let heard = || connection.with(|roll| roll.handle_heard(id));
-            let received = |frame| {
-                is_settled.store(true, Ordering::Relaxed);
-                connection.with(|roll| roll.handle_frame(id, frame));
-            };
+            let received = |frame| connection.with(|roll| roll.handle_frame(id, frame));
             wire::carry(stream, &mut frames, written, heard, received).await
         };
         let served = served.await;
-        let is_closed = served.as_ref().err().is_none_or(wire::is_closed);
         connection.with(|roll| match &served {
-            _ if is_closed && is_settled.load(Ordering::Relaxed) => {
-                roll.node_name(id).into_iter().for_each(|name| log!("node {name:?} has left"));
-                let gone = DeathCause::Crashed("its connection to the head ended".into());
-                roll.handle_exit(id, if served.is_ok() { DeathCause::Stopped } else { gone });
-            }
+            // Only the member itself can close TLS in good order.
+            Ok(()) => take_exit(roll, id, DeathCause::Stopped),
             Err(cause) if wire::is_garbage(cause) => roll.dismiss(id, Dismissal::OutOfStep),
-            _ => roll.handle_break(id),
+            Err(_) => roll.handle_break(id),
         });
-        served.or_else(|cause| if is_closed { Ok(()) } else { Err(cause) })
+        if served.is_err() && witness.is_some() {
+            tokio::spawn(absences::follow(self.desk.clone(), id, self.terms.detection));
+        }
+        served.or_else(|cause| if wire::is_closed(&cause) { Ok(()) } else { Err(cause) })
     }
 
     async fn serve_download(&self, mut stream: Stream, program: Program) -> io::Result<()> {

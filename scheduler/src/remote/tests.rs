@@ -31,7 +31,7 @@ async fn a_silent_crowd_waits_for_places_and_a_member_gets_in_behind_it() {
     let (folder, secret) = (tempfile::tempdir().unwrap(), Secret::random());
     let head = HeadServer::bind(&config(&folder, "localhost"), &secret).await.unwrap();
     let (address, config) = (head.address(), config(&folder, &head.address().to_string()));
-    tokio::spawn(head.run(std::future::pending()));
+    tokio::spawn(head.run(std::future::pending(), false));
     let mut crowd = Vec::new();
     for _ in 0..140 {
         crowd.push(TcpStream::connect(address).await.unwrap());
@@ -48,11 +48,12 @@ async fn garbage_costs_its_own_connection_and_nothing_else() {
     let (folder, secret) = (tempfile::tempdir().unwrap(), Secret::random());
     let head = HeadServer::bind(&config(&folder, "localhost"), &secret).await.unwrap();
     let (address, config) = (head.address(), config(&folder, &head.address().to_string()));
-    tokio::spawn(head.run(std::future::pending()));
+    tokio::spawn(head.run(std::future::pending(), false));
     let join = async |job: Option<JobSpec>| {
         let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
         let (mut stream, _) = wire::dial(&config, &secret).await.map_err(String::from).unwrap();
-        let welcome = introduce(&mut stream, &Hello::Join(ProcessId::random(), entrant)).await;
+        let welcome =
+            introduce(&mut stream, &Hello::Join(ProcessId::random(), entrant, None)).await;
         (stream, welcome.map_err(String::from).unwrap())
     };
 
@@ -104,7 +105,7 @@ async fn another_protocol_version_is_named_and_refused_at_both_ends() {
 
     let head = HeadServer::bind(&config, &secret).await.unwrap();
     let socket = TcpStream::connect(head.address()).await.unwrap();
-    tokio::spawn(head.run(std::future::pending()));
+    tokio::spawn(head.run(std::future::pending(), false));
     let later_node = TlsConnector::from(std::sync::Arc::new(client))
         .connect(SERVER_NAME.try_into().unwrap(), socket);
     let mut stream = Stream::from(later_node.await.unwrap());

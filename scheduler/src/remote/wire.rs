@@ -29,7 +29,7 @@ use crate::membership::{Entrant, Position, TICKS_PER_DETECTION};
 use crate::programs::Program;
 
 /// Raised with every change to any message between processes, on the link too.
-pub(super) const VERSION: u32 = 3;
+pub(super) const VERSION: u32 = 4;
 pub(super) const ALPN: &[u8] = b"stayput-head";
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an end that has said all waits for the other to close.
@@ -46,9 +46,10 @@ pub(super) type Stream = TlsStream<TcpStream>;
 /// What a dialler says after the versions have been exchanged.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Hello {
-    Join(ProcessId, Entrant),
+    /// With the address of its witness, if it has one.
+    Join(ProcessId, Entrant, Option<SocketAddr>),
     /// A member, on a new connection.
-    Return(ProcessId, Position),
+    Return(ProcessId, Position, Option<SocketAddr>),
     Download(Program),
 }
 
@@ -61,6 +62,15 @@ pub(super) enum Welcome {
     /// The binary follows.
     Program,
     Refused(String),
+    /// Refused for now.
+    Later(String),
+}
+
+/// A connection that the head has welcomed.
+pub(super) struct Reached {
+    pub stream: Stream,
+    pub head: SocketAddr,
+    pub terms: Terms,
 }
 
 /// The head's settings that hold for all its members.
@@ -68,6 +78,8 @@ pub(super) enum Welcome {
 pub(super) struct Terms {
     pub detection: Duration,
     pub head_timeout: Duration,
+    /// It differs from one start of the head to the next.
+    pub run: ProcessId,
 }
 
 impl Terms {
@@ -119,7 +131,10 @@ pub(super) async fn read<T: DeserializeOwned>(stream: &mut Stream) -> io::Result
 
 pub(super) async fn introduce(stream: &mut Stream, hello: &Hello) -> Result<Welcome, Failure> {
     write(stream, hello).await?;
-    Ok(timeout(HANDSHAKE_TIMEOUT, read(stream)).await.map_err(io::Error::from)??)
+    match timeout(HANDSHAKE_TIMEOUT, read(stream)).await.map_err(io::Error::from)?? {
+        Welcome::Later(reason) => Err(Failure::Absent(reason)),
+        welcome => Ok(welcome),
+    }
 }
 
 /// The error says how the two ends differ.
@@ -141,20 +156,30 @@ pub(super) async fn dial(
     config: &Config,
     secret: &Secret,
 ) -> Result<(Stream, SocketAddr), Failure> {
-    let resolver = config.clone();
-    let addresses = tokio::task::spawn_blocking(move || resolver.resolve_address()).await;
+    let (socket, address) = connect(config, None).await?;
+    Ok((greet(socket, address, secret).await?, address))
+}
+
+/// The first half of that. An address that is `known` is the only one tried.
+pub(super) async fn connect(
+    config: &Config,
+    known: Option<SocketAddr>,
+) -> Result<(TcpStream, SocketAddr), Failure> {
+    let addresses = match known {
+        Some(address) => vec![address],
+        None => {
+            let resolver = config.clone();
+            let resolved = tokio::task::spawn_blocking(move || resolver.resolve_address()).await;
+            resolved.map_err(io::Error::other)?.map_err(Failure::Absent)?
+        }
+    };
     let mut failure = "the head's name has no address".to_owned();
-    for address in addresses.map_err(io::Error::other)?.map_err(Failure::Absent)? {
+    for address in addresses {
         match timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address))
             .await
             .unwrap_or_else(|e| Err(e.into()))
         {
-            Ok(socket) => {
-                let greeted = timeout(HANDSHAKE_TIMEOUT, greet(socket, address, secret)).await;
-                let silent =
-                    |_| Failure::Absent(format!("{address} takes a connection, but says nothing"));
-                return Ok((greeted.map_err(silent)??, address));
-            }
+            Ok(socket) => return Ok((socket, address)),
             Err(cause) => {
                 failure = format!(
                     "no head answers at {address}: {cause}; start one with `stayput start --head`"
@@ -165,7 +190,20 @@ pub(super) async fn dial(
     Err(Failure::Absent(failure))
 }
 
-async fn greet(socket: TcpStream, address: SocketAddr, secret: &Secret) -> Result<Stream, Failure> {
+pub(super) async fn greet(
+    socket: TcpStream,
+    address: SocketAddr,
+    secret: &Secret,
+) -> Result<Stream, Failure> {
+    let silent = |_| Failure::Absent(format!("{address} takes a connection, but says nothing"));
+    timeout(HANDSHAKE_TIMEOUT, shake_hands(socket, address, secret)).await.map_err(silent)?
+}
+
+async fn shake_hands(
+    socket: TcpStream,
+    address: SocketAddr,
+    secret: &Secret,
+) -> Result<Stream, Failure> {
     socket.set_nodelay(true)?;
     let (_, client) = secret.tls(ALPN).map_err(io::Error::other)?;
     let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
@@ -188,14 +226,18 @@ async fn greet(socket: TcpStream, address: SocketAddr, secret: &Secret) -> Resul
     Ok(stream)
 }
 
-/// Calls travel over UDP, so a member that only TCP reaches would be of no use.
-pub(super) async fn check_udp(head: SocketAddr) -> Result<(), Failure> {
-    let any: IpAddr = match head.ip() {
+pub(super) async fn udp_towards(address: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr = match address.ip() {
         ip if ip.is_loopback() => ip,
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let socket = UdpSocket::bind((any, 0)).await?;
+    UdpSocket::bind((any, 0)).await
+}
+
+/// Calls travel over UDP, so a member that only TCP reaches would be of no use.
+pub(super) async fn check_udp(head: SocketAddr) -> Result<(), Failure> {
+    let socket = udp_towards(head).await?;
     let (probe, mut answer) = ([ECHO.0, &random_bytes::<16>()].concat(), [0; ECHO.1]);
     for _ in 0..ECHO_TRIES {
         let _ = socket.send_to(&probe, head).await;
@@ -208,10 +250,10 @@ pub(super) async fn check_udp(head: SocketAddr) -> Result<(), Failure> {
     )))
 }
 
-/// Whether the other end's system has closed the connection, as it does when a process exits.
+/// Whether the other end, or something on the way there, has closed the connection.
 pub(super) fn is_closed(cause: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(cause.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe)
 }
 
 /// Whether a frame was too large or malformed, so that another connection would not help.

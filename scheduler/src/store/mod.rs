@@ -18,10 +18,10 @@ use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
 use stayput_gpu_objects::ProcessId;
 
-use crate::records::{Changes, Records};
+use crate::records::{Changes, Records, Table};
 
 /// Raised with every change to a table's number, or to any type that a record holds.
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 const DATABASE: &str = "records.redb";
 const LATEST: &str = "latest";
 /// It has `format` and `saves`, in every format.
@@ -34,7 +34,8 @@ type Failure = Box<dyn Error + Send + Sync>;
 
 pub(crate) struct Store {
     folder: PathBuf,
-    database: Database,
+    /// After a failed write redb takes no other until it has been opened again.
+    database: Option<Database>,
     /// Its lock keeps a second head out.
     latest: File,
     saves: u64,
@@ -68,7 +69,7 @@ impl Store {
                  is; move that folder away to start an empty cluster, which ends the jobs that it had"
             ),
             Unfit::Format(format) => format!(
-                "the head's store at {folder:?} has format {format}, and this release reads {FORMAT}; \
+                "the head's store at {folder:?} has format {format}, and this release reads 1 to {FORMAT}; \
                  start the release that wrote it, or move that folder away to start an empty cluster"
             ),
         };
@@ -88,30 +89,62 @@ impl Store {
             ));
         }
         let bytes = fs::read(folder.join(DATABASE)).map_err(|cause| unreadable(DATABASE, cause))?;
-        let (saves, loaded) = contained(|| {
-            let (saves, records) = check(&bytes, &latest)?;
-            Ok((saves, load(&records)?))
+        let (saves, upgrade, loaded) = contained(|| {
+            let (format, saves, mut records) = check(&bytes, &latest)?;
+            let upgrade = upgrade(format, &mut records);
+            Ok((saves, upgrade, load(&records)?))
         })
         .map_err(unfit)?;
-        let database = Database::builder().set_cache_size(CACHE_BYTES).open(folder.join(DATABASE));
-        let database = database.map_err(|cause| unusable(&cause))?;
-        Ok((Self { folder: folder.to_owned(), database, latest, saves }, loaded))
+        let database = Some(open_database(folder).map_err(|cause| unusable(&cause))?);
+        let mut store = Self { folder: folder.to_owned(), database, latest, saves };
+        if let Some(changes) = upgrade {
+            store.save(&changes).map_err(|cause| unusable(&*cause))?;
+        }
+        Ok((store, loaded))
     }
 
-    /// Returns once the changes are on disk.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Returns once the changes are on disk. After an error the store has all of them or none, and
+    /// they may be saved again.
     pub fn save(&mut self, changes: &Changes) -> Result<(), Failure> {
-        self.saves += 1;
-        commit(&self.database, self.saves, changes)?;
+        let database = self.database.take().map_or_else(|| open_database(&self.folder), Ok)?;
+        commit(&database, self.saves + 1, changes)?;
+        (self.database, self.saves) = (Some(database), self.saves + 1);
         Ok(self.latest.write_all_at(&self.saves.to_le_bytes(), 0)?)
     }
 
-    /// The folder goes whole, or not at all.
     pub fn delete(self) -> io::Result<()> {
         let Self { folder, database, .. } = self;
         drop(database);
-        let aside = draft(&folder);
-        fs::rename(folder, &aside).and_then(|()| fs::remove_dir_all(aside))
+        delete_store(&folder)
     }
+}
+
+/// Deletes the store of a head that has ended. The folder goes whole, or not at all.
+pub fn delete_store(folder: &Path) -> io::Result<()> {
+    let aside = draft(folder);
+    fs::rename(folder, &aside).and_then(|()| fs::remove_dir_all(aside))
+}
+
+fn open_database(folder: &Path) -> Result<Database, redb::DatabaseError> {
+    Database::builder().set_cache_size(CACHE_BYTES).open(folder.join(DATABASE))
+}
+
+/// Brings the records of an older format up to date, and returns what that has changed.
+///
+/// Format 1 lacks two tables. Its letters are in a protocol that no member of this release speaks, and
+/// so are for members that cannot return.
+fn upgrade(format: u64, records: &mut Records) -> Option<Changes> {
+    (format == 1).then(|| {
+        let is_letter = |key: &Vec<u8>| key.first() == Some(&(Table::Letters as u8));
+        let letters = records.keys().filter(|key| is_letter(key)).map(|key| (key.clone(), None));
+        let changes = Changes(letters.collect());
+        records.retain(|key, _| !is_letter(key));
+        changes
+    })
 }
 
 fn draft(folder: &Path) -> PathBuf {
@@ -150,8 +183,8 @@ fn commit(database: &Database, saves: u64, changes: &Changes) -> Result<(), redb
     Ok(transaction.commit()?)
 }
 
-/// The number of saves in a database, and its records.
-fn check(bytes: &[u8], latest: &File) -> Result<(u64, Records), Unfit> {
+/// A database's format, its number of saves, and its records.
+fn check(bytes: &[u8], latest: &File) -> Result<(u64, u64, Records), Unfit> {
     if bytes.is_empty() {
         return Err("its database is empty".into());
     }
@@ -164,7 +197,7 @@ fn check(bytes: &[u8], latest: &File) -> Result<(u64, Records), Unfit> {
     let about = transaction.open_table(ABOUT)?;
     let number = |name| Ok::<_, Unfit>(about.get(name)?.ok_or("it has no version")?.value());
     let (format, saves, mut expected) = (number("format")?, number("saves")?, [0; 8]);
-    if format != FORMAT {
+    if !(1..=FORMAT).contains(&format) {
         return Err(Unfit::Format(format));
     }
     latest.read_exact_at(&mut expected, 0)?;
@@ -178,7 +211,7 @@ fn check(bytes: &[u8], latest: &File) -> Result<(u64, Records), Unfit> {
         let (key, value) = record?;
         records.insert(key.value().to_vec(), value.value().to_vec());
     }
-    Ok((saves, records))
+    Ok((format, saves, records))
 }
 
 /// redb panics at some kinds of damage. On this thread that is an error, and is not printed.

@@ -13,7 +13,8 @@ use crate::*;
 
 const DETECTION: Duration = Duration::from_secs(5);
 /// A line for each record: its key and its value, in hexadecimal.
-const FIXTURE: &str = include_str!("format-1.txt");
+const FIXTURES: [&str; FORMAT as usize] =
+    [include_str!("format-1.txt"), include_str!("format-2.txt")];
 
 fn id(bits: u64) -> ProcessId {
     ProcessId::from_bits(bits)
@@ -74,7 +75,8 @@ fn sample() -> Changes {
     ];
     let ask = |(number, query)| ToHead::Ask(QueryId(number), Box::new(query));
     let named = Named { peer: peer(guardian), actor: ObjectId::new(guardian, 0) };
-    let of_driver = (0..).zip(queries).map(ask).chain([ToHead::Register(name("kept"), named)]);
+    let last = [ToHead::Register(name("kept"), named), ask((6, Query::Drain("b".into())))];
+    let of_driver = (0..).zip(queries).map(ask).chain(last);
     for (number, message) in (0..).zip(of_driver) {
         roll.handle_frame(driver, Frame::Letter { number, ack: 0, message: Up::Client(message) });
     }
@@ -85,18 +87,19 @@ fn sample() -> Changes {
         let message = Up::Node(FromNode::Message(worker, said));
         roll.handle_frame(node, Frame::Letter { number, ack: 0, message });
     }
+    roll.handle_witness(node, (Ipv4Addr::LOCALHOST, 9).into());
     roll.dismiss(lost, Dismissal::Silent);
     roll.poll_save().unwrap()
 }
 
-fn fixture() -> Changes {
+fn fixture(format: u64) -> Changes {
     let bytes = |text: &str| {
         (0..text.len())
             .step_by(2)
             .map(|at| u8::from_str_radix(&text[at..at + 2], 16).unwrap())
             .collect()
     };
-    let records = FIXTURE.lines().map(|line| line.split_once(' ').unwrap());
+    let records = FIXTURES[format as usize - 1].lines().map(|line| line.split_once(' ').unwrap());
     Changes(records.map(|(key, value)| (bytes(key), Some(bytes(value)))).collect())
 }
 
@@ -113,6 +116,12 @@ fn files(saves: &[Changes]) -> [Vec<u8>; 2] {
     [DATABASE, LATEST].map(|name| fs::read(folder.join(name)).unwrap())
 }
 
+fn set_format(store: &Store, format: u64) {
+    let transaction = store.database.as_ref().unwrap().begin_write().unwrap();
+    transaction.open_table(ABOUT).unwrap().insert("format", format).unwrap();
+    transaction.commit().unwrap();
+}
+
 fn folder_with(files: &[Vec<u8>; 2]) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(DATABASE), &files[0]).unwrap();
@@ -121,25 +130,39 @@ fn folder_with(files: &[Vec<u8>; 2]) -> tempfile::TempDir {
 }
 
 #[test]
-fn what_is_written_is_still_format_1() {
+fn what_is_written_is_still_the_latest_format() {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     let records: Records =
         sample().0.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
     let tables: BTreeSet<_> = records.keys().map(|key| key[0]).collect();
-    assert_eq!(tables, (1..=records::Table::Reservations as u8).collect());
+    assert_eq!(tables, (1..=records::Table::Witnesses as u8).collect());
     let text: String =
         records.iter().map(|(key, value)| format!("{} {}\n", hex(key), hex(value))).collect();
     assert!(
-        text == FIXTURE && FORMAT == 1,
+        Some(&&*text) == FIXTURES.last(),
         "a new format needs a new number, and this fixture:\n{text}"
     );
 }
 
 #[test]
-fn a_store_of_format_1_has_its_names_placement_and_detached_actors() {
-    let folder = folder_with(&files(&[fixture()]));
-    let (_, roll) = Store::open(folder.path(), |records| Roll::load(records, DETECTION)).unwrap();
-    let Snapshot { nodes, names, processes, reservations, .. } = roll.snapshot();
+fn a_store_of_any_format_has_its_names_placement_and_detached_actors() {
+    for format in 1..=FORMAT {
+        let folder = folder_with(&files(&[]));
+        let (mut store, _) = open(folder.path()).unwrap();
+        store.save(&fixture(format)).unwrap();
+        // A letter of an older protocol may not decode.
+        let letter = [Table::Letters as u8].into_iter().chain([9; 9]).collect();
+        store.save(&Changes(vec![(letter, (format == 1).then(|| vec![0xff]))])).unwrap();
+        set_format(&store, format);
+        drop(store);
+        for _as_it_was_and_once_upgraded in 0..2 {
+            let (_, roll) = Store::open(folder.path(), |it| Roll::load(it, DETECTION)).unwrap();
+            check_sample(roll.snapshot());
+        }
+    }
+}
+
+fn check_sample(Snapshot { nodes, names, processes, reservations, .. }: Snapshot) {
     let used: Vec<_> = nodes[0].resources.iter().map(|each| (&*each.name, each.used)).collect();
     assert_eq!((nodes.len(), used), (1, vec![("cpu", 3.0), ("cuda", 0.5)]));
     assert_eq!((names.len(), &*names[0].0.name, names[0].1.peer.id), (1, "kept", id(4)));
@@ -152,7 +175,7 @@ fn a_store_of_format_1_has_its_names_placement_and_detached_actors() {
 #[test]
 fn a_damaged_store_is_refused_and_left_alone_unless_every_record_is_whole() {
     let last = Changes(vec![(vec![99], Some(b"the last save".to_vec()))]);
-    let whole = files(&[fixture(), last]);
+    let whole = files(&[fixture(FORMAT), last]);
     let (_, records) = open(folder_with(&whole).path()).unwrap();
     let len = whole[0].len();
     let cuts = [0, 5, 400, 4096, len / 2, len - 1].map(|len| whole[0][..len].to_vec());
@@ -190,9 +213,9 @@ fn a_store_of_another_format_or_head_is_refused() {
     let folder = folder_with(&files(&[]));
     let (store, _) = open(folder.path()).unwrap();
     assert!(open(folder.path()).err().unwrap().contains("another head"));
-    let transaction = store.database.begin_write().unwrap();
-    transaction.open_table(ABOUT).unwrap().insert("format", 9).unwrap();
-    transaction.commit().unwrap();
+    set_format(&store, 9);
     drop(store);
-    assert!(open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1"));
+    assert!(
+        open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1 to 2")
+    );
 }

@@ -135,7 +135,10 @@ pub fn samples() -> Vec<Vec<u8>> {
         worker(id(6).derive(0), ToHead::Constructed),
         worker(first, ToHead::Assembled),
         ask(3, Query::Drain("a".into())),
+        ask(4, Query::Undrain("a".into())),
+        tell(FromNode::Leaving),
         Step::Exit(NODE),
+        ask(5, Query::Stop(Checkpoints::Keep)),
         Step::Timers,
         say(ToHead::End(QueryId(1))),
     ];
@@ -146,7 +149,9 @@ pub fn samples() -> Vec<Vec<u8>> {
         say(ToHead::End(QueryId(2))),
         say(ToHead::End(QueryId(1))),
         ask(4, Query::Snapshot),
-        Step::Raw(DRIVER, Frame::Beat { ack: 0 }),
+        Step::Raw(DRIVER, Frame::Beat { ack: 0, asides: 0 }),
+        Step::Hear(Frame::Aside(0, Down::Client(FromHead::Retire))),
+        Step::Hear(Frame::Store(Some("full".into()))),
         Step::Hear(Frame::Letter { number: 0, ack: 0, message: Down::Client(FromHead::Retire) }),
         Step::Exit(DRIVER),
     ];

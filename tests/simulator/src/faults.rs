@@ -57,7 +57,7 @@ impl World {
         // The driver's end is the end of most of a run, so it is mostly spared.
         let first = usize::from(self.rng.u8(..4) != 0);
         let member = self.rng.usize(first..self.members.len());
-        let lasts = self.rng.u32(1..DETECTION * 7 / 4);
+        let lasts = self.rng.u32(1..DETECTION * 2);
         let until = self.schedule.now + lasts;
         self.note(|| {
             format!("{fault:?}: process {process}, {other}, member {member}, until {until}")

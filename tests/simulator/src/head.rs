@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use stayput_scheduler::DeathCause;
 use stayput_scheduler::membership::{
-    Action, Changes, Dismissal, Entrant, Frame, Position, Records, Roll, TICKS_PER_DETECTION, Up,
+    Action, Changes, Dismissal, Entrant, Frame, Position, Records, Roll, SILENT_TICKS,
+    TICKS_PER_DETECTION, Up,
 };
 
 use crate::members::Downward;
 use crate::promises::Promise;
 use crate::schedule::Time;
-use crate::world::{DETECTION, Event, TICK, World};
+use crate::world::{BEAT, DETECTION, Event, World};
 
-/// By how much latency and the spacing of heartbeats can lengthen a silence.
-const SLACK: Time = 3 * TICK;
+/// No member is lost to outages of this long in all.
+const HARMLESS: Time = DETECTION * 9 / 10;
 
 #[derive(Debug)]
 pub enum Upward {
@@ -56,7 +57,9 @@ impl World {
         let detection = Duration::from_millis(DETECTION.into());
         let load = |disk| Roll::load(disk, detection).expect("its records are whole");
         self.head.roll = Some(self.head.disk.as_ref().map_or_else(|| Roll::new(detection), load));
-        self.members.iter_mut().for_each(|it| it.ticks_left = 6 * TICKS_PER_DETECTION + 1);
+        self.members
+            .iter_mut()
+            .for_each(|it| it.ticks_left = 5 * TICKS_PER_DETECTION + SILENT_TICKS + 1);
         self.tick_head(self.head.run);
     }
 
@@ -78,7 +81,7 @@ impl World {
         if run != self.head.run {
             return;
         }
-        self.schedule.after(TICK, Event::HeadTick(run));
+        self.schedule.after(BEAT, Event::HeadTick(run));
         self.with_roll(run, Roll::handle_tick);
         for at in 0..self.members.len() {
             let member = &mut self.members[at];
@@ -102,7 +105,7 @@ impl World {
         if is_hello {
             member.at_head = Some(connection);
             let is_up = self.head.roll.is_some();
-            self.send_down(from, if is_up { Downward::Welcome } else { Downward::Closed });
+            self.send_down(from, if is_up { Downward::Welcome(run) } else { Downward::Closed });
             self.members[from].at_head.take_if(|_| !is_up);
         }
         let member = &mut self.members[from];
@@ -110,7 +113,7 @@ impl World {
             return;
         }
         if !matches!(message, Upward::Closed(_)) {
-            member.ticks_left = TICKS_PER_DETECTION + 1;
+            member.ticks_left = SILENT_TICKS + 1;
         }
         self.with_roll(run, |roll| match message {
             Upward::Join(entrant) => roll.handle_join(id, *entrant).expect("its id is new"),
@@ -145,7 +148,7 @@ impl World {
                 Action::Timer(delay, timer) => {
                     self.schedule.after(delay.as_millis() as Time, Event::HeadTimer(run, timer));
                 }
-                Action::Lost(..) | Action::Stop => {}
+                Action::Lost(..) | Action::Stop { .. } => {}
             }
         }
     }
@@ -154,7 +157,7 @@ impl World {
         let member = &mut self.members[at];
         self.tally.members_given_up += u64::from(!std::mem::replace(&mut member.is_given_up, true));
         let is_deserved = match why {
-            Dismissal::Silent => !member.is_alive || member.silenced_ms + SLACK > DETECTION,
+            Dismissal::Silent => !member.is_alive || member.silenced_ms > HARMLESS,
             // The head may have died before it had saved that this one joined.
             Dismissal::Unknown => {
                 !member.is_alive || member.tether.position() == Position::default()

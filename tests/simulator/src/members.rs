@@ -10,13 +10,14 @@ use stayput_scheduler::{DeathCause, JobSpec};
 use crate::head::Upward;
 use crate::promises::Promise;
 use crate::schedule::Time;
-use crate::world::{DRIVER, Event, TICK, World};
+use crate::world::{BEAT, DRIVER, Event, TICK, World};
 
 const CPUS: usize = 3;
 
 #[derive(Debug)]
 pub enum Downward {
-    Welcome,
+    /// From this run of the head.
+    Welcome(u32),
     Frame(Frame<Down>),
     Closed,
 }
@@ -33,6 +34,7 @@ pub struct Member {
     connection: Option<u32>,
     dialling: Option<u32>,
     pub at_head: Option<u32>,
+    head_run: Option<u32>,
     dials: u32,
     last_up: Time,
     pub last_down: Time,
@@ -75,6 +77,7 @@ impl World {
             connection: None,
             dialling: None,
             at_head: None,
+            head_run: None,
             dials: 0,
             last_up: 0,
             last_down: 0,
@@ -84,7 +87,7 @@ impl World {
             ticks_left: 0,
         });
         self.dial(at);
-        self.schedule.after(self.rng.u32(1..TICK), Event::MemberTick(at));
+        self.schedule.after(self.rng.u32(1..BEAT), Event::MemberTick(at));
         id
     }
 
@@ -130,11 +133,11 @@ impl World {
             return;
         }
         let (beat, connection) = (member.tether.handle_tick(), member.connection);
-        if (connection.is_none() || member.tether.is_head_away()) && member.dialling.is_none() {
+        if (connection.is_none() || member.tether.is_head_quiet()) && member.dialling.is_none() {
             self.dial(at);
         }
         self.send_up(at, connection, Upward::Frame(beat));
-        self.schedule.after(TICK, Event::MemberTick(at));
+        self.schedule.after(BEAT, Event::MemberTick(at));
         self.pump(at);
     }
 
@@ -142,9 +145,9 @@ impl World {
         let (member, connection) = (&mut self.members[at], Some(connection));
         match message {
             _ if !member.is_alive => return,
-            Downward::Welcome => {
+            Downward::Welcome(run) => {
                 (member.connection, member.dialling, member.entrant) = (connection, None, None);
-                member.tether.handle_new_connection();
+                member.tether.handle_new_connection(member.head_run.replace(run) == Some(run));
             }
             Downward::Closed => {
                 member.connection.take_if(|it| Some(*it) == connection);

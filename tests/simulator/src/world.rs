@@ -20,7 +20,9 @@ use crate::promises::{Broken, Promise, Stage};
 use crate::schedule::{Schedule, Time};
 
 pub const TICK: Time = 10;
-pub const DETECTION: Time = TICK * TICKS_PER_DETECTION;
+pub const DETECTION: Time = 10 * TICK;
+/// The tick of the head and of its members.
+pub const BEAT: Time = DETECTION / TICKS_PER_DETECTION;
 /// Work and faults begin before this time.
 pub const BUSY: Time = 150;
 /// The driver's index, among members and among processes.

@@ -91,7 +91,7 @@ function drawNodes() {
 
 function drawJobs() {
   const jobs = [...state.jobs].sort((a, b) => b.is_running - a.is_running || b.id - a.id);
-  const cells = (job) => [job.id, job.name, status(job.is_running ? "running" : "ended"), job.workers];
+  const cells = (job) => [job.id, job.name, status(job.is_running ? "running" : job.has_ended ? "ended" : "detached"), job.workers];
   table("jobs", ["Job", "Program", "State", "Workers"], jobs, cells, "No jobs.");
   const reasons = Object.entries(state.waiting_task_reasons);
   table("tasks", ["Waiting tasks", "Why"], reasons, ([why, number]) => [number, why], "");

@@ -1,0 +1,70 @@
+//! Lines of output between the head and a member. Unlike letters they are never stored.
+//!
+//! Invariant: a line is delivered at most once, in order. It outlasts its connection, unless too many
+//! have come behind it, or the head that it was sent to has ended.
+
+use std::collections::VecDeque;
+
+use super::Frame;
+
+/// How much may wait to be acknowledged. Past it the oldest lines are dropped.
+const LIMIT_BYTES: usize = 16 << 20;
+
+pub(super) struct Asides<T> {
+    /// Each with its weight.
+    unacked: VecDeque<(T, usize)>,
+    len_bytes: usize,
+    /// The number of the oldest of those, of the next for this connection, and of the next for any.
+    first: u64,
+    next: u64,
+    posted: u64,
+    /// The number after that of the last line that has come.
+    pub received: u64,
+}
+
+impl<T: Clone> Asides<T> {
+    pub fn new() -> Self {
+        Self { unacked: VecDeque::new(), len_bytes: 0, first: 0, next: 0, posted: 0, received: 0 }
+    }
+
+    pub fn push(&mut self, line: T, text_bytes: usize) {
+        let weight = text_bytes + size_of::<T>();
+        self.unacked.push_back((line, weight));
+        self.len_bytes += weight;
+        while self.len_bytes > LIMIT_BYTES {
+            self.handle_ack(self.first + 1);
+        }
+    }
+
+    pub fn handle_ack(&mut self, ack: u64) {
+        while self.first < ack
+            && let Some((_, weight)) = self.unacked.pop_front()
+        {
+            (self.first, self.len_bytes) = (self.first + 1, self.len_bytes - weight);
+        }
+    }
+
+    pub fn handle_new_connection(&mut self) {
+        self.next = self.first;
+    }
+
+    /// The other end has forgotten what it has had, and numbers its own lines anew.
+    pub fn handle_new_peer(&mut self) {
+        self.handle_ack(self.posted);
+        self.received = 0;
+    }
+
+    /// Whether the line with this number is new.
+    pub fn handle_line(&mut self, number: u64) -> bool {
+        let is_new = number >= self.received;
+        self.received = self.received.max(number.saturating_add(1));
+        is_new
+    }
+
+    pub fn poll_transmit(&mut self) -> Option<Frame<T>> {
+        let number = self.next.max(self.first);
+        let line = self.unacked.get((number - self.first) as usize)?.0.clone();
+        (self.next, self.posted) = (number + 1, self.posted.max(number + 1));
+        Some(Frame::Aside(number, line))
+    }
+}

@@ -1,0 +1,83 @@
+//! The head's questions to witnesses, which spare it the detection time when a member is gone.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::join_all;
+use stayput_gpu_objects::ProcessId;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::desk::Desk;
+use super::witness::{Finding, ask};
+use crate::DeathCause;
+use crate::agent::after;
+use crate::membership::Presence;
+
+/// How long an answer is waited for, and the longest time between two questions.
+const PATIENCE: Duration = Duration::from_millis(500);
+const INTRODUCTION_TRIES: u32 = 10;
+/// How long a node waits for its name before it is told why, and asks again.
+const NAME_WAIT: Duration = Duration::from_secs(5);
+const NAME_POLL: Duration = Duration::from_millis(20);
+
+/// Notes a witness's address once it has answered there.
+pub(super) async fn meet_witness(desk: Desk, id: ProcessId, address: SocketAddr) {
+    for _ in 0..INTRODUCTION_TRIES {
+        match ask(address, id, 4 * PATIENCE).await {
+            Finding::There => return desk.with(|roll| roll.handle_witness(id, address)),
+            Finding::Gone => return,
+            Finding::Unknown => sleep(PATIENCE).await,
+        }
+    }
+}
+
+/// Asks a member's witness, and ends the membership if that is gone.
+async fn check(desk: &Desk, id: ProcessId) -> Finding {
+    let Some(address) = desk.with(|roll| roll.witness(id)) else { return Finding::Unknown };
+    let finding = ask(address, id, PATIENCE).await;
+    if finding == Finding::Gone {
+        desk.take_exit(id, DeathCause::Crashed("its process has ended".into()));
+    }
+    finding
+}
+
+/// Follows a member that has no connection, until it has one, or is gone, or `time` has passed.
+pub(super) async fn follow(desk: Desk, id: ProcessId, time: Duration) {
+    // A dying process closes its sockets one after the other.
+    let (end, mut delay) = (after(time), Duration::from_millis(1));
+    while Instant::now() < end && !desk.with(|roll| roll.is_connected(id)) {
+        let next = after(delay);
+        if check(&desk, id).await == Finding::Gone {
+            return;
+        }
+        sleep_until(next).await;
+        delay = PATIENCE.min(2 * delay);
+    }
+}
+
+/// Returns once each node that would keep a new one from this name has shown that it lives, or is
+/// gone. It may be what is left of the new one, after a power cut.
+pub(super) async fn settle_name(
+    desk: &Desk,
+    name: &str,
+    former: Option<ProcessId>,
+) -> Result<(), String> {
+    let namesakes = || desk.with(|roll| roll.namesakes(name));
+    let (end, mut doubted) = (after(NAME_WAIT), namesakes());
+    doubted.retain(|it| Some(it.id) != former);
+    loop {
+        let doubt =
+            async |it: &Presence| (check(desk, it.id).await == Finding::Unknown).then_some(*it);
+        doubted = join_all(doubted.iter().map(doubt)).await.into_iter().flatten().collect();
+        let now = namesakes();
+        doubted.retain(|it| now.contains(it));
+        if doubted.is_empty() {
+            return Ok(());
+        } else if Instant::now() > end {
+            return Err(format!(
+                "a silent node has the name {name:?}; this one joins once that answers or is given up"
+            ));
+        }
+        sleep(NAME_POLL).await;
+    }
+}
