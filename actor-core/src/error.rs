@@ -208,6 +208,17 @@ impl Error {
         }
     }
 
+    /// This as the cause of death of a process that it has made useless.
+    pub(crate) fn as_cause(&self, process: &str) -> DeathCause {
+        match self {
+            Self::Died { actor, cause, .. } if actor == process => cause.clone(),
+            Self::Panic { actor, .. } if actor.ends_with(process) => {
+                DeathCause::Panicked(self.to_string())
+            }
+            _ => DeathCause::Crashed(self.to_string()),
+        }
+    }
+
     /// Names the object that a death has cost, unless the error names one already.
     pub(crate) fn about(mut self, slot: &Slot) -> Self {
         if let Self::Died { object, may_have_run: true, .. } = &mut self {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Override;
-use stayput_scheduler::{Name, Named, SpawnSpec, ToHead};
+use stayput_scheduler::{DeathCause, Name, Named, SpawnSpec, ToHead};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
@@ -159,7 +159,7 @@ impl<H: ActorHandle> Spawn<H> {
     /// limit. Its handles and its name keep working, and its constructor gets the same arguments.
     ///
     /// Calls that were under way fail, unless their method has `#[stayput(retries = N)]`. Calls made
-    /// during a restart wait for it. See also [`checkpoint`](crate::checkpoint).
+    /// during a restart wait for it. A node that is drained or stopped uses up no restart. See also [`checkpoint`](crate::checkpoint).
     pub fn max_restarts(mut self, restarts: u32) -> Self {
         self.policy.max_restarts = restarts;
         self
@@ -246,7 +246,7 @@ impl<H: ActorHandle> Spawn<H> {
             }
         }
 
-        let mut unclaimed = Unclaimed { runtime: &runtime, process: None };
+        let mut unclaimed = Unclaimed { runtime: &runtime, process: None, cause: None };
         let (mailbox_limit, is_packed) = (self.options.mailbox_limit, self.neighbour.is_some());
         let is_restartable = self.policy.max_restarts > 0;
         // A restartable actor's name is its guardian's.
@@ -272,6 +272,7 @@ impl<H: ActorHandle> Spawn<H> {
                 match constructed(construct(&runtime, &process, self.options, arguments)).await {
                     Ok(slot) => slot,
                     Err(error) => {
+                        unclaimed.cause = Some(error.as_cause(&process.name));
                         drop(unclaimed);
                         runtime.loss_of(&process).await;
                         return Err(error);
@@ -298,10 +299,12 @@ async fn constructed(token: Arc<Slot>) -> Result<Arc<Slot>> {
     }
 }
 
-/// Kills a worker whose spawn was dropped.
+/// Kills a worker whose spawn has failed, or was dropped.
 struct Unclaimed<'a> {
     runtime: &'a Runtime,
     process: Option<ProcessId>,
+    /// Why its constructor failed.
+    cause: Option<DeathCause>,
 }
 
 impl Unclaimed<'_> {
@@ -316,7 +319,10 @@ impl Unclaimed<'_> {
 impl Drop for Unclaimed<'_> {
     fn drop(&mut self) {
         if let Some(process) = self.process {
-            self.runtime.submit(Command::Head(ToHead::Kill(process)));
+            let dropped =
+                || DeathCause::Crashed("its spawn was given up before it had started".into());
+            let cause = self.cause.take().unwrap_or_else(dropped);
+            self.runtime.submit(Command::Head(ToHead::Abandon(process, cause)));
         }
     }
 }

@@ -44,7 +44,9 @@ pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {
     let Run { runtime, plan, arguments, .. } = run;
     let mut retries_left = plan.retries;
     // A worker that is about to end must get no other task.
-    let retire = |worker: &Peer| runtime.submit(Command::Head(ToHead::Kill(worker.id)));
+    let retire = |worker: &Peer, error: &Error| {
+        runtime.submit(Command::Head(ToHead::Abandon(worker.id, error.as_cause(&worker.name))))
+    };
     loop {
         let leased = run.unless_cancelled(lease(run)).await;
         let (lease, worker) = leased.ok_or_else(|| run.cancelled())??;
@@ -52,12 +54,12 @@ pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {
         let header = CallHeader { actor: actor.object, ..plan.header.clone() };
         match run.follow(send_call(runtime, &worker, header, arguments.clone(), None)).await {
             Attempted::Value(Err(error)) if is_end_of(&worker, &error) => {
-                retire(&worker);
+                retire(&worker, &error);
                 return Err(error);
             }
             Attempted::Value(value) => return value,
             Attempted::Lost { error, may_have_run } => {
-                retire(&worker);
+                retire(&worker, &error);
                 retries_left = retries_left.checked_sub(may_have_run.into()).ok_or(error)?;
             }
             Attempted::Cancelled => {

@@ -42,6 +42,8 @@ impl Actor {
     fn is_called(&self, text: &str) -> bool {
         self.name() == text
             || self.id() == text
+            || (self.packed().is_none()
+                && self.process.guardian.is_some_and(|id| id.to_string() == text))
             || self.registered.as_ref().is_some_and(|name| is_spelled(name, text))
     }
 
@@ -66,6 +68,8 @@ pub fn every_actor() -> Wanted {
 pub fn list(survey: &Survey) -> Vec<Actor> {
     let names: HashMap<_, _> =
         survey.snapshot.names.iter().map(|(name, named)| (named.actor, name)).collect();
+    let by_guardian: HashMap<_, _> =
+        survey.snapshot.names.iter().map(|(name, named)| (named.peer.id, name)).collect();
     let mut actors = Vec::new();
     for process in survey.snapshot.processes.iter().filter(|each| each.role != Role::Driver) {
         let actor = |info: Option<&ActorInfo>| Actor {
@@ -75,7 +79,11 @@ pub fn list(survey: &Survey) -> Vec<Actor> {
         };
         let hosted = survey.answer(process.id).map_or(&[][..], |answer| &answer.actors);
         let (own, guests): (Vec<_>, Vec<_>) = hosted.iter().partition(|a| a.name == process.name);
-        actors.push(actor(own.first().copied()));
+        let mut first = actor(own.first().copied());
+        if let Some(guardian) = process.guardian.filter(|_| !process.is_former) {
+            first.registered = by_guardian.get(&guardian).map(|&name| name.clone());
+        }
+        actors.push(first);
         actors.extend(guests.into_iter().map(|guest| actor(Some(guest))));
     }
     actors
@@ -103,6 +111,15 @@ pub async fn find(
     let mut found: Vec<_> = all.iter().filter(|actor| actor.is_called(text)).collect();
     if found.iter().any(|actor| !actor.is_dead()) {
         found.retain(|actor| !actor.is_dead());
+    }
+    // The incarnations of one actor are no different actors. The head lists the dead as they ended.
+    let guardian = |actor: &Actor| actor.process.guardian.filter(|_| actor.packed().is_none());
+    if let Some(&latest) = found.iter().max_by_key(|actor| !actor.process.is_former)
+        && found
+            .iter()
+            .all(|actor| guardian(actor).is_some() && guardian(actor) == guardian(latest))
+    {
+        found = vec![latest];
     }
     // An id is unique, but a name may also be in use in a process that did not answer.
     let is_certain = found.iter().any(|actor| actor.id() == text);

@@ -7,6 +7,7 @@ mod harness;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod causes;
 mod dashboard;
 mod departures;
 mod head;

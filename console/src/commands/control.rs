@@ -52,7 +52,15 @@ pub async fn kill(Kill { actor, job, timeout }: Kill, console: &Console) -> Resu
         return Ok(say(format_args!("Killed job {job}."))?);
     };
     let actor = actors::find(console, &actor, job, timeout).await?;
-    let (name, process) = (actor.name(), &actor.process);
+    let snapshot = console.snapshot().await?;
+    // It may have been named by the id of a process that it has left.
+    let is_successor = |p: &&ProcessInfo| p.guardian == actor.process.guardian && !p.is_former;
+    let successor = snapshot.processes.iter().find(is_successor);
+    let has_moved = actor.process.is_former && actor.packed().is_none();
+    let (name, process) = (actor.name(), successor.filter(|_| has_moved).unwrap_or(&actor.process));
+    if let Some(error) = snapshot.store_error.as_ref().filter(|_| actor.packed().is_none()) {
+        bail!("{}", escaped(error));
+    }
     if let ProcessState::Dead(cause) = &process.state {
         return Ok(say(format_args!("{name} of job {} has already ended: {cause}.", process.job))?);
     }
@@ -64,8 +72,11 @@ pub async fn kill(Kill { actor, job, timeout }: Kill, console: &Console) -> Resu
             }
         }
     } else {
-        console.kill(process.id);
-        until_gone(console, name, |now| any_lives(now, |p| p.id == process.id)).await?;
+        // A restartable actor ends with its guardian, in whatever process it is by then.
+        let id = process.guardian.filter(|_| !process.is_former).unwrap_or(process.id);
+        console.kill(id);
+        let is_it = |p: &ProcessInfo| p.id == id || (p.guardian == Some(id) && !p.is_former);
+        until_gone(console, name, |now| any_lives(now, is_it)).await?;
     }
     Ok(say(format_args!("Killed {name} of job {}.", process.job))?)
 }

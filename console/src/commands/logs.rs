@@ -40,9 +40,16 @@ pub async fn run(options: Options, console: &Console) -> Result<()> {
     if actor.packed().is_some() {
         note(format_args!("this is the output of all of {}", escaped(&actor.process.name)));
     }
-    let mut from = 0;
+    let (mut process, mut from) = (actor.process.id, 0);
+    if actor.process.guardian == Some(process) {
+        // It is between two incarnations, and the last one's output may say why.
+        let mut all = console.snapshot().await?.processes.into_iter();
+        process = all
+            .rfind(|it| it.guardian == Some(process) && it.is_former)
+            .map_or(process, |it| it.id);
+    }
     loop {
-        let Reply::Log(log) = console.ask(Query::Log(actor.process.id, from)).await? else {
+        let Reply::Log(log) = console.ask(Query::Log(process, from)).await? else {
             bail!("the head answered another question");
         };
         let lost = log.next.saturating_sub(from + log.lines.len() as u64);
