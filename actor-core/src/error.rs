@@ -98,7 +98,7 @@ pub enum Error {
         /// The object.
         object: ObjectId,
     },
-    /// The object is gone, or will never be made, because a process died while passing it on.
+    /// The object will never be made, because its caller died or was cut off before the call arrived.
     #[error("object {object} of {keeper} is lost: {cause}")]
     #[non_exhaustive]
     Lost {

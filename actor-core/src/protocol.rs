@@ -55,6 +55,8 @@ pub(crate) enum Message {
         refs: WireRefs,
     },
     Ledger(Note),
+    /// The ledger's [`Note::Introduce`], with the way to reach that process.
+    Introduce(Arc<Peer>),
     /// The sender no longer waits for the end of an actor.
     Unwatch(RequestId),
     /// It only draws an acknowledgement.
@@ -209,6 +211,9 @@ pub(crate) struct RefTable {
     pub refs: Vec<(ObjectId, Option<usize>)>,
     /// The last refs are spares. For each, the position of the ref whose spare it is.
     pub spare_of: Vec<usize>,
+    /// At the sender: the positions of the refs whose keepers may yet lack a call or an introduction.
+    #[serde(skip)]
+    pub unsure: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]

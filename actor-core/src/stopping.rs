@@ -13,8 +13,7 @@ use crate::{ActorHandle, Error};
 /// Ends an actor's process at once, with no restart, and returns when it is gone.
 ///
 /// Its unfinished calls and its objects fail with [`Error::Died`]. Tensors that were already
-/// fetched from it stay valid. So do the refs to others' objects that it has given this process: the
-/// kill first waits, for about a second at most, until their keepers have heard of those.
+/// fetched from it stay valid. So do the refs to others' objects that it has given out.
 ///
 /// An actor that was packed [beside](crate::Spawn::beside) another leaves the process running. Its
 /// waiting and later calls fail; those that run go on to their end, and its objects stay. If that

@@ -65,7 +65,7 @@ async fn a_tensor_forwarded_back_to_its_owner_stays_right_and_is_freed(path: &st
 }
 
 #[stayput::test]
-async fn a_reader_that_wakes_after_the_forwarder_died_and_the_memory_was_reused_gets_an_error() {
+async fn a_reader_that_wakes_after_the_forwarder_died_gets_an_error_and_then_the_memory_is_freed() {
     let [owner, forwarder, reader] = nodes("shm").await;
     // The reader maps the owner's arena, so it could read on with no help from anyone.
     reader.keep(forwarder.echo(owner.make(0))).await.unwrap();
@@ -78,11 +78,14 @@ async fn a_reader_that_wakes_after_the_forwarder_died_and_the_memory_was_reused_
     let frozen = Frozen::new(&reader).await;
     gate.open();
     finished(&forwarded).await;
+    let name = stats(&forwarder).await.name;
     kill(&forwarder).await;
-    until_stats(&owner, |s| (s.objects, s.views) == (0, 1)).await;
+    until_stats(&owner, |s| !s.holders.contains_key(&name)).await;
     owner.scribble().await.unwrap();
     frozen.thaw();
     let error = promptly(read).await.unwrap_err();
     assert!(matches!(&error, Error::Method { cause, .. } if cause.contains("is gone")), "{error}");
+    until_stats(&owner, |s| (s.objects, s.views) == (0, 1)).await;
+    owner.scribble().await.unwrap();
     assert_eq!(reader.keeps_sample(0).await, Ok(true));
 }

@@ -125,6 +125,30 @@ impl Node {
         producer.make(seed)
     }
 
+    pub fn order_by_way_of(
+        &self,
+        producer: NodeHandle,
+        other: NodeHandle,
+        seed: u64,
+    ) -> ObjectRef<Tensor> {
+        other.echo(producer.make(seed))
+    }
+
+    /// Gives the ref to `holder`, and has that unpack it.
+    pub fn order_for(
+        &self,
+        producer: NodeHandle,
+        holder: NodeHandle,
+        seed: u64,
+    ) -> ObjectRef<Vec<Tensor>> {
+        drop(holder.hold(Parcel::of(producer.make(seed))));
+        holder.unpack()
+    }
+
+    pub fn has_parcel(&self) -> bool {
+        self.parcel.is_some()
+    }
+
     pub fn pack(&self, seed: u64) -> Result<Parcel> {
         Ok(Parcel::of(stayput::put(sample(seed))?))
     }
@@ -139,6 +163,12 @@ impl Parcel {
 pub async fn nodes<const N: usize>(transport: &str) -> [NodeHandle; N] {
     let spawns = (0..N).map(|_| Node::spawn().transport(transport).into_future());
     futures::future::try_join_all(spawns).await.unwrap().try_into().unwrap()
+}
+
+/// Nodes that reach each other through rings, whatever the test's own link is.
+pub async fn neighbours<const N: usize>(transport: &str) -> [NodeHandle; N] {
+    let spawn = |_| Node::spawn().transport(transport).env("STAYPUT_LINK", "auto").into_future();
+    futures::future::try_join_all((0..N).map(spawn)).await.unwrap().try_into().unwrap()
 }
 
 /// Keeps a node's later calls from starting until the gate is opened.

@@ -88,6 +88,11 @@ pub(crate) enum Command {
     /// Look for a copy of a dead keeper's object, then drop the sender.
     Salvage(Arc<Slot>, oneshot::Sender<()>),
     Searched(ObjectId),
+    /// What a message to this process was held back for has arrived, or never will.
+    Delivered {
+        to: ProcessId,
+        wait: u64,
+    },
     Tick,
     /// A failure point that lies after a message has been written.
     Pass(crate::chaos::Point),

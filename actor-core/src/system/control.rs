@@ -67,7 +67,10 @@ fn take_turn(runtime: &Runtime, news: Option<FromHead>) -> Option<(Turn, Ending)
     let system = system.as_mut().filter(|system| !system.shut_down)?;
     let turn = system.take_turn(|system| {
         if let Some(news) = news {
-            // A reply that has arrived counts for more than the news of its sender's death.
+            // A message that has arrived counts for more than the news of its sender's death.
+            if let FromHead::Died(process, _) = news {
+                system.mesh.read_rings_of(process);
+            }
             system.mesh.receive(&mut system.inbox);
             system.handle_messages(usize::MAX);
             system.handle_news(news);
@@ -82,7 +85,7 @@ impl System {
         match &self.retiring {
             None => (false, None),
             Some((DeathCause::Stopped, _)) => (self.is_unneeded(), None),
-            Some((_, since)) => (true, Some(*since + CRASH_GRACE)),
+            Some((_, since)) => (self.outbox.holds_nothing_back(), Some(*since + CRASH_GRACE)),
         }
     }
 

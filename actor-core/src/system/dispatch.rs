@@ -41,6 +41,10 @@ impl System {
                 }
                 self.ledger.handle_note(from.id, note);
             }
+            Message::Introduce(borrower) => {
+                let _ = self.meet(&borrower);
+                self.ledger.handle_note(from.id, Note::Introduce(borrower.id));
+            }
             Message::Probe => {}
             Message::Unwatch(id) => self.actors.mourners.withdraw(from.id, id),
             Message::Closing => self.following.close(from.id),

@@ -51,7 +51,7 @@ impl System {
                 self.following.actors.insert(guardian.id, followed);
             }
             Note::Release(_) => drop(self.unfollow(guardian.id)),
-            Note::Acquired(_) | Note::Repay(_) => {}
+            _ => {}
         }
     }
 

@@ -37,7 +37,7 @@ impl System {
     }
 
     /// Covers refs until `to` has holds of its own.
-    pub(super) fn lend(&mut self, to: &Peer, mut outgoing: Vec<Outgoing>) -> WireRefs {
+    pub(super) fn lend(&mut self, to: &Arc<Peer>, mut outgoing: Vec<Outgoing>) -> WireRefs {
         if outgoing.is_empty() {
             return None;
         }
@@ -45,22 +45,39 @@ impl System {
         let spare_of = self.add_spares(&mut outgoing);
         let (mut keepers, mut positions, mut lent) = (Vec::new(), FxHashMap::default(), Vec::new());
         let mut refs = Vec::with_capacity(outgoing.len());
+        let (me, mut unsure) = (self.runtime.me.id, Vec::new());
         for each in &outgoing {
-            refs.push(match each {
+            let entry = match each {
                 Outgoing::Granted(object) => (*object, None),
                 Outgoing::Lent(slot) => {
                     self.slots.insert(slot.object, Arc::downgrade(slot));
                     lent.push(slot.object);
+                    let is_own_call = slot.object.origin() == me && slot.keeper.id != me;
+                    let is_unfinished =
+                        is_own_call && slot.follower.is_none() && slot.outcome().is_none();
+                    if !self.introduce(&slot.keeper, to) || is_unfinished {
+                        unsure.push(refs.len());
+                    }
                     let position = positions.entry(slot.keeper.id).or_insert_with(|| {
                         keepers.push(slot.keeper.clone());
                         keepers.len() - 1
                     });
                     (slot.object, Some(*position))
                 }
-            });
+            };
+            refs.push(entry);
         }
         let loan = (!lent.is_empty()).then(|| self.ledger.handle_send(to.id, lent));
-        Some(Box::new(RefTable { loan, keepers, refs, spare_of }))
+        Some(Box::new(RefTable { loan, keepers, refs, spare_of, unsure }))
+    }
+
+    /// Tells a keeper who gets its refs from here. True if it is known to have heard.
+    fn introduce(&mut self, keeper: &Arc<Peer>, borrower: &Arc<Peer>) -> bool {
+        let has_heard = is_guardian(keeper) || self.ledger.is_introduced(keeper.id, borrower.id);
+        if !has_heard && self.ledger.introduce(keeper.id, borrower.id).is_some() {
+            self.send(keeper, Message::Introduce(borrower.clone()), Urgency::Now);
+        }
+        has_heard
     }
 
     /// Appends the spares of each ref, and returns whose each is.
@@ -89,7 +106,7 @@ impl System {
     pub(super) fn adopt(&mut self, from: &Arc<Peer>, refs: WireRefs) -> Vec<Arc<Slot>> {
         let Some(table) = refs else { return Vec::new() };
         self.runtime.traps.pass(Point::Adopt);
-        let RefTable { loan, keepers, refs, spare_of } = *table;
+        let RefTable { loan, keepers, refs, spare_of, .. } = *table;
         for keeper in &keepers {
             // A ref to a dead keeper's object is still a ref; fetching it reports the death.
             let _ = self.meet(keeper);
@@ -144,7 +161,7 @@ impl System {
         slot
     }
 
-    /// A ref that has just come would be lost if its sender died before its keeper heard of it.
+    /// It first lets the head hear of the handles to restartable actors that have just come.
     pub(super) fn kill(&mut self, process: ProcessId, tries: u32) {
         if tries < KILL_TRIES && self.ledger.owes(process) {
             self.later(KILL_DELAY, Command::Kill { process, tries: tries + 1 });
@@ -163,6 +180,7 @@ impl System {
         if self.promises.get(&object).is_some_and(|promise| !promise.is_wanted()) {
             self.promises.remove(&object);
         }
+        self.outbox.forget(object);
         self.ledger.handle_drop(object);
         self.drop_timers(object);
     }
@@ -172,10 +190,13 @@ impl System {
             Action::Send(to, note) => match self.peers.live.get(&to) {
                 Some(peer) if is_guardian(peer) => self.tell_guardian(&peer.clone(), note),
                 Some(peer) => {
-                    // Until the keeper has it, the object would be lost with the ref's sender.
-                    let is_urgent = matches!(note, Note::Acquire(_));
+                    let is_urgent = match note {
+                        // The keeper of an errand's result answers with a spare.
+                        Note::Acquire(_) | Note::Inquire(_) | Note::Cleared(_) => true,
+                        _ => false,
+                    };
                     let urgency = if is_urgent { Urgency::Now } else { Urgency::Lazy };
-                    self.mesh.send(peer, &Message::Ledger(note), urgency);
+                    self.post(&peer.clone(), Message::Ledger(note), urgency);
                 }
                 None => {}
             },
@@ -206,6 +227,6 @@ impl System {
 
     /// The error for an object that the ledger does not know.
     pub(super) fn freed(&self, object: ObjectId) -> Error {
-        self.lost(object, "a process died while it was making the call or passing the ref on")
+        self.lost(object, "its caller died before the call arrived, or its holders were given up")
     }
 }

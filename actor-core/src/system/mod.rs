@@ -22,6 +22,7 @@ mod holds;
 mod incarnation;
 mod linger;
 mod mourners;
+mod outbox;
 mod peers;
 mod pressure;
 mod report;
@@ -69,6 +70,7 @@ struct System {
     /// Messages to this process itself.
     loopback: VecDeque<Message>,
     peers: peers::Peers,
+    outbox: outbox::Outbox,
     ledger: Ledger,
     store: Store<Error>,
     /// The slots of the objects whose refs have crossed the link, and so may come again.
@@ -167,7 +169,7 @@ impl System {
         if to.id == self.runtime.me.id {
             self.loopback.push_back(message);
         } else if self.meet(to).is_ok() {
-            self.mesh.send(to, &message, urgency);
+            self.post(to, message, urgency);
         }
     }
 

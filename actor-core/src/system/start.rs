@@ -111,6 +111,7 @@ impl System {
         Self {
             end: End { on_end, cause: DeathCause::Unknown },
             peers: peers::Peers::new(runtime.me.clone()),
+            outbox: Default::default(),
             ledger: Ledger::new(runtime.me.id),
             runtime,
             mesh,

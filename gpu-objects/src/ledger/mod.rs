@@ -13,8 +13,11 @@
 //! 2. A process releases only after its own acquisition was answered.
 //! 3. A freed id never comes back. Each origin's objects are born at a keeper in rising order, so
 //!    an unknown id is either freed or still to be born, and the keeper can tell which.
-//! 4. A dead process holds nothing, and is sent nothing.
+//! 4. A dead process is sent nothing, and nothing is taken from it.
+//! 5. A loan outlasts its lender. A keeper is told once who borrows its refs from whom, before the
+//!    first of them leaves, and keeps a dead process's holds until its borrowers have answered.
 
+mod estates;
 #[cfg(test)]
 mod tests;
 
@@ -25,6 +28,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use self::estates::Estates;
 use crate::{ObjectId, ProcessId};
 
 /// Names the loan that covers the refs of one message.
@@ -42,6 +46,16 @@ pub enum Note {
     Release(ObjectId),
     /// To the sender of refs: they no longer need its cover.
     Repay(Loan),
+    /// To a keeper: the sender passes its refs to this process.
+    Introduce(ProcessId),
+    /// From a keeper: that is recorded.
+    Introduced(ProcessId),
+    /// To a keeper: this process has died with the ref on loan, and may have passed it on.
+    Stranded(ObjectId, ProcessId),
+    /// From a keeper: answer once nothing more is taken from this dead process.
+    Inquire(ProcessId),
+    /// To a keeper: the answer, which follows the acquisitions of all that came from it.
+    Cleared(ProcessId),
 }
 
 /// What the shell must do.
@@ -81,6 +95,11 @@ pub struct Ledger {
     lent: FxHashMap<Loan, (ProcessId, Vec<ObjectId>)>,
     /// For each loan from another process, how many acquisitions are unanswered.
     owed: FxHashMap<(ProcessId, Loan), usize>,
+    /// By keeper, the borrowers that it has been told of, and whether it has answered.
+    introduced: FxHashMap<ProcessId, FxHashMap<ProcessId, bool>>,
+    estates: Estates,
+    /// The keepers that know of a death before this process does, by the dead one.
+    inquiries: FxHashMap<ProcessId, Vec<ProcessId>>,
     dead: FxHashSet<ProcessId>,
     loans_made: u64,
     actions: VecDeque<Action>,
@@ -96,6 +115,9 @@ impl Ledger {
             holdings: FxHashMap::default(),
             lent: FxHashMap::default(),
             owed: FxHashMap::default(),
+            introduced: FxHashMap::default(),
+            estates: Estates::default(),
+            inquiries: FxHashMap::default(),
             dead: FxHashSet::default(),
             loans_made: 0,
             actions: VecDeque::new(),
@@ -156,6 +178,24 @@ impl Ledger {
     /// that causes the birth must precede anything that follows from this.
     pub fn handle_first_hold(&mut self, object: ObjectId, keeper: ProcessId) {
         self.holdings.insert(object, Holding { keeper, count: 1, acquiring: None });
+    }
+
+    /// Whether `keeper`'s refs can go to `borrower`, and outlast this process.
+    pub fn is_introduced(&self, keeper: ProcessId, borrower: ProcessId) -> bool {
+        let has_answered = || self.introduced.get(&keeper)?.get(&borrower).copied();
+        keeper == borrower
+            || has_answered() == Some(true)
+            || [keeper, borrower].iter().any(|it| *it == self.me || self.dead.contains(it))
+    }
+
+    /// For a pair that is not [introduced](Self::is_introduced): the note that `keeper` must get
+    /// before such a ref leaves, unless that has been given out already.
+    pub fn introduce(&mut self, keeper: ProcessId, borrower: ProcessId) -> Option<Note> {
+        let Entry::Vacant(new) = self.introduced.entry(keeper).or_default().entry(borrower) else {
+            return None;
+        };
+        new.insert(false);
+        Some(Note::Introduce(borrower))
     }
 
     /// Refs that this process holds are about to be sent to `to`, along with the returned loan.
@@ -253,33 +293,84 @@ impl Ledger {
             Note::Acquired(object) => self.settle(object),
             Note::Release(object) => self.release(from, object),
             Note::Repay(loan) => self.end_loan(loan),
+            Note::Introduce(borrower) => {
+                if !self.is_settled(borrower) {
+                    self.estates.add_borrower(from, borrower);
+                    self.actions.push_back(Action::Watch(borrower));
+                }
+                self.send(from, Note::Introduced(borrower));
+            }
+            Note::Introduced(borrower) => {
+                let borrowers = self.introduced.entry(from).or_default();
+                borrowers.entry(borrower).and_modify(|has_answered| *has_answered = true);
+            }
+            Note::Stranded(_, borrower) if self.is_settled(borrower) => {}
+            Note::Stranded(object, borrower) => {
+                self.acquire(borrower, object);
+                if !self.dead.contains(&borrower) {
+                    self.actions.push_back(Action::Watch(borrower));
+                }
+            }
+            Note::Inquire(dead) if self.dead.contains(&dead) => {
+                self.send(from, Note::Cleared(dead))
+            }
+            Note::Inquire(dead) => {
+                self.inquiries.entry(dead).or_default().push(from);
+                self.actions.push_back(Action::Watch(dead));
+            }
+            Note::Cleared(dead) => {
+                self.estates.note_answer(dead, from);
+                self.close_estates();
+            }
         }
     }
 
-    /// A process is gone for good. Its holds go, and nobody else's do.
+    /// A process is gone for good. Its holds go, as invariant 5 allows, and nobody else's do.
     pub fn handle_death(&mut self, process: ProcessId) {
         self.dead.insert(process);
         self.latest.remove(&process);
+        self.introduced.remove(&process);
+        self.introduced.values_mut().for_each(|borrowers| _ = borrowers.remove(&process));
+        for keeper in self.inquiries.remove(&process).unwrap_or_default() {
+            self.send(keeper, Note::Cleared(process));
+        }
+        for borrower in self.estates.open(process) {
+            self.send(borrower, Note::Inquire(process));
+        }
 
         let orphans = self.kept.extract_if(|object, kept| !kept.born && object.origin() == process);
         self.actions.extend(orphans.map(|(object, _)| Action::Orphan(object)));
-        let held = self.kept.iter().filter(|(_, kept)| kept.holders.contains(&process));
-        for object in held.map(|(&object, _)| object).collect::<Vec<_>>() {
-            self.release(process, object);
-        }
         let unanswered = self.holdings.iter().filter(|(_, holding)| holding.keeper == process);
         for object in unanswered.map(|(&object, _)| object).collect::<Vec<_>>() {
             self.settle(object);
         }
         let unpaid = self.lent.iter().filter(|(_, (to, _))| *to == process);
         for loan in unpaid.map(|(&loan, _)| loan).collect::<Vec<_>>() {
+            for object in self.lent[&loan].1.clone() {
+                self.send(self.holdings[&object].keeper, Note::Stranded(object, process));
+            }
             self.end_loan(loan);
         }
+        self.close_estates();
     }
 
     /// Drops the record of an old death. The shell reports it again if the process comes up.
     pub fn forget_death(&mut self, process: ProcessId) {
         self.dead.remove(&process);
+    }
+
+    /// Whether a process is dead, and all that it has passed on is accounted for.
+    fn is_settled(&self, process: ProcessId) -> bool {
+        self.dead.contains(&process) && !self.estates.is_open(process)
+    }
+
+    fn close_estates(&mut self) {
+        for dead in self.estates.close() {
+            let held = self.kept.iter().filter(|(_, kept)| kept.holders.contains(&dead));
+            for object in held.map(|(&object, _)| object).collect::<Vec<_>>() {
+                self.release(dead, object);
+            }
+        }
     }
 
     fn send(&mut self, to: ProcessId, note: Note) {

@@ -63,8 +63,6 @@ struct World {
     unaware: BTreeSet<(usize, usize)>,
     born: BTreeMap<ObjectId, usize>,
     freed: BTreeSet<ObjectId>,
-    /// Objects that a process was lending when it died. They may be lost.
-    at_risk: BTreeSet<ObjectId>,
     calls: u64,
 }
 
@@ -78,7 +76,6 @@ impl World {
             unaware: BTreeSet::new(),
             born: BTreeMap::new(),
             freed: BTreeSet::new(),
-            at_risk: BTreeSet::new(),
             calls: 0,
         }
     }
@@ -95,9 +92,11 @@ impl World {
             Step::Pass { from, to, picks } if !self.refs[from].is_empty() => {
                 let held = &self.refs[from];
                 let refs: Vec<_> = picks.iter().map(|pick| held[pick % held.len()]).collect();
-                let loan =
-                    self.ledgers[from].handle_send(id(to), refs.iter().map(|r| r.object).collect());
-                self.send(from, to, Message::Refs(loan, refs));
+                if refs.iter().all(|r| self.introduce(from, r.keeper, to)) {
+                    let objects = refs.iter().map(|r| r.object).collect();
+                    let loan = self.ledgers[from].handle_send(id(to), objects);
+                    self.send(from, to, Message::Refs(loan, refs));
+                }
             }
             Step::Drop { at, pick } if !self.refs[at].is_empty() => {
                 let pick = pick % self.refs[at].len();
@@ -124,10 +123,16 @@ impl World {
         self.run_actions();
     }
 
+    /// False while the ref must wait.
+    fn introduce(&mut self, from: usize, keeper: ProcessId, to: usize) -> bool {
+        let is_introduced = self.ledgers[from].is_introduced(keeper, id(to));
+        if !is_introduced && let Some(note) = self.ledgers[from].introduce(keeper, id(to)) {
+            self.send(from, index(keeper), Message::Note(note));
+        }
+        is_introduced
+    }
+
     fn kill(&mut self, process: usize) {
-        let lent =
-            self.ledgers[process].lent.values().flat_map(|(_, objects)| objects.iter().copied());
-        self.at_risk.extend(lent);
         self.dead.insert(process);
         self.refs[process].clear();
         self.unaware.retain(|&(learner, _)| learner != process);
@@ -178,13 +183,16 @@ impl World {
 
     fn free(&mut self, object: ObjectId) {
         assert!(self.freed.insert(object), "{object} was freed twice");
-        let in_flight = self.wires.iter().filter(|((_, to), _)| !self.dead.contains(to));
+        let is_taken = |&(from, to): &(usize, usize)| {
+            !self.dead.contains(&to) && !self.ledgers[to].dead.contains(&id(from))
+        };
+        let in_flight = self.wires.iter().filter(|(ends, _)| is_taken(ends));
         let in_flight = in_flight.flat_map(|(_, wire)| wire).flat_map(|message| match message {
             Message::Refs(_, refs) => refs.as_slice(),
             _ => &[],
         });
         let wanted = self.refs.iter().flatten().chain(in_flight).any(|r| r.object == object);
-        assert!(!wanted || self.at_risk.contains(&object), "{object} was freed while held");
+        assert!(!wanted, "{object} was freed while held");
     }
 
     fn settle(&mut self) {
@@ -206,6 +214,7 @@ impl World {
         for (_, ledger) in self.ledgers.iter().enumerate().filter(|(i, _)| !self.dead.contains(i)) {
             assert!(ledger.kept.is_empty() && ledger.lent.is_empty());
             assert!(ledger.holdings.is_empty() && ledger.owed.is_empty());
+            assert!(ledger.inquiries.is_empty());
         }
         for (object, keeper) in &self.born {
             assert!(self.dead.contains(keeper) || self.freed.contains(object), "{object} leaked");
@@ -230,8 +239,8 @@ proptest! {
     }
 
     #[test]
-    fn a_death_loses_only_refs_that_the_dead_process_was_lending(
-        steps in prop::collection::vec(step(2), 0..250),
+    fn deaths_free_no_object_that_a_live_process_holds_or_is_about_to_get(
+        steps in prop::collection::vec(step(1), 0..600),
     ) {
         run(steps);
     }

@@ -22,8 +22,8 @@ struct Object {
     keeper: usize,
     /// Whether its memory has the published bytes.
     is_intact: bool,
-    /// Those whose death may lose it: its origin, and each who has passed it on.
-    lenders: Vec<usize>,
+    /// Until its call has arrived, it is lost with its origin.
+    is_born: bool,
 }
 
 /// Every object, by its sequence number. The driver is the origin of them all.
@@ -56,7 +56,7 @@ impl World {
     /// The driver's ref to the result of a call that it is about to send.
     pub fn first_hold(&mut self, keeper: usize) -> ObjectId {
         let object = ObjectId::new(self.processes[DRIVER].id, self.objects.0.len() as u64);
-        self.objects.0.push(Object { keeper, is_intact: false, lenders: vec![DRIVER] });
+        self.objects.0.push(Object { keeper, is_intact: false, is_born: false });
         let keeper = self.processes[keeper].id;
         self.processes[DRIVER].ledger.handle_first_hold(object, keeper);
         self.processes[DRIVER].holds.refs.push((object, false));
@@ -64,7 +64,7 @@ impl World {
     }
 
     pub fn publish(&mut self, keeper: usize, object: ObjectId) {
-        self.objects.of(object).is_intact = true;
+        *self.objects.of(object) = Object { keeper, is_intact: true, is_born: true };
         self.processes[keeper].holds.stored.push(object);
         self.processes[keeper].ledger.handle_birth(object, object.origin());
     }
@@ -75,15 +75,26 @@ impl World {
 
     pub fn pass_ref(&mut self, from: usize) {
         let (Some(object), Some(to)) = (self.pick_ref(from), self.pick_process()) else { return };
-        if to != from && self.meet(from, to) {
+        if to != from && self.meet(from, to) && self.introduce(from, to, object) {
             let id = self.processes[to].id;
             let loan = self.processes[from].ledger.handle_send(id, vec![object]);
-            self.objects.of(object).lenders.push(from);
             self.send(from, to, &Message::Ref(loan, object));
             if self.rng.bool() {
                 self.drop_hold(from, object);
             }
         }
+    }
+
+    /// False while the ref must wait.
+    fn introduce(&mut self, from: usize, to: usize, object: ObjectId) -> bool {
+        let keeper = self.objects.of(object).keeper;
+        let (keeper_id, borrower) = (self.processes[keeper].id, self.processes[to].id);
+        let ledger = &mut self.processes[from].ledger;
+        let is_introduced = ledger.is_introduced(keeper_id, borrower);
+        if !is_introduced && let Some(note) = ledger.introduce(keeper_id, borrower) {
+            self.send(from, keeper, &Message::Note(note));
+        }
+        is_introduced
     }
 
     pub fn take_ref(&mut self, to: usize, from: usize, loan: Loan, object: ObjectId) {
@@ -113,19 +124,19 @@ impl World {
     }
 
     fn look_up(&mut self, keeper: usize, consumer: usize, object: ObjectId) -> Found {
+        let is_wanted = self.processes[consumer].is_alive;
+        self.tally.late_fetches += u64::from(!is_wanted || self.is_cut_off(keeper));
         let process = &self.processes[keeper];
         if process.holds.stored.contains(&object) {
             return Found::View;
         } else if process.ledger.keeps(object) {
             return Found::Unfinished;
         }
-        let lenders = &self.objects.0[object.sequence() as usize].lenders;
-        let is_at_risk = lenders.iter().chain([&keeper, &consumer]).any(|&it| self.is_cut_off(it));
-        let is_wanted = self.processes[consumer].is_alive;
+        let origin = (!self.objects.of(object).is_born).then_some(DRIVER);
+        let is_at_risk = [keeper, consumer].into_iter().chain(origin).any(|it| self.is_cut_off(it));
         self.check(is_at_risk || !is_wanted, Promise::RightBytes, || {
             format!("{object} is freed while it is held")
         });
-        self.tally.lost_fetches += 1;
         Found::Lost
     }
 

@@ -71,8 +71,8 @@ pub struct Tally {
     pub calls: u64,
     pub retries: u64,
     pub fetches: u64,
-    /// Those that came after their object was freed.
-    pub lost_fetches: u64,
+    /// Those that came when their consumer had gone, or their keeper had been hit or given up.
+    pub late_fetches: u64,
     pub collectives: u64,
 }
 
@@ -86,7 +86,7 @@ impl std::ops::AddAssign for Tally {
         self.calls += more.calls;
         self.retries += more.retries;
         self.fetches += more.fetches;
-        self.lost_fetches += more.lost_fetches;
+        self.late_fetches += more.late_fetches;
         self.collectives += more.collectives;
     }
 }

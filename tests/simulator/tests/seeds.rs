@@ -20,11 +20,12 @@ fn a_thousand_seeds_break_no_promise() {
 
 #[test]
 fn a_late_fetch_is_no_loss_once_its_consumer_or_its_keeper_is_gone() {
-    for seed in [1436, 3855, 6737, 26_857] {
+    let late = |seed| {
         let outcome = Simulation::new(seed).run();
         assert_eq!(outcome.broken, None, "seed {seed}");
-        assert!(outcome.tally.lost_fetches > 0, "seed {seed} has no late fetch; pick another");
-    }
+        outcome.tally.late_fetches > 0
+    };
+    assert_eq!((0..10_000).filter(|&seed| late(seed)).take(3).count(), 3);
 }
 
 #[test]

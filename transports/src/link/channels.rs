@@ -322,6 +322,15 @@ impl<M: DeserializeOwned> Channels<M> {
         self.all.values().all(|channel| channel.session.is_flushed())
     }
 
+    /// It first writes what is queued.
+    pub fn has_delivered(&mut self, process: ProcessId) -> bool {
+        self.transmit(process);
+        self.all.get(&process).is_none_or(|channel| {
+            let shortcut = channel.ends.last().and_then(|end| end.shortcut.as_ref());
+            channel.session.is_flushed() || shortcut.is_some_and(|it| it.has_delivered())
+        })
+    }
+
     pub fn reset(&self, process: ProcessId) {
         self.all.get(&process).inspect(|channel| channel.signals.reset.notify_waiters());
     }
@@ -363,6 +372,12 @@ impl<M: DeserializeOwned> Channels<M> {
         for position in 0..self.hot.len() {
             self.read_ring(self.hot[position]);
         }
+    }
+
+    pub fn read_rings_of(&mut self, peer: ProcessId) {
+        let channel = self.all.get(&peer).filter(|_| self.impairment(peer).is_none());
+        let pipes = Vec::from_iter(channel.iter().flat_map(|it| &it.ends).map(|end| end.id));
+        pipes.into_iter().for_each(|id| self.read_ring(id));
     }
 
     pub fn read_ring(&mut self, id: PipeId) {

@@ -145,6 +145,17 @@ impl<M: Mail> Mesh<M> {
         }
     }
 
+    /// Makes the next [`receive`](Self::receive) give all that a peer has written to a ring.
+    pub fn read_rings_of(&self, process: ProcessId) {
+        self.0.channels.lock().read_rings_of(process);
+    }
+
+    /// Whether a peer gets all that has been sent to it even if this process ends now: it has
+    /// acknowledged that, or it lies in a ring that the peer reads.
+    pub fn has_delivered(&self, process: ProcessId) -> bool {
+        self.0.channels.lock().has_delivered(process)
+    }
+
     /// Whether [`receive`](Self::receive) may have something to give.
     pub fn has_mail(&self) -> bool {
         self.0.channels.lock().has_mail()

@@ -58,6 +58,8 @@ pub(super) struct Shortcut {
     /// The rest of a frame for which there was no room.
     outgoing: Bytes,
     is_broken: bool,
+    /// Whether the other end has written, and so is known to have the ring.
+    is_answered: bool,
 }
 
 impl Shortcut {
@@ -76,7 +78,8 @@ impl Shortcut {
 
     fn new(ring: Ring, socket: tokio::net::UnixStream) -> io::Result<Self> {
         let bell = Bell(Arc::new(watch_for_reading(socket.into_std()?)?));
-        Ok(Self { ring, bell, incoming: Vec::new(), outgoing: Bytes::new(), is_broken: false })
+        let (incoming, outgoing) = Default::default();
+        Ok(Self { ring, bell, incoming, outgoing, is_broken: false, is_answered: false })
     }
 
     /// Writes the frames that `next` gives, until there is no room. The bell rings when there is.
@@ -111,6 +114,11 @@ impl Shortcut {
         !self.outgoing.is_empty()
     }
 
+    /// Whether the other end can read all that it has been given, whatever becomes of this one.
+    pub fn has_delivered(&self) -> bool {
+        self.is_answered && !self.is_broken && !self.is_behind()
+    }
+
     /// Gives each frame that has all come to `take`. An error costs the pipe.
     pub fn read(&mut self, take: impl FnMut(Header, &[u8]) -> io::Result<()>) -> Traffic {
         let received_bytes = self.try_to_read(take).unwrap_or_else(|_| {
@@ -128,6 +136,7 @@ impl Shortcut {
         if len_bytes == 0 {
             return Ok(0);
         }
+        self.is_answered = true;
         if self.ring.must_signal_read() {
             self.bell.ring();
         }
