@@ -3,11 +3,12 @@
 use std::process::{ExitCode, Termination};
 use std::thread;
 
+use rustix::process::Signal;
 use stayput::prelude::*;
 use stayput::{Error, Result, local_store_stats, put};
 
 use crate::node::{LEN_BYTES, NodeHandle, Parcel, block, nodes, received_bytes, sample};
-use crate::support::{eventually, promptly, stats, until_empty, until_stats};
+use crate::support::{eventually, freeze, promptly, signal, stats, until_empty, until_stats};
 
 over_each_transport! {
     a_ref_passed_on_before_it_is_ready_and_dropped_at_once_is_read_then_freed,
@@ -109,6 +110,34 @@ async fn a_long_chain_of_nested_refs_is_freed_without_recursion() {
     assert_eq!(local_store_stats().await.unwrap().objects, 20_000);
     drop(head);
     eventually("all are freed", async || local_store_stats().await.unwrap().objects == 0).await;
+}
+
+#[derive(Default)]
+struct Smith;
+
+#[stayput::actor]
+impl Smith {
+    fn link(&self, next: Chain) -> ObjectRef<Chain> {
+        put(next).unwrap()
+    }
+}
+
+/// If it waited for a ride, a chain through two actors would take that wait for each level.
+#[stayput::test]
+async fn a_keeper_has_released_the_refs_in_an_object_by_the_time_that_it_has_freed_that() {
+    let (near, far) = (Smith::spawn().await.unwrap(), Smith::spawn().await.unwrap());
+    let name = stats(&near).await.name;
+    for _ in 0..30 {
+        let outer = near.link(Chain(Some(far.link(Chain(None)).await.unwrap()))).await.unwrap();
+        until_stats(&far, |s| s.objects == 1 && s.holders.keys().eq([&name])).await;
+        until_stats(&near, |s| s.objects == 1 && s.holders.keys().eq(["driver"])).await;
+        drop(outer);
+        while stats(&near).await.objects > 0 {}
+        let pid = stats(&near).await.pid;
+        freeze(pid).await;
+        until_empty(&far).await;
+        signal(pid, Signal::CONT);
+    }
 }
 
 async fn one_ref_as_two_arguments_moves_once(path: &str) {

@@ -36,8 +36,9 @@ impl System {
                 self.share(from, object);
             }
             Message::Ledger(note) => {
-                if let Note::Release(_) = note {
+                if let Note::Release(object) = note {
                     self.runtime.traps.pass(Point::Release);
+                    self.note_release(object);
                 }
                 self.ledger.handle_note(from.id, note);
             }

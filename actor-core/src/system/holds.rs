@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::ledger::{Action, Note};
-use stayput_gpu_objects::{Envelope, ObjectId, ProcessId};
+use stayput_gpu_objects::{Envelope, ObjectId, ProcessId, Stored};
 use stayput_scheduler::{ToHead, is_guardian};
 use stayput_transports::link::{Peer, Urgency};
 
@@ -170,6 +170,16 @@ impl System {
         }
     }
 
+    /// A release that frees a value with refs is passed on at once. If each waited for a ride, a
+    /// chain of refs through several processes would be freed at a level for each wait.
+    pub(super) fn note_release(&mut self, object: ObjectId) {
+        self.is_unwinding |= match self.store.get(object) {
+            Some(Stored::Value(envelope)) => !envelope.holds().is_empty(),
+            Some(Stored::Parked(_)) => true,
+            Some(Stored::Failed(_) | Stored::View(_)) | None => false,
+        };
+    }
+
     pub(super) fn drop_slot(&mut self, object: ObjectId) {
         if self.slots.get(&object).is_some_and(|slot| slot.strong_count() == 0) {
             self.slots.remove(&object);
@@ -193,6 +203,7 @@ impl System {
                     let is_urgent = match note {
                         // The keeper of an errand's result answers with a spare.
                         Note::Acquire(_) | Note::Inquire(_) | Note::Cleared(_) => true,
+                        Note::Release(_) => self.is_unwinding,
                         _ => false,
                     };
                     let urgency = if is_urgent { Urgency::Now } else { Urgency::Lazy };

@@ -104,6 +104,8 @@ struct System {
     waits: usize,
     /// Why the process is about to end, and since when.
     retiring: Option<(DeathCause, Instant)>,
+    /// Whether the releases of this turn may follow from a peer's.
+    is_unwinding: bool,
     shut_down: bool,
     /// Whether a handler has panicked.
     is_broken: bool,

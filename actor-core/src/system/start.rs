@@ -142,6 +142,7 @@ impl System {
             queries: FxHashMap::default(),
             waits: 0,
             retiring: None,
+            is_unwinding: false,
             shut_down: false,
             is_broken: false,
         }

@@ -248,6 +248,7 @@ impl System {
         self.mesh.transmit();
         // What a turn submits wakes nobody, so it is over only once it has seen the queue empty.
         let has_backlog = commands == TURN_LIMIT || messages == TURN_LIMIT;
+        self.is_unwinding &= has_backlog;
         let turns = &self.runtime.turns;
         turns.has_backlog.store(has_backlog, Ordering::Relaxed);
         if messages + commands == 0 {
