@@ -6,6 +6,7 @@
 //!    order, as the ledger requires.
 //! 3. Each way for user code to make objects has a limit of its own, as calls have, or else
 //!    [keeps pace](Runtime::keep_pace) with the lane. That bounds the queue.
+//! 4. In a forked child it has shut down, and touches nothing that it shares with the parent.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
+use stayput_gpu_objects::fork::{Moment, PerProcess};
 use stayput_gpu_objects::{
     Device, Fences, ObjectId, ProcessId, Subject, TensorError, Testimony, Witness, add_witness,
 };
@@ -88,6 +90,7 @@ pub(crate) struct Shared {
     pub streams: Streams,
     detection: Mutex<Duration>,
     pub journal: Mutex<Journal>,
+    made: Moment,
     queue: Mutex<Queue>,
     control: Notify,
     requests_made: AtomicU64,
@@ -160,6 +163,7 @@ impl Runtime {
             traps: Traps::default(),
             streams: Streams::default(),
             journal: Mutex::default(),
+            made: Moment::now(),
             queue: Mutex::default(),
             control: Notify::new(),
             requests_made: AtomicU64::new(0),
@@ -192,12 +196,34 @@ impl Runtime {
 
     pub fn current() -> Result<Self> {
         let of_thread = CURRENT.try_with(|current| current.borrow().clone()).ok().flatten();
-        of_thread.or_else(|| PROCESS_WIDE.get().cloned()).ok_or_else(|| {
+        let runtime = of_thread.or_else(|| PROCESS_WIDE.get().cloned());
+        if runtime.as_ref().is_some_and(Self::is_inherited) {
+            return Err(Error::usage(
+                "a forked child is no part of the cluster; send its results to its parent, or spawn \
+                 an actor in its place",
+            ));
+        }
+        runtime.ok_or_else(|| {
             Error::usage(
                 "no Stayput runtime runs here; mark main with #[stayput::main] or the test with \
                  #[stayput::test], and in a test spawn and put from its own thread or tokio tasks",
             )
         })
+    }
+
+    /// Whether this process is a fork of the one that it runs in.
+    pub fn is_inherited(&self) -> bool {
+        self.made.is_inherited()
+    }
+
+    fn lock_queue(&self) -> MutexGuard<'_, Queue> {
+        static OF_CHILD: PerProcess<Mutex<Queue>> = PerProcess::unmade();
+        if !self.is_inherited() {
+            return self.queue.lock();
+        }
+        let mut queue = OF_CHILD.lock();
+        queue.closed = true;
+        queue
     }
 
     pub fn downgrade(&self) -> WeakRuntime {
@@ -227,7 +253,7 @@ impl Runtime {
 
     /// Submits a command that creates `count` objects, the first of which `make` is given.
     pub fn submit_births<R>(&self, count: usize, make: impl FnOnce(ObjectId) -> (Command, R)) -> R {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock_queue();
         let (command, result) = make(self.take_ids(&mut queue, count));
         if queue.closed {
             queue.commands.push_back(command);
@@ -248,14 +274,14 @@ impl Runtime {
     /// Pauses once if the lane is far behind, since a thread can make and drop objects faster than
     /// it frees them. It does not wait for the lane, so no lock that the caller holds can hang it.
     pub fn keep_pace(&self) {
-        if !self.is_on_duty() && self.queue.lock().commands.len() > BACKLOG_LIMIT {
+        if !self.is_on_duty() && self.lock_queue().commands.len() > BACKLOG_LIMIT {
             std::thread::sleep(PAUSE);
         }
     }
 
     /// An id for an object that this process keeps itself, for which order does not matter.
     pub fn own_object_id(&self) -> ObjectId {
-        self.take_ids(&mut self.queue.lock(), 1)
+        self.take_ids(&mut self.lock_queue(), 1)
     }
 
     /// A hold on an object that something else keeps alive until the keeper has recorded this.
@@ -272,7 +298,9 @@ impl Runtime {
     }
 
     pub fn wake_control(&self) {
-        self.control.notify_one();
+        if !self.is_inherited() {
+            self.control.notify_one();
+        }
     }
 
     /// Cancel safe.
@@ -282,7 +310,7 @@ impl Runtime {
 
     /// Swaps the submitted commands into `batch`, which is empty.
     pub fn take_commands(&self, batch: &mut VecDeque<Command>) {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock_queue();
         mem::swap(&mut queue.commands, batch);
         queue.announced = false;
     }
@@ -290,14 +318,14 @@ impl Runtime {
     /// If the control thread `will_look` soon, it is woken only for commands that cannot wait. True
     /// if it will not, and some are waiting.
     pub fn promise_look(&self, will_look: bool) -> bool {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock_queue();
         queue.attended = will_look;
         !will_look && !queue.commands.is_empty()
     }
 
     /// Fails what is queued, and all that comes later.
     pub fn close(&self) {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock_queue();
         queue.closed = true;
         discard(queue);
     }

@@ -10,6 +10,7 @@ mod device;
 mod dtype;
 mod envelope;
 mod error;
+pub mod fork;
 mod free_list;
 pub mod gather;
 mod hold;

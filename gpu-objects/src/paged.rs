@@ -12,6 +12,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use crate::fork::Moment;
 use crate::host::{Arena, Block};
 use crate::layout::Layout;
 use crate::storage::Storage;
@@ -23,6 +24,7 @@ pub struct Paged(Arc<Shared>);
 
 struct Shared {
     whole: Region,
+    made: Moment,
     dtype: DType,
     layout: Layout,
     page_bytes: usize,
@@ -58,9 +60,10 @@ impl Paged {
             let reason = format!("a pool has 1 to {} pages, none empty", Self::PAGES_LIMIT);
             return Err(TensorError::shape(&shape, reason));
         }
+        let made = Moment::now();
         let whole = Tensor::allocate(device, dtype, &shape)?.into_region();
         let (free, turns) = (Mutex::new((0..pages).rev().collect()), Semaphore::new(pages));
-        Ok(Self(Arc::new(Shared { whole, dtype, layout, page_bytes, free, turns })))
+        Ok(Self(Arc::new(Shared { whole, made, dtype, layout, page_bytes, free, turns })))
     }
 
     /// How many pages nothing holds.
@@ -116,9 +119,9 @@ impl Lease {
         first..first + self.pool.page_bytes
     }
 
-    pub fn on_host(&self) -> (Arc<Arena>, Range<usize>) {
+    pub fn on_host(&self) -> (Arc<Arena>, Range<usize>, Moment) {
         let (arena, start) = self.whole().place().expect("the pool is on the host");
-        (arena.clone(), self.range(start))
+        (arena.clone(), self.range(start), self.pool.made)
     }
 }
 

@@ -114,8 +114,12 @@ impl RegionMut {
 
     /// Takes a region over if nothing else shares its storage.
     #[doc(hidden)]
-    pub fn claim(region: Region) -> Result<Self, Region> {
-        if region.storage.is_writable() { Ok(Self(region)) } else { Err(region) }
+    pub fn claim(mut region: Region) -> Result<Self, Region> {
+        if !region.storage.is_writable() {
+            return Err(region);
+        }
+        region.storage.unshare();
+        Ok(Self(region))
     }
 
     #[doc(hidden)]

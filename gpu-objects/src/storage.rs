@@ -79,7 +79,7 @@ impl Storage {
         let memory = match len_bytes {
             0 => Memory::Empty,
             _ => budget::make_room(device, len_bytes, || match device.is_cpu() {
-                true => Block::allocate(len_bytes).map(Memory::Host),
+                true => Block::allocate(len_bytes, budget::limit_bytes(device)).map(Memory::Host),
                 false => device::open(device)?.allocate(len_bytes).map(Memory::Device),
             })?,
         };
@@ -152,6 +152,13 @@ impl Storage {
             Memory::Empty | Memory::Host(_) => false,
         };
         Arc::strong_count(&self.inner) == 1 && !is_view
+    }
+
+    /// Readies writable storage for a write by address.
+    pub fn unshare(&mut self) {
+        if let Memory::Host(block) = &mut self.inner_mut().memory {
+            block.unshare();
+        }
     }
 
     pub fn device_memory(&self) -> Option<&dyn DeviceMemory> {

@@ -6,12 +6,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use crate::fork::PerProcess;
 use crate::{Device, StorageId, TensorError};
 
 /// How long an error waits for its details.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-static WITNESSES: Mutex<Vec<Weak<dyn Witness>>> = Mutex::new(Vec::new());
+static WITNESSES: PerProcess<Mutex<Vec<Weak<dyn Witness>>>> = PerProcess::unmade();
 
 /// The memory that is asked about.
 #[derive(Clone, Copy, Debug)]

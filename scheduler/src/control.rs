@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream as StdUnixStream;
 use futures::{SinkExt, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use stayput_gpu_objects::fork::withhold;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -65,6 +66,7 @@ impl<Out, In> Control<Out, In> {
 impl<Out: Serialize + Send + 'static, In: DeserializeOwned + Send + 'static> Control<Out, In> {
     /// Takes a socket over. It must be called inside a tokio runtime.
     pub fn new(socket: StdUnixStream) -> io::Result<Self> {
+        withhold(&socket);
         socket.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(socket)?.into_split();
         let (mut ours, Control { outgoing: read, incoming: mut to_write, .. }) = Self::pair();

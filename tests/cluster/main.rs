@@ -27,3 +27,4 @@ mod starting;
 mod storing;
 mod tally;
 mod trust;
+mod views;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use stayput::DeathCause;
 use stayput::chaos::{Effect, Point, Process, cut_node, freeze_node};
 use stayput::cluster::LocalNode;
@@ -12,7 +13,7 @@ use crate::cast::{
     DETECTION, FOR_GOOD, Record, Worker, WorkerHandle, cause, detect_quickly, sample,
 };
 use crate::support::{
-    Gate, eventually, is_running, promptly, stats, until_empty, until_gone, until_stats,
+    Gate, eventually, is_running, promptly, signal, stats, until_empty, until_gone, until_stats,
 };
 
 /// What it finds goes to the record, since nobody listens to the dead.
@@ -115,6 +116,20 @@ async fn a_view_on_a_lost_node_is_released_only_once_its_process_is_reaped() {
     until_stats(&producer, |s| s.host_used_bytes == 0).await;
     assert!(!is_running(pid));
     assert!(record.lines().iter().all(|verdict| verdict == "exact"), "{:?}", record.lines());
+}
+
+#[stayput::test]
+async fn a_view_is_released_when_its_process_ends_though_the_head_never_hears_of_that() {
+    detect_quickly();
+    let (record, gate) = (Record::new(), Gate::new());
+    let (producer, ghost) = pair(&record, "shm").await;
+    let (pid, call) = (stats(&ghost).await.pid, ghost.look_later(gate.path(), producer.make(1), 1));
+    gate.until_reached().await;
+    cut_node("far", FOR_GOOD).await.unwrap();
+    promptly(call).await.unwrap_err();
+    until_stats(&producer, |s| s.holders.is_empty() && s.views > 0).await;
+    signal(pid, Signal::KILL);
+    until_stats(&producer, |s| (s.views, s.host_used_bytes) == (0, 0)).await;
 }
 
 async fn a_reader_that_is_given_up_in_mid_read_never_takes_reused_bytes(transport: &str) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use stayput::prelude::*;
 use stayput::{Result, TensorError};
 
+use crate::support::Child;
 use crate::{driver, kernels};
 
 /// Far longer than a hand-off, so that a missing wait is certain to show.
@@ -86,6 +87,16 @@ impl Gpu {
     pub async fn pass_slowly(&self, to: GpuHandle, len: usize, value: f32) -> Result<Option<f32>> {
         kernels::spin(SLOW);
         Ok(to.inspect(kernels::filled(len, value)?).await?.1)
+    }
+
+    /// Forks a child, which must be refused the GPU.
+    pub fn fork(&mut self, gate: PathBuf) -> Child {
+        Child::fork(gate, || {
+            let made = Tensor::allocate(Device::current(), DType::U8, &[4]).map(drop);
+            let written = self.kept[0].write_bytes(0, &[0; 4]);
+            self.kept.clear();
+            [made, written].iter().all(|it| format!("{it:?}").contains("a forked child"))
+        })
     }
 
     pub fn drop_kept(&mut self) {

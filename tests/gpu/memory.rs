@@ -1,10 +1,14 @@
 //! Pools, views that outlive their producer, and running out.
 
+use std::time::Duration;
+
+use rustix::process::Signal;
+use stayput::cluster::LocalNode;
 use stayput::{DeathCause, Error, TensorError};
 
 use crate::actor::{Gpu, sharing, uniform};
 use crate::driver::{UNKNOWN, has_double, has_gpus};
-use crate::support::{eventually, until_stats};
+use crate::support::{Gate, eventually, signal, stats, until_stats};
 
 const MIB: usize = 1 << 20;
 
@@ -107,5 +111,33 @@ async fn a_gpu_that_could_not_be_opened_is_tried_again() {
             Some(TensorError::Device { .. })
         ));
         assert_eq!(actor.try_allocate(1usize).await.unwrap(), None);
+    }
+}
+
+#[stayput::test]
+async fn a_forked_child_is_refused_its_parents_gpu() {
+    if has_gpus(1) {
+        let (parent, gate) = (sharing().await, Gate::new());
+        parent.keep_filled(1000, 7.0).await.unwrap();
+        assert!(parent.fork(gate.path()).await.unwrap().passes(&gate).await);
+        assert_eq!(uniform(&parent.first_kept().await.unwrap()).unwrap(), Some(7.0));
+    }
+}
+
+#[stayput::test]
+async fn a_view_is_kept_for_a_reader_that_was_given_up_until_its_process_ends() {
+    if has_gpus(1) {
+        stayput::chaos::set_detection(Duration::from_secs(1)).unwrap();
+        let far = LocalNode::new("far").start().unwrap();
+        let on = |node| Gpu::spawn().gpus(0.1).on_node(node).env("STAYPUT_MEMORY_DOMAIN", "one");
+        let (producer, reader) = (on("local").await.unwrap(), on(far.as_str()).await.unwrap());
+        reader.keep(producer.filled(1000, 7.0)).await.unwrap();
+        let pid = stats(&reader).await.pid;
+        stayput::chaos::cut_node(&far, Duration::from_secs(3600)).await.unwrap();
+        until_stats(&producer, |s| s.holders.is_empty()).await;
+        let kept = stats(&producer).await;
+        assert!(kept.views > 0 && kept.devices[0].used_bytes > 0, "{kept:#?}");
+        signal(pid, Signal::KILL);
+        until_stats(&producer, |s| (s.views, s.devices[0].used_bytes) == (0, 0)).await;
     }
 }

@@ -195,7 +195,7 @@ const SMALL_DISK: &str = "STAYPUT_TEST_SMALL_DISK";
 
 /// It runs itself again, in a mount namespace with a file system of 3 MiB.
 #[stayput::test]
-async fn a_full_disk_is_an_error_and_loses_no_object() {
+async fn a_full_disk_fails_an_allocation_and_no_fetch() {
     let Some(folder) = std::env::var_os(SMALL_DISK) else {
         let folder = disk();
         let mount = format!("mount -t tmpfs -o size=3m small \"${SMALL_DISK}\" && exec \"$@\"");
@@ -220,6 +220,13 @@ async fn a_full_disk_is_an_error_and_loses_no_object() {
     let mut objects = blocks(&producer, 7, MIB).await;
     let error = promptly(producer.make(MIB, 7)).await.unwrap_err().to_string();
     assert!(error.contains("No space left") && error.contains("driver holds"), "{error}");
+    // Nothing is freed meanwhile, and all are asked for at once.
+    let consumer = Hoarder::spawn().await.unwrap();
+    let reads = (0..3).flat_map(|_| (0..).zip(&objects));
+    for verdict in Vec::from_iter(reads.map(|(seed, it)| consumer.is_block(it, seed))) {
+        assert_eq!(promptly(verdict).await, Ok(true));
+    }
+    until_stats(&producer, |s| s.host_used_bytes <= 4 * MIB as u64).await;
     while let Some(object) = objects.pop() {
         assert!(promptly(object).await.unwrap() == block(MIB, objects.len() as u64).unwrap());
     }

@@ -22,6 +22,7 @@ mod buffers;
 mod deaths;
 mod files;
 mod floods;
+mod forks;
 mod forwarding;
 mod interop;
 mod memory;

@@ -2,14 +2,16 @@
 
 use std::collections::VecDeque;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use stayput::TensorError;
 use stayput::prelude::*;
 use stayput_conformance::Sample;
 
-use crate::node::Node;
+use crate::node::{LEN_BYTES, Node, nodes};
 use crate::support::{
-    finished, promptly, size_bytes, skip, stats, status_bytes, until_empty, until_stats,
+    eventually, finished, promptly, size_bytes, skip, stats, status_bytes, until_empty, until_stats,
 };
 
 const ROW_BYTES: usize = 1 << 20;
@@ -89,4 +91,56 @@ async fn arenas_stop_growing_as_sizes_change_and_give_memory_back_when_idle() {
     until_empty(&node).await;
     until_stats(&node, |s| s.host_committed_bytes == 0).await;
     assert_eq!(shared_bytes(), 0);
+}
+
+#[stayput::test]
+async fn a_reader_has_no_descriptor_that_can_write_to_an_arena() {
+    let [producer, forwarder, reader] = nodes("shm").await;
+    let forwarded = forwarder.echo(producer.make(1));
+    reader.keep(&forwarded).await.unwrap();
+    for node in [&forwarder, &reader] {
+        let open = fs::read_dir(format!("/proc/{}/fd", stats(node).await.pid)).unwrap().flatten();
+        let is_arena = |link: &fs::DirEntry| {
+            fs::read_link(link.path())
+                .is_ok_and(|it| it.to_string_lossy().contains("stayput-arena"))
+        };
+        // A link has its descriptor's access.
+        let is_read_only = |link: fs::DirEntry| link.metadata().unwrap().permissions().readonly();
+        assert_eq!(Vec::from_iter(open.filter(is_arena).map(is_read_only)), [true]);
+    }
+}
+
+/// The memory that the one arena which a process has mapped takes of the machine's.
+fn arena_bytes(pid: u32) -> u64 {
+    let is_arena = |link: &PathBuf| {
+        fs::read_link(link).is_ok_and(|it| it.to_string_lossy().contains("stayput-arena"))
+    };
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|it| it.path());
+    links.filter(is_arena).find_map(|link| fs::metadata(link).ok()).unwrap().blocks() * 512
+}
+
+#[stayput::test]
+async fn of_a_dead_producers_arena_only_what_some_process_views_stays() {
+    let [producer, first, second, third, bystander] = nodes("shm").await;
+    let rest = producer.make_all(vec![Sample::bytes(8 << 20, 0)]);
+    first.keep(producer.make(1)).await.unwrap();
+    // The second has a view that was only forwarded to it, and the bystander has none left.
+    second.keep(bystander.echo(producer.make(2))).await.unwrap();
+    let pid = stats(&first).await.pid;
+    assert!(arena_bytes(pid) > 8 << 20);
+
+    stayput::kill(&producer).await;
+    let shrinks_to = async |views: u64| {
+        let is_small = async || arena_bytes(pid) < views * LEN_BYTES + LEN_BYTES / 2;
+        eventually("the rest is given back", is_small).await
+    };
+    shrinks_to(2).await;
+    third.keep(second.kept()).await.unwrap();
+    second.let_go().await.unwrap();
+    until_empty(&second).await;
+    assert_eq!(third.keeps_sample(2).await, Ok(true));
+    third.let_go().await.unwrap();
+    shrinks_to(1).await;
+    assert_eq!(first.keeps_sample(1).await, Ok(true));
+    drop(rest);
 }

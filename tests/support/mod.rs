@@ -2,6 +2,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
+mod fork;
 mod mounts;
 mod process;
 mod skip;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use stayput::{ActorHandle, ObjectRef, StoreStats};
 use tempfile::TempDir;
 
+pub use self::fork::*;
 pub use self::mounts::*;
 pub use self::process::*;
 pub use self::skip::*;

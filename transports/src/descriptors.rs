@@ -11,6 +11,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::host::ArenaId;
 use stayput_gpu_objects::{BoxError, ProcessId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -43,6 +44,9 @@ pub(crate) trait Shareable: Send + Sync + 'static {
 
     /// Closes when the arena is dropped, if it ever is.
     fn watch(&self) -> Option<watch::Receiver<()>>;
+
+    /// At a consumer: its owner has hung up.
+    fn let_go(self: Arc<Self>) {}
 }
 
 /// Lets one task at a time ask a producer for an arena.
@@ -114,10 +118,15 @@ impl<A: Shareable> Exchange<A> {
             tokio::spawn(async move {
                 let _ = socket.read_u8().await;
                 // Unmapping device memory may wait for the device.
-                tokio::task::spawn_blocking(|| drop(kept));
+                tokio::task::spawn_blocking(|| kept.let_go());
             });
         }
         Ok(arena)
+    }
+
+    /// The other processes' arenas that are mapped here.
+    pub fn mapped(&self) -> Vec<Arc<A>> {
+        self.mapped.0.lock().values().filter_map(Weak::upgrade).collect()
     }
 
     pub fn forget(&self, process: ProcessId) {
@@ -133,6 +142,7 @@ async fn serve<A: Shareable>(listener: UnixListener, password: Password, offered
     let door = Door::default();
     loop {
         let ((mut socket, _), place) = door.next(|| listener.accept()).await;
+        withhold(&socket);
         let offered = offered.clone();
         tokio::spawn(async move {
             place.prove(password.admit(&mut socket)).await?;

@@ -14,6 +14,7 @@ mod network;
 mod nixl;
 mod password;
 mod pick;
+mod presence;
 mod shm;
 mod stream;
 mod transport;
@@ -29,6 +30,7 @@ pub use nixl::NixlCounts;
 pub use nixl::{NixlStatus, nixl_status};
 pub use password::set_memory_domain;
 pub use pick::{Candidate, Pick, Trial, pick};
+pub use presence::Presence;
 pub use transport::{
     Remote, STAYPUT_TRANSPORTS, Setup, Transfer, TransferId, Transport, TransportSpec,
 };

@@ -8,6 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{ProcessId, random_bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -84,11 +85,11 @@ impl LocalContact {
     }
 
     pub fn bind(self) -> io::Result<UnixListener> {
-        UnixListener::bind(self.path())
+        UnixListener::bind(self.path()).inspect(withhold)
     }
 
     pub async fn connect(self) -> io::Result<UnixStream> {
-        let mut socket = UnixStream::connect(self.path()).await?;
+        let mut socket = UnixStream::connect(self.path()).await.inspect(withhold)?;
         self.password.give(&mut socket).await?;
         Ok(socket)
     }
@@ -98,7 +99,7 @@ impl LocalContact {
     }
 }
 
-fn abstract_name(name: u128) -> String {
+pub(crate) fn abstract_name(name: u128) -> String {
     format!("stayput-{:x}-{name:032x}", MEMORY_DOMAIN.get_or_init(|| 0))
 }
 
@@ -110,7 +111,7 @@ impl HostMark {
     /// The mark can be found while its socket is kept. Nothing is ever read from that.
     pub fn place() -> io::Result<(Self, UnixDatagram)> {
         let mark = Self(u128::from_le_bytes(random_bytes()));
-        Ok((mark, UnixDatagram::bind_addr(&mark.address()?)?))
+        Ok((mark, UnixDatagram::bind_addr(&mark.address()?).inspect(withhold)?))
     }
 
     pub fn is_here(self) -> bool {

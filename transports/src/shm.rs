@@ -1,6 +1,6 @@
 //! The `shm` transport: the consumer maps the producer's host arenas read-only, and copies nothing.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -33,11 +33,15 @@ struct Place {
 
 impl Shareable for Arena {
     fn file(&self) -> Result<BorrowedFd<'_>, BoxError> {
-        Ok(self.as_fd())
+        Ok(self.file_for_readers()?)
     }
 
     fn watch(&self) -> Option<tokio::sync::watch::Receiver<()>> {
         None
+    }
+
+    fn let_go(self: Arc<Self>) {
+        self.expect_owners_end();
     }
 }
 
@@ -57,8 +61,13 @@ fn view(
 ) -> Result<Region, BoxError> {
     // SAFETY: the owner writes to storage only when nothing else holds it. A view that outlives the
     // transfer has a hold in the owner's ledger; one that does not is covered by the transfer.
-    let view = unsafe { View::new(arena, place.offset_bytes, len_bytes, hold) };
-    Ok(Region::from_view(view.ok_or("a described range lies outside its arena")?))
+    // If the owner is told that this process is dead, it keeps both until the kernel agrees.
+    let view = unsafe { View::new(arena.clone(), place.offset_bytes, len_bytes, hold)? };
+    // A forwarder's own view has kept its bytes. Nothing has kept the owner's.
+    if place.owned && arena.is_orphan() {
+        return Err("the producer has ended".into());
+    }
+    Ok(Region::from_view(view))
 }
 
 #[async_trait]
@@ -101,6 +110,8 @@ impl Transport for Shm {
 
     fn forget(&self, process: ProcessId) {
         self.0.forget(process);
+        // The owner of an arena that was only forwarded here has no connection to hang up.
+        self.0.mapped().iter().for_each(Arena::check_owner);
     }
 }
 

@@ -13,7 +13,6 @@ use std::time::Instant;
 use futures::FutureExt;
 use futures::future::join_all;
 use stayput_gpu_objects::{Device, Envelope, Hold, Landing, ObjectId, Region};
-use stayput_scheduler::DeathCause;
 use stayput_transports::link::Peer;
 use stayput_transports::{Path, TransferId};
 use tokio::runtime::Handle;
@@ -409,21 +408,19 @@ impl Incoming {
         }
     }
 
-    /// Invariant 2. Once each owner has answered or been reaped, it has either recorded this
+    /// Invariant 2. Once each owner has answered or has ended, it has either recorded this
     /// process's holds or will never write again. The producer's own holds covered the time before.
     /// A producer that has given this process up, and its lease with it, never answers.
     async fn confirm(&self, views: &[Arc<Slot>]) -> Tried<()> {
         let mut owners: Vec<_> = views.iter().map(|view| &view.keeper).collect();
         owners.sort_by_key(|owner| owner.id);
         owners.dedup_by_key(|owner| owner.id);
-        let answers =
-            join_all(owners.into_iter().map(|owner| ping(&self.ends.runtime, owner))).await;
+        let runtime = &self.ends.runtime;
+        let answers = join_all(owners.iter().map(|owner| ping(runtime, owner))).await;
         self.ends.ping().await?;
-        let may_run_on = |error: &Error| match error {
-            Error::Died { cause, .. } => matches!(cause, DeathCause::NodeLost(_)),
-            _ => true,
-        };
-        let doubt = answers.into_iter().filter_map(Result::err).find(may_run_on);
+        let doubt = owners.iter().zip(answers).find_map(|(owner, answer)| {
+            answer.err().filter(|_| !runtime.courier.presence_of(owner.id).has_ended())
+        });
         Ok(doubt.map_or(Ok(()), |error| Err(format!("the memory's owner may reuse it: {error}"))))
     }
 }

@@ -73,7 +73,11 @@ pub(crate) enum Command {
     },
     /// The sender is dropped once the object's memory has been let go of.
     Spilled(Box<Victim>, std::sync::mpsc::Sender<()>),
-    Restored(ObjectId, Result<Arc<Envelope>>),
+    Restored {
+        object: ObjectId,
+        value: Result<Arc<Envelope>>,
+        is_overdrawn: bool,
+    },
     /// Count a slot that was made outside the lane.
     Hold(Arc<Slot>),
     End(Arc<Slot>, Ending),
@@ -93,6 +97,8 @@ pub(crate) enum Command {
         to: ProcessId,
         wait: u64,
     },
+    /// A process that had left the cluster with views has ended.
+    ReaderEnded(ProcessId),
     Tick,
     /// A failure point that lies after a message has been written.
     Pass(crate::chaos::Point),

@@ -91,11 +91,7 @@ impl System {
 
     async fn end(mut self) {
         let runtime = self.runtime.clone();
-        if runtime.local.is_none() {
-            // Other jobs' actors may have views of this memory, and this process may run on.
-            std::mem::forget((std::mem::take(&mut self.store), std::mem::take(&mut self.fetches)));
-            std::mem::forget(std::mem::take(&mut self.peers.quarantine));
-        }
+        self.leave_to_readers();
         runtime.close();
         if self.is_broken {
             return;

@@ -105,13 +105,17 @@ impl System {
             Command::Spilled(victim, _done) => {
                 self.store.park(victim.object, victim.used, victim.parked)
             }
-            Command::Restored(object, value) => self.take_restored(object, value),
+            Command::Restored { object, value, is_overdrawn } => {
+                self.take_restored(object, value, is_overdrawn)
+            }
             Command::Hold(slot) => self.count_covered(&slot),
             Command::End(slot, ending) => self.send_ending(&slot, ending),
             Command::EndNow { object, ending, tries } => self.end_now(object, ending, tries),
             Command::Overdue(object, deadline) => self.fail_overdue(object, deadline),
             Command::Salvage(slot, reply) => self.salvage(slot, reply),
             Command::Searched(object) => drop(self.searches.remove(&object)),
+            Command::ReaderEnded(reader) => drop(self.departed.remove(&reader)),
+            Command::Delivered { to, wait } => self.send_held(to, wait),
             Command::Pass(point) => self.runtime.traps.pass(point),
             Command::Tick => self.handle_tick(),
             Command::FollowAgain(guardian, refused) => self.follow_again(guardian, refused),

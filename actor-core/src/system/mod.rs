@@ -25,6 +25,7 @@ mod mourners;
 mod outbox;
 mod peers;
 mod pressure;
+mod readers;
 mod report;
 mod salvage;
 mod serve;
@@ -71,6 +72,7 @@ struct System {
     loopback: VecDeque<Message>,
     peers: peers::Peers,
     outbox: outbox::Outbox,
+    departed: readers::Departed,
     ledger: Ledger,
     store: Store<Error>,
     /// The slots of the objects whose refs have crossed the link, and so may come again.

@@ -3,19 +3,17 @@
 //! Invariants:
 //! 1. A process is watched from the moment anything here depends on it. So every wait ends.
 //! 2. Nothing is taken from a process that is known to be dead, though it may still be running.
-//! 3. Memory that such a process has mapped is not reused until it has been reaped.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use stayput_gpu_objects::{Manifest, ObjectId, ProcessId, Region, Stored};
+use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_scheduler::{Death, DeathCause, FromHead, ToHead, is_guardian};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
 use super::System;
-use super::report::Origin;
 use crate::Error;
 use crate::slot::Outcome;
 
@@ -25,8 +23,6 @@ const DEATHS_KEPT: usize = 1024;
 pub(super) struct Peers {
     pub live: FxHashMap<ProcessId, Arc<Peer>>,
     pub starting: FxHashMap<ProcessId, oneshot::Sender<Result<Arc<Peer>, DeathCause>>>,
-    /// Invariant 3.
-    pub quarantine: FxHashMap<ProcessId, Vec<Region>>,
     dead: FxHashMap<ProcessId, Death>,
     oldest_first: VecDeque<ProcessId>,
 }
@@ -34,8 +30,8 @@ pub(super) struct Peers {
 impl Peers {
     pub fn new(me: Arc<Peer>) -> Self {
         let live = [(me.id, me)].into_iter().collect();
-        let (starting, quarantine, dead, oldest_first) = Default::default();
-        Self { live, starting, quarantine, dead, oldest_first }
+        let (starting, dead, oldest_first) = Default::default();
+        Self { live, starting, dead, oldest_first }
     }
 
     pub fn name(&self, process: ProcessId) -> String {
@@ -111,9 +107,8 @@ impl System {
             return;
         }
         self.peers.dead.insert(process, death.clone());
-        if !death.is_reaped {
-            self.quarantine(process);
-        }
+        let viewed = self.viewed_by(process);
+        self.keep_for_reader(process, &viewed);
 
         let peer = self.peers.live.remove(&process);
         self.mesh.forget(process);
@@ -158,35 +153,12 @@ impl System {
     }
 
     fn note_reaped(&mut self, process: ProcessId) {
-        self.peers.quarantine.remove(&process);
         self.peers.oldest_first.push_back(process);
         if self.peers.oldest_first.len() > DEATHS_KEPT
             && let Some(oldest) = self.peers.oldest_first.pop_front()
         {
             self.peers.dead.remove(&oldest);
             self.ledger.forget_death(oldest);
-        }
-    }
-
-    /// Invariant 3. What it reads in any other way counts only once this process has confirmed it.
-    fn quarantine(&mut self, process: ProcessId) {
-        let held =
-            self.ledger.kept().filter(|&object| self.ledger.holders(object).contains(&process));
-        let gets_views_of_parcels = self.mapped_by.contains_key(&process);
-        let mapped =
-            held.flat_map(|object| match (self.store.get(object), self.origins.get(&object)) {
-                (Some(Stored::View(region)), _) => vec![region.clone()],
-                (Some(Stored::Value(parcel)), Some(Origin::Parcel)) if gets_views_of_parcels => {
-                    Manifest::of(parcel).1
-                }
-                _ => Vec::new(),
-            });
-        let leases =
-            self.fetches.iter().filter(|(key, served)| key.0 == process && served.is_mapped());
-        let regions: Vec<_> =
-            mapped.chain(leases.flat_map(|(_, served)| served.regions.clone())).collect();
-        if !regions.is_empty() {
-            self.peers.quarantine.insert(process, regions);
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak, mpsc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use stayput_gpu_objects::budget::{Freeable, Parked};
+use stayput_gpu_objects::budget::{self, Freeable, Parked};
 use stayput_gpu_objects::{Device, Envelope, ObjectId, Stored, TensorError};
 
 use super::report::Origin;
@@ -128,16 +128,29 @@ impl System {
             (parked.clone(), self.runtime.clone(), self.pressure.turn.clone());
         tokio::spawn(async move {
             let _turn = turn.lock().await;
-            let restored = tokio::task::spawn_blocking(move || parked.restore()).await;
-            let value = restored.map_or(Err(Error::Shutdown), |value| Ok(Arc::new(value?)));
-            runtime.submit(Command::Restored(object, value));
+            let restore = move || budget::on_credit(|| parked.restore());
+            let (value, is_overdrawn) = match tokio::task::spawn_blocking(restore).await {
+                Ok((value, is_overdrawn)) => {
+                    (value.map(Arc::new).map_err(Error::from), is_overdrawn)
+                }
+                Err(_) => (Err(Error::Shutdown), false),
+            };
+            runtime.submit(Command::Restored { object, value, is_overdrawn });
         });
     }
 
-    /// After a failure the object stays spilled, and the next fetch tries again.
-    pub(super) fn take_restored(&mut self, object: ObjectId, value: Result<Arc<Envelope>>) {
+    /// After a failure the object stays spilled, and the next fetch tries again. So it does if there
+    /// was no room for it: only those who wait get this value, and its memory goes with them.
+    pub(super) fn take_restored(
+        &mut self,
+        object: ObjectId,
+        value: Result<Arc<Envelope>>,
+        is_overdrawn: bool,
+    ) {
         self.pressure.restoring.remove(&object);
-        if let (Ok(envelope), Some(Stored::Parked(_))) = (&value, self.store.get(object)) {
+        if let (Ok(envelope), Some(Stored::Parked(_)), false) =
+            (&value, self.store.get(object), is_overdrawn)
+        {
             self.store.insert(object, Stored::Value(envelope.clone()));
         }
         self.wake_all(object, &self.value_of(object).unwrap_or(value));

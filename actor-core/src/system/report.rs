@@ -177,7 +177,7 @@ impl System {
             pid: std::process::id(),
             incarnation: self.runtime.incarnation.get().map_or(0, |incarnation| incarnation.number),
             objects,
-            views: views + self.peers.quarantine.values().map(Vec::len).sum::<usize>(),
+            views: views + self.departed.values().map(|(_, kept)| kept.len()).sum::<usize>(),
             faults_pending: self.runtime.traps.count(),
             spilled_bytes: self.store.spilled_bytes(),
             pinned_bytes: self.store.pinned_bytes(),
@@ -243,6 +243,11 @@ impl System {
                     self.peers.name(consumer),
                     served.object
                 ));
+            }
+        }
+        for (name, kept) in self.departed.values() {
+            if kept.iter().any(|region| region.storage_id() == storage) {
+                holders.insert(format!("{name} (a view; it has left the cluster, and still runs)"));
             }
         }
         holders.into_iter().collect()

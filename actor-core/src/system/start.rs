@@ -74,7 +74,7 @@ fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
     let Startup { id, name, secret, network, context, config, local, .. } = startup;
     let settings = (config.clone(), network.clone());
     config.libraries.set_for_process();
-    host::configure(config.memory_limit_bytes, config.arena_idle);
+    host::configure(config.arena_idle);
     budget::configure(Budget {
         host_limit_bytes: config.memory_limit_bytes,
         device_limit_bytes: config.device_memory_limit_bytes,
@@ -112,6 +112,7 @@ impl System {
             end: End { on_end, cause: DeathCause::Unknown },
             peers: peers::Peers::new(runtime.me.clone()),
             outbox: Default::default(),
+            departed: Default::default(),
             ledger: Ledger::new(runtime.me.id),
             runtime,
             mesh,

@@ -181,7 +181,7 @@ impl Runtime {
 
     /// `None` if this thread cannot have a turn now.
     pub(super) fn try_to_help(&self) -> Option<Turn> {
-        if !may_this_thread_help() {
+        if self.is_inherited() || !may_this_thread_help() {
             return None;
         }
         let mut system = self.turns.system.try_lock()?;

@@ -1,11 +1,13 @@
 //! Limits on a process's memory, and what an allocation does when it meets one.
 //!
 //! The thread that allocates does the work: it has cached copies dropped, spills cold objects, waits
-//! for holders to let go, and only then fails.
+//! for holders to let go, and only then fails. Bringing a spilled object back does not fail then, but
+//! *overdraws*: it passes the limit, for as long as that object is being read.
 
 mod file;
 mod parked;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -19,6 +21,21 @@ const POLL: Duration = Duration::from_millis(5);
 const RELIEF_SHARE: u64 = 16;
 
 static BUDGET: OnceLock<Budget> = OnceLock::new();
+
+/// What this thread's allocations may do about a limit.
+#[derive(Clone, Copy, PartialEq)]
+enum Credit {
+    None,
+    Granted,
+    /// The allocation under way ignores it.
+    InUse,
+    /// As `Granted`, and one has.
+    Used,
+}
+
+thread_local! {
+    static CREDIT: Cell<Credit> = const { Cell::new(Credit::None) };
+}
 
 /// A process's settings.
 #[derive(Default)]
@@ -43,7 +60,7 @@ fn spill_dir() -> Option<&'static PathBuf> {
 }
 
 pub(crate) fn limit_bytes(device: Device) -> Option<u64> {
-    let budget = BUDGET.get()?;
+    let budget = BUDGET.get().filter(|_| CREDIT.get() != Credit::InUse)?;
     if device.is_cpu() { budget.host_limit_bytes } else { budget.device_limit_bytes }
 }
 
@@ -73,7 +90,46 @@ pub fn vacate_devices() -> Result<(), TensorError> {
     Ok(())
 }
 
+/// Runs `restore`, whose allocations overdraw if no room can be made. True if one did: what it has
+/// brought back must then be let go of once it has been read.
+pub fn on_credit<T>(restore: impl FnOnce() -> T) -> (T, bool) {
+    struct Grant;
+    impl Drop for Grant {
+        fn drop(&mut self) {
+            CREDIT.set(Credit::None);
+        }
+    }
+    CREDIT.set(Credit::Granted);
+    let _grant = Grant;
+    (restore(), CREDIT.get() == Credit::Used)
+}
+
 pub(crate) fn make_room<T>(
+    device: Device,
+    len_bytes: usize,
+    allocate: impl Fn() -> Result<T, TensorError>,
+) -> Result<T, TensorError> {
+    // What is spilled to make the room has no credit.
+    let mut credit = CREDIT.replace(Credit::None);
+    let mut result = within_limit(device, len_bytes, &allocate);
+    if credit != Credit::None && matches!(result, Err(TensorError::OutOfMemory { .. })) {
+        // Readers that keep pace leave one object at a time past the limit.
+        let (since, is_first) = (Instant::now(), credit == Credit::Granted);
+        while is_first && !has_room(device, 0) && since.elapsed() < wait() {
+            std::thread::sleep(POLL);
+        }
+        CREDIT.set(Credit::InUse);
+        (result, credit) = (allocate(), Credit::Used);
+    }
+    CREDIT.set(credit);
+    result
+}
+
+fn wait() -> Duration {
+    BUDGET.get().map_or(Duration::ZERO, |budget| budget.wait)
+}
+
+fn within_limit<T>(
     device: Device,
     len_bytes: usize,
     allocate: impl Fn() -> Result<T, TensorError>,
@@ -94,12 +150,13 @@ pub(crate) fn make_room<T>(
             Ok(false) => {}
             Err(error) => {
                 *cause += &format!("; and spilling failed: {error}");
-                return result;
+                // Some may have been spilled before that.
+                return allocate().or(result);
             }
         }
-        let wait = BUDGET.get().map_or(Duration::ZERO, |budget| budget.wait);
         // The holders may have let go since the attempt.
-        if holders.is_empty() || waiting_since.get_or_insert_with(Instant::now).elapsed() >= wait {
+        if holders.is_empty() || waiting_since.get_or_insert_with(Instant::now).elapsed() >= wait()
+        {
             return allocate();
         }
         std::thread::sleep(POLL);

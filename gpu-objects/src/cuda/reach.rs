@@ -3,9 +3,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::os::fd::AsFd;
 use std::ptr;
 
+use rustix::fs::OFlags;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::driver::call;
@@ -65,12 +65,12 @@ impl Pinned {
         let page_bytes = rustix::param::page_size();
         let skipped = offset_bytes % page_bytes;
         let len_bytes = (skipped + region.len_bytes()).next_multiple_of(page_bytes);
-        let (file, from) = (arena.as_fd(), (offset_bytes - skipped) as u64);
         // Some GPUs can only pin pages for writing. No kernel of the runtime's writes to them.
-        let (access, flags) = match gpu.context.has(Attribute::RegistersReadOnly)? {
-            true => (ProtFlags::READ, DEVICE_MAP | READ_ONLY),
-            false => (ProtFlags::READ | ProtFlags::WRITE, DEVICE_MAP),
+        let (opened, access, flags) = match gpu.context.has(Attribute::RegistersReadOnly)? {
+            true => (OFlags::RDONLY, ProtFlags::READ, DEVICE_MAP | READ_ONLY),
+            false => (OFlags::RDWR, ProtFlags::READ | ProtFlags::WRITE, DEVICE_MAP),
         };
+        let (file, from) = (arena.reopen(opened)?, (offset_bytes - skipped) as u64);
         // SAFETY: with a null hint the kernel picks unused addresses, so nothing is replaced.
         let start =
             unsafe { mm::mmap(ptr::null_mut(), len_bytes, access, MapFlags::SHARED, file, from)? };

@@ -12,6 +12,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use super::{BoxError, Device, DeviceContext, DeviceMemory, OtherStreams};
+use crate::fork::Moment;
 use crate::{Hold, TensorError, budget, host};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -19,6 +20,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(10);
 pub(crate) struct Opened {
     pub device: Device,
     pub context: Box<dyn DeviceContext>,
+    made: Moment,
     used_bytes: AtomicU64,
     dropped: Mutex<Dropped>,
     changed: Condvar,
@@ -53,10 +55,22 @@ impl Opened {
         context: Box<dyn DeviceContext>,
     ) -> Result<&'static Self, BoxError> {
         let (used_bytes, dropped, changed) = Default::default();
-        let opened: &'static Self =
-            Box::leak(Box::new(Self { device, context, used_bytes, dropped, changed }));
+        let opened: &'static Self = Box::leak(Box::new(Self {
+            device,
+            context,
+            made: Moment::now(),
+            used_bytes,
+            dropped,
+            changed,
+        }));
         thread::Builder::new().name("stayput-device".into()).spawn(|| opened.free_dropped())?;
         Ok(opened)
+    }
+
+    pub fn check_not_inherited(&self) -> Result<(), TensorError> {
+        const FORKED: &str = "a forked child cannot use a device that its parent has opened; copy \
+                              tensors to the host before the fork, or use an actor";
+        if self.made.is_inherited() { Err(self.device.error(FORKED.into())) } else { Ok(()) }
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -119,6 +133,7 @@ impl Opened {
 
     /// Blocks until the work that is on the stream now has ended.
     pub fn wait_for_stream(&self) -> Result<(), TensorError> {
+        self.check_not_inherited()?;
         self.context
             .record()
             .and_then(|fence| fence.wait())
@@ -200,6 +215,9 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
+        if self.opened.made.is_inherited() {
+            return std::mem::forget(self.contents.take());
+        }
         let mut dropped = self.opened.dropped.lock();
         // The thread sleeps only while nothing waits.
         let is_first = dropped.waiting.is_empty();

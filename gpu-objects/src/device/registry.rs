@@ -95,7 +95,7 @@ pub(crate) fn open(device: Device) -> Result<&'static Opened, TensorError> {
     let (kind, entry) = entry(device).ok_or_else(|| device.error("it is no accelerator".into()))?;
     let _opening = entry.opened.get().is_none().then(|| entry.opening.lock());
     if let Some(opened) = entry.opened.get() {
-        return Ok(opened);
+        return opened.check_not_inherited().map(|()| *opened);
     }
     let opened = kind.backend.open(device.index).and_then(|context| Opened::start(device, context));
     let opened = opened.map_err(|cause| device.error(cause))?;

@@ -3,23 +3,28 @@
 //! A memory file has no name, so it needs no room in `/dev/shm` and goes with its last user, even
 //! after `kill -9`.
 //!
-//! Invariant: the file is sealed against shrinking before it is mapped, so no access inside the
-//! mapping can raise SIGBUS for lack of a file behind it.
+//! Invariants:
+//! 1. The file is sealed against shrinking before it is mapped, so no access inside the mapping can
+//!    raise SIGBUS for lack of a file behind it.
+//! 2. No descriptor that can write to it leaves the process that made it.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::{Arc, OnceLock};
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use parking_lot::Mutex;
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::random_bytes;
+use super::orphans::Viewed;
+use crate::{fork, random_bytes};
 
 /// The unit in which an arena is registered with a library. It is committed whole meanwhile.
 pub(crate) const SPAN_BYTES: usize = 16 << 20;
@@ -47,23 +52,34 @@ impl ArenaId {
 pub struct Arena {
     id: ArenaId,
     file: OwnedFd,
+    is_own: bool,
+    /// An own file, opened again for reading alone.
+    for_readers: OnceLock<OwnedFd>,
+    pub(super) viewed: Mutex<Viewed>,
     base: *mut c_void,
     len_bytes: usize,
 }
 
 // SAFETY: the mapping belongs to no thread, and an `Arena` gives out no reference into it.
 unsafe impl Send for Arena {}
-// SAFETY: as for `Send`; the fields never change.
+// SAFETY: as for `Send`; the pointer never changes.
 unsafe impl Sync for Arena {}
 
 impl Arena {
-    /// Makes an arena. It takes address space at once and memory only as it is committed.
-    pub(super) fn create(len_bytes: usize) -> io::Result<Self> {
+    /// Makes an arena. It takes address space at once and memory only as it is committed,
+    /// and is never unmapped.
+    pub(super) fn create(len_bytes: usize) -> io::Result<Arc<Self>> {
         let file =
             fs::memfd_create("stayput-arena", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, len_bytes as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Self::map(ArenaId(random_bytes()), file, len_bytes, ProtFlags::READ | ProtFlags::WRITE)
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let arena = Arc::new(Self::map(ArenaId(random_bytes()), file, len_bytes, access)?);
+        arena.lock_as_owner()?;
+        std::mem::forget(arena.clone());
+        // SAFETY: the range maps the whole file, and the forgotten clone keeps both.
+        unsafe { fork::make_private_in_children(arena.base, len_bytes, arena.file.as_fd()) };
+        Ok(arena)
     }
 
     /// Maps another process's arena read-only.
@@ -72,7 +88,10 @@ impl Arena {
             return Err(io::Error::other("the arena's file is not sealed against shrinking"));
         }
         let len_bytes = usize::try_from(fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
-        Self::map(id, file, len_bytes, ProtFlags::READ)
+        // Opened anew, so that its locks are this process's own.
+        let arena =
+            Self::map(id, reopen(file.as_fd(), OFlags::RDONLY)?, len_bytes, ProtFlags::READ)?;
+        arena.lock_as_reader().map(|()| arena)
     }
 
     fn map(id: ArenaId, file: OwnedFd, len_bytes: usize, access: ProtFlags) -> io::Result<Self> {
@@ -82,12 +101,35 @@ impl Arena {
             // kernel may refuse either; dumping a sparse arena would fill all of it.
             let _ = unsafe { mm::madvise(base, len_bytes, advice) };
         }
-        Ok(Self { id, file, base, len_bytes })
+        let is_own = access.contains(ProtFlags::WRITE);
+        let (for_readers, viewed) = Default::default();
+        Ok(Self { id, file, is_own, for_readers, viewed, base, len_bytes })
     }
 
     /// The arena's identity.
     pub fn id(&self) -> ArenaId {
         self.id
+    }
+
+    /// The descriptor to pass to a process that wants to map the arena. It cannot write.
+    pub fn file_for_readers(&self) -> io::Result<BorrowedFd<'_>> {
+        if !self.is_own {
+            return Ok(self.file.as_fd());
+        }
+        if let Some(file) = self.for_readers.get() {
+            return Ok(file.as_fd());
+        }
+        let file = self.reopen(OFlags::RDONLY)?;
+        Ok(self.for_readers.get_or_init(|| file).as_fd())
+    }
+
+    /// A new descriptor of its file, with this access.
+    pub(crate) fn reopen(&self, access: OFlags) -> io::Result<OwnedFd> {
+        reopen(self.file(), access)
+    }
+
+    pub(super) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 
     pub(super) fn len_bytes(&self) -> usize {
@@ -143,6 +185,11 @@ impl Arena {
     }
 }
 
+fn reopen(file: BorrowedFd<'_>, access: OFlags) -> io::Result<OwnedFd> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    Ok(fs::open(path, access | OFlags::CLOEXEC, Mode::empty())?)
+}
+
 /// Maps a file at the start of a huge page, without which it could have none.
 fn map_aligned(file: &OwnedFd, len_bytes: usize, access: ProtFlags) -> io::Result<*mut c_void> {
     let used_bytes = len_bytes.next_multiple_of(rustix::param::page_size());
@@ -158,13 +205,6 @@ fn map_aligned(file: &OwnedFd, len_bytes: usize, access: ProtFlags) -> io::Resul
         let _ = mm::munmap(room, before_bytes);
         let _ = mm::munmap(start.byte_add(used_bytes), HUGE_PAGE_BYTES - before_bytes);
         Ok(mapped?)
-    }
-}
-
-/// The file to pass to a process that wants to map the arena.
-impl AsFd for Arena {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }
 

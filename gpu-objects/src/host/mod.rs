@@ -3,6 +3,8 @@
 mod arena;
 mod available;
 mod block;
+mod locks;
+mod orphans;
 mod pool;
 
 pub(crate) use arena::SPAN_BYTES;

@@ -18,7 +18,8 @@ const LONG_RUN_BYTES: usize = 1 << 20;
 
 impl Tensor {
     /// Whether a write would happen in place: the tensor is contiguous, and nothing else in any
-    /// process holds its memory.
+    /// process holds its memory. A forked child that still runs does not count, and yet the first
+    /// write after its fork moves a host tensor to a copy.
     pub fn is_unique(&self) -> bool {
         self.storage.is_writable() && self.is_contiguous()
     }

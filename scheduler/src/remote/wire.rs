@@ -178,6 +178,7 @@ pub(super) async fn connect(
         match timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address))
             .await
             .unwrap_or_else(|e| Err(e.into()))
+            .inspect(stayput_gpu_objects::fork::withhold)
         {
             Ok(socket) => return Ok((socket, address)),
             Err(cause) => {

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::fork::withhold;
 use stayput_transports::Network;
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
@@ -38,7 +39,7 @@ fn answer_of(id: ProcessId) -> Vec<u8> {
 
 impl Witness {
     pub fn open(network: &Network, id: ProcessId) -> io::Result<Self> {
-        let socket = network.bind(std::net::UdpSocket::bind)?;
+        let socket = network.bind(std::net::UdpSocket::bind).inspect(withhold)?;
         socket.set_nonblocking(true)?;
         let address = network.advertise(socket.local_addr()?);
         Ok(Self { socket: UdpSocket::from_std(socket)?, answer: answer_of(id), address })

@@ -120,7 +120,11 @@ impl World {
     /// Its processes end first. A machine that vanishes closes nothing.
     pub fn end_member(&mut self, at: usize, closes: bool) {
         self.members[at].is_alive = false;
-        self.processes.iter_mut().filter(|it| it.member == at).for_each(|it| it.is_alive = false);
+        for process in 0..self.processes.len() {
+            if self.processes[process].member == at {
+                self.end_process(process);
+            }
+        }
         if closes {
             self.send_up(at, self.members[at].connection, Upward::Closed(true));
             self.send_up(at, self.members[at].dialling, Upward::Closed(false));
@@ -209,9 +213,10 @@ impl World {
     }
 
     pub fn end_worker(&mut self, worker: usize, cause: DeathCause) {
-        let process = &mut self.processes[worker];
-        if std::mem::replace(&mut process.is_alive, false) {
+        let process = &self.processes[worker];
+        if process.is_alive {
             let (node, exit) = (process.member, FromNode::Exit(process.id, cause.into()));
+            self.end_process(worker);
             self.say(node, Up::Node(exit));
         }
     }

@@ -8,6 +8,7 @@ use stayput_gpu_objects::ObjectId;
 use stayput_gpu_objects::ledger::{Action, Loan};
 
 use crate::links::{Message, Wait};
+use crate::processes::Process;
 use crate::promises::Promise;
 use crate::world::{DRIVER, World};
 
@@ -43,12 +44,12 @@ pub struct Holds {
     refs: Vec<(ObjectId, bool)>,
     /// Its objects, and those that are freed but for a process that was given up and may map them.
     stored: Vec<ObjectId>,
-    quarantine: Vec<(usize, ObjectId)>,
+    departed: Vec<(usize, ObjectId)>,
 }
 
 impl Holds {
     pub fn is_empty(&self) -> bool {
-        self.refs.is_empty() && self.stored.is_empty()
+        self.refs.is_empty() && self.stored.is_empty() && self.departed.is_empty()
     }
 }
 
@@ -186,22 +187,27 @@ impl World {
     }
 
     /// It must come before the ledger hears of the death.
-    pub fn quarantine(&mut self, keeper: usize, dead: usize, is_reaped: bool) {
-        let (id, process) = (self.processes[dead].id, &mut self.processes[keeper]);
-        let Holds { stored, quarantine, .. } = &mut process.holds;
-        if is_reaped {
-            let ended: Vec<_> = quarantine.extract_if(.., |it| it.0 == dead).collect();
+    pub fn keep_for_reader(&mut self, keeper: usize, reader: usize) {
+        let Process { id, is_alive: true, .. } = self.processes[reader] else { return };
+        let process = &mut self.processes[keeper];
+        let Holds { stored, departed, .. } = &mut process.holds;
+        let held = stored.iter().filter(|&&object| process.ledger.holders(object).contains(&id));
+        departed.extend(held.map(|&object| (reader, object)));
+    }
+
+    /// The kernel tells each keeper.
+    pub fn end_process(&mut self, reader: usize) {
+        self.processes[reader].is_alive = false;
+        for keeper in 0..self.processes.len() {
+            let departed = &mut self.processes[keeper].holds.departed;
+            let ended: Vec<_> = departed.extract_if(.., |it| it.0 == reader).collect();
             ended.into_iter().for_each(|(_, object)| self.reuse(keeper, object));
-        } else {
-            let held =
-                stored.iter().filter(|&&object| process.ledger.holders(object).contains(&id));
-            quarantine.extend(held.map(|&object| (dead, object)));
         }
     }
 
     fn reuse(&mut self, keeper: usize, object: ObjectId) {
-        let Holds { stored, quarantine, .. } = &self.processes[keeper].holds;
+        let Holds { stored, departed, .. } = &self.processes[keeper].holds;
         self.objects.of(object).is_intact =
-            stored.contains(&object) || quarantine.iter().any(|it| it.1 == object);
+            stored.contains(&object) || departed.iter().any(|it| it.1 == object);
     }
 }

@@ -171,8 +171,8 @@ impl World {
             format!("process {dead} runs, and is {death:?}")
         });
         let was_known = std::mem::replace(&mut self.processes[to].link(dead).is_dead, true);
-        self.quarantine(to, dead, death.is_reaped);
         if !was_known {
+            self.keep_for_reader(to, dead);
             let id = self.processes[dead].id;
             self.processes[to].ledger.handle_death(id);
             if to == DRIVER {

@@ -58,7 +58,8 @@ impl Peer {
 
     /// The start of a tensor whose arena a [cramped](Self::cramp) process cannot map.
     pub fn make_unmappable(&self) -> Result<Tensor> {
-        Ok(Tensor::full(&[SPARE_ADDRESSES_BYTES + MIB], 7u8)?.slice(0, 0..100)?)
+        // It gets some room back when UCX unmaps the segments of a peer that has gone.
+        Ok(Tensor::full(&[SPARE_ADDRESSES_BYTES + 64 * MIB], 7u8)?.slice(0, 0..100)?)
     }
 
     pub fn is_sevens(&self, tensor: Tensor) -> Result<bool> {

@@ -7,6 +7,7 @@ mod path;
 mod peers;
 
 use std::collections::BTreeMap;
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -27,7 +28,7 @@ use crate::link::Secret;
 use crate::pick::unknown;
 use crate::transport::Starter;
 use crate::trust::Withheld;
-use crate::{Consent, Network, Setup, TransferId, TransportSpec, shm, stream};
+use crate::{Consent, Network, Presence, Setup, TransferId, TransportSpec, shm, stream};
 
 const THREADS_LIMIT: usize = 4;
 
@@ -55,6 +56,8 @@ pub struct Courier {
     peers: Mutex<FxHashMap<ProcessId, Known>>,
     moved: Mutex<BTreeMap<&'static str, Moved>>,
     transfers: AtomicU64,
+    /// Outlasts `shut_down`. Each view keeps the courier through its hold, and so keeps this.
+    presence: Mutex<Option<UnixListener>>,
 }
 
 impl Courier {
@@ -104,6 +107,7 @@ impl Courier {
             peers: Mutex::default(),
             moved: Mutex::default(),
             transfers: AtomicU64::new(0),
+            presence: Mutex::new(None),
         }
     }
 
@@ -191,6 +195,20 @@ impl Courier {
         }
     }
 
+    /// Whether a process may still have views of this host's memory, whatever is said of it.
+    pub fn presence_of(&self, process: ProcessId) -> Presence {
+        Presence::of(&self.setup.secret, process)
+    }
+
+    fn show_presence(&self) -> Result<(), String> {
+        let mut presence = self.presence.lock();
+        if presence.is_none() {
+            let shown = self.presence_of(self.setup.process).show();
+            *presence = Some(shown.map_err(|cause| format!("cannot listen on a socket: {cause}"))?);
+        }
+        Ok(())
+    }
+
     /// A new transfer's id.
     pub fn next_transfer(&self) -> TransferId {
         TransferId(self.transfers.fetch_add(1, Ordering::Relaxed))
@@ -218,6 +236,9 @@ impl Courier {
     async fn start(&self, index: usize) -> Result<Instance, String> {
         let Entry { spec, instance } = &self.entries[index];
         let starter = spec.starter;
+        if let Starter::Mapping(_) = starter {
+            self.show_presence()?;
+        }
         let start = move |setup: &Setup| match starter {
             Starter::Copying(start) => {
                 start(setup).map(|transport| Instance { transport, mapper: None })

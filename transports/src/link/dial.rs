@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::fork::withhold;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixListener;
 use tokio::task::spawn_local;
@@ -80,6 +81,7 @@ pub(super) async fn accept_shortcuts<M: Mail>(
     let (door, me) = (Door::default(), mesh.me.id);
     loop {
         let ((mut socket, _), place) = door.next(|| listener.accept()).await;
+        withhold(&socket);
         let greet = async move {
             place.prove(contact.password.admit(&mut socket)).await?;
             let peer = read_hello(me, &mut socket).await?;

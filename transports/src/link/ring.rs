@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 /// Each way. It holds a thousand small calls; a larger frame passes in pieces.
 const CAPACITY_BYTES: usize = 64 << 10;
@@ -90,6 +90,8 @@ impl Ring {
         // SAFETY: with a null hint the kernel picks unused addresses.
         let base =
             unsafe { mm::mmap(ptr::null_mut(), FILE_BYTES, access, MapFlags::SHARED, file, 0) }?;
+        // SAFETY: the range is the new mapping. A forked child, which would garble it, never uses it.
+        let _ = unsafe { mm::madvise(base, FILE_BYTES, Advice::LinuxDontFork) };
         let base = NonNull::new(base.cast()).expect("no mapping is at zero");
         Ok(Self { base, side, written: 0, read: 0, taken: 0 })
     }

@@ -12,6 +12,7 @@ use std::task::{Context, Poll, ready};
 
 use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use quinn::{AsyncUdpSocket, UdpPoller};
+use stayput_gpu_objects::fork::withhold;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -33,7 +34,7 @@ pub(super) struct Socket {
 
 impl Socket {
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = UdpSocket::bind(address)?;
+        let socket = UdpSocket::bind(address).inspect(withhold)?;
         rustix::net::sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES)?;
         rustix::net::sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES)?;
         let state = UdpSocketState::new((&socket).into())?;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{BoxError, ProcessId, Region, RegionMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpListener;
@@ -58,7 +59,7 @@ struct Stream {
 
 impl Stream {
     fn start(setup: &Setup) -> Result<Arc<dyn Transport>, BoxError> {
-        let listener = setup.network.bind(std::net::TcpListener::bind)?;
+        let listener = setup.network.bind(std::net::TcpListener::bind).inspect(withhold)?;
         listener.set_nonblocking(true)?;
         let address = setup.network.advertise(listener.local_addr()?);
         let (handshake, meetings) = (Arc::new(Handshake::new(setup)?), Arc::<Meetings>::default());
@@ -79,6 +80,7 @@ async fn listen(listener: TcpListener, handshake: Arc<Handshake>, meetings: Arc<
     let door = Door::default();
     loop {
         let ((socket, from), place) = door.next(|| listener.accept()).await;
+        withhold(&socket);
         let (handshake, meetings) = (handshake.clone(), meetings.clone());
         tokio::spawn(async move {
             match place.prove(handshake.answer(socket)).await {

@@ -8,6 +8,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{BoxError, ProcessId};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -55,7 +56,7 @@ impl Handshake {
 
     /// The consumer's half.
     pub async fn dial(&self, address: SocketAddr, producer: ProcessId) -> Result<Wire, BoxError> {
-        let socket = TcpStream::connect(address).await?;
+        let socket = TcpStream::connect(address).await.inspect(withhold)?;
         socket.set_nodelay(true)?;
         let is_wanted = self.wants_encryption(&socket)?;
         let socket = BufReader::with_capacity(READ_BYTES, socket);

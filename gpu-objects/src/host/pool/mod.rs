@@ -8,11 +8,13 @@
 //! 2. Arenas are never unmapped, and each new one at least doubles the total. So there are few, and
 //!    a peer maps each once.
 //! 3. Only chunks that lie wholly in a free range, and are not pinned, are given back.
+//! 4. A range that a forked child has inherited is not free while that runs. The child has a pool of
+//!    its own.
 
 mod pins;
 
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -22,6 +24,7 @@ pub(crate) use pins::SpanPin;
 
 use super::Arena;
 use super::available::available_bytes;
+use crate::fork::{self, Moment, PerProcess};
 use crate::free_list::FreeList;
 use crate::{Device, TensorError};
 
@@ -36,7 +39,7 @@ const UNCHECKED_BYTES: usize = 16 << 20;
 const SWEEP_CHUNKS: usize = 32;
 const SWEEPS_PER_IDLE: u32 = 2;
 
-static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
+static POOL: PerProcess<Mutex<Pool>> = PerProcess::unmade();
 
 /// How much host memory this process's tensors take.
 #[derive(Clone, Copy, Debug)]
@@ -53,10 +56,9 @@ pub fn usage() -> Usage {
     Usage { used_bytes: pool.used_bytes as u64, committed_bytes: pool.committed_bytes as u64 }
 }
 
-/// Limits the bytes in live tensors, and sets how long freed memory stays warm.
-pub fn configure(limit_bytes: Option<u64>, idle: Duration) {
-    let mut pool = POOL.lock();
-    (pool.limit_bytes, pool.idle) = (limit_bytes, Some(idle));
+/// Sets how long freed memory stays warm.
+pub fn configure(idle: Duration) {
+    POOL.lock().idle = Some(idle);
 }
 
 /// How long freed memory, of any device, stays pooled.
@@ -71,6 +73,7 @@ struct Pool {
     used_bytes: usize,
     committed_bytes: usize,
     unchecked_bytes: usize,
+    /// That of the last allocation which had one.
     limit_bytes: Option<u64>,
     idle: Option<Duration>,
     /// How many sweeps have run.
@@ -90,7 +93,11 @@ pub(super) struct Allocation {
     arena: Arc<Arena>,
     index: usize,
     range: Range<usize>,
+    pub made: Moment,
 }
+
+/// One that only forked children still have. It does not count as used.
+struct Bequest(usize, Range<usize>);
 
 impl Allocation {
     pub fn arena(&self) -> &Arc<Arena> {
@@ -110,19 +117,24 @@ fn bytes_of(chunks: &Range<usize>) -> Range<usize> {
     chunks.start * CHUNK_BYTES..chunks.end * CHUNK_BYTES
 }
 
-pub(super) fn allocate(len_bytes: usize) -> Result<Allocation, TensorError> {
+/// `limit_bytes` is for all live tensors.
+pub(super) fn allocate(
+    len_bytes: usize,
+    limit_bytes: Option<u64>,
+) -> Result<Allocation, TensorError> {
     // The error asks who holds the memory, so it is made outside the lock.
     let error =
         |cause| TensorError::out_of_memory(Device::CPU, len_bytes, usage().used_bytes, cause);
-    try_allocate(len_bytes).map_err(error)
+    try_allocate(len_bytes, limit_bytes).map_err(error)
 }
 
-fn try_allocate(len_bytes: usize) -> Result<Allocation, String> {
+fn try_allocate(len_bytes: usize, limit_bytes: Option<u64>) -> Result<Allocation, String> {
     let mut pool = POOL.lock();
     let used_bytes = pool.used_bytes as u64;
 
     let padded = len_bytes.next_multiple_of(ALIGNMENT_BYTES);
-    if let Some(limit) = pool.limit_bytes.filter(|&limit| used_bytes + padded as u64 > limit) {
+    pool.limit_bytes = limit_bytes.or(pool.limit_bytes);
+    if let Some(limit) = limit_bytes.filter(|&limit| used_bytes + padded as u64 > limit) {
         return Err(format!(
             "the limit is {limit} bytes; drop tensors and refs, or raise memory_limit_bytes"
         ));
@@ -138,7 +150,8 @@ fn try_allocate(len_bytes: usize) -> Result<Allocation, String> {
     let arena = pool.arenas[index].arena.clone();
     drop(pool);
 
-    let allocation = Allocation { arena, index, range: offset..offset + len_bytes };
+    let allocation =
+        Allocation { arena, index, range: offset..offset + len_bytes, made: Moment::now() };
     if was_cold {
         let committed = allocation.arena.commit(bytes_of(&chunks));
         committed.map_err(|cause| format!("the system refused the memory: {cause}"))?;
@@ -148,12 +161,24 @@ fn try_allocate(len_bytes: usize) -> Result<Allocation, String> {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let padded = self.range.len().next_multiple_of(ALIGNMENT_BYTES);
+        if self.made.is_inherited() {
+            return;
+        }
+        let is_shared = fork::is_shared(self.made);
         let mut pool = POOL.lock();
-        pool.used_bytes -= padded;
-        pool.free.give((self.index, self.range.start), padded);
-        pool.touch(self.index, chunks_of(&self.range));
-        pool.start_sweeper();
+        pool.used_bytes -= self.range.len().next_multiple_of(ALIGNMENT_BYTES);
+        if is_shared {
+            drop(pool);
+            fork::keep_while_shared(self.made, Bequest(self.index, self.range()));
+        } else {
+            pool.take_back(self.index, &self.range);
+        }
+    }
+}
+
+impl Drop for Bequest {
+    fn drop(&mut self) {
+        POOL.lock().take_back(self.0, &self.1);
     }
 }
 
@@ -185,6 +210,12 @@ impl Pool {
         self.idle.unwrap_or(Duration::from_secs(10))
     }
 
+    fn take_back(&mut self, index: usize, range: &Range<usize>) {
+        self.free.give((index, range.start), range.len().next_multiple_of(ALIGNMENT_BYTES));
+        self.touch(index, chunks_of(range));
+        self.start_sweeper();
+    }
+
     fn start_sweeper(&mut self) {
         if !self.sweeper_runs {
             self.sweeper_runs =
@@ -209,7 +240,7 @@ impl Pool {
         let arena = Arena::create(size).map_err(|cause| format!("cannot map an arena: {cause}"))?;
         self.free.give((self.arenas.len(), 0), size);
         let chunks = vec![None; size / CHUNK_BYTES];
-        self.arenas.push(Pooled { arena: Arc::new(arena), chunks, pins: Pins::default() });
+        self.arenas.push(Pooled { arena, chunks, pins: Pins::default() });
         Ok(self.free.take(len_bytes).expect("the new arena is large enough"))
     }
 
