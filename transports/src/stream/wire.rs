@@ -1,4 +1,4 @@
-//! A stream's connection: who gets one, and whether it is encrypted.
+//! A stream's connection: who gets one, whether it is encrypted, and what is asked on it.
 //!
 //! Every connection starts with mutual TLS from the cluster's secret, so nothing that crosses the
 //! network lets a second one in. Inside it each end says whether it wants encryption. If neither
@@ -7,21 +7,29 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use rustix::net::sockopt;
 use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{BoxError, ProcessId};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::Setup;
 use crate::link::SERVER_NAME;
+use crate::{Setup, TransferId};
 
-const PROTOCOL: &[u8] = b"stayput-stream/1";
+const PROTOCOL: &[u8] = b"stayput-stream/2";
 /// How much ciphertext one system call reads. rustls alone would ask for 4 KiB.
 const READ_BYTES: usize = 256 << 10;
 /// How much one system call writes.
 const WRITE_BYTES: usize = 512 << 10;
+/// The unit of progress, and of staging for device memory.
+pub(super) const CHUNK_BYTES: usize = 2 << 20;
+/// Small regions are gathered up to this size, to spare system calls.
+pub(super) const GATHER_BYTES: usize = 64 << 10;
+/// A consumer only reads, so without probes it would not notice that the other end was reset.
+const PROBE_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -29,6 +37,50 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 /// A connection to a member.
 pub(super) type Wire = Box<dyn Duplex>;
+
+/// Whether a new connection may do better.
+pub(super) fn is_broken(cause: &BoxError) -> bool {
+    use io::ErrorKind::*;
+    cause.downcast_ref::<io::Error>().is_some_and(|cause| {
+        matches!(cause.kind(), ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof)
+            || matches!(
+                cause.kind(),
+                NotConnected | TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown
+            )
+    })
+}
+
+/// What a consumer asks for: a transfer's sources, laid end to end, from one byte on.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    pub consumer: ProcessId,
+    pub transfer: TransferId,
+    pub from_byte: usize,
+    /// Then the answer starts with a byte that is 0 if the transfer is over.
+    pub is_resumed: bool,
+}
+
+impl Wanted {
+    pub async fn write(self, wire: &mut Wire) -> Result<(), BoxError> {
+        let numbers = [self.transfer.0, self.from_byte as u64].map(u64::to_le_bytes);
+        wire.write_all(&postcard::to_stdvec(&(self.consumer, numbers, self.is_resumed))?).await?;
+        Ok(wire.flush().await?)
+    }
+
+    pub async fn read(wire: &mut Wire) -> io::Result<Self> {
+        let mut bytes = [0; 25];
+        wire.read_exact(&mut bytes).await?;
+        let (consumer, numbers, is_resumed): (_, [[u8; 8]; 2], _) =
+            postcard::from_bytes(&bytes).map_err(io::Error::other)?;
+        let [transfer, from_byte] = numbers.map(u64::from_le_bytes);
+        Ok(Self {
+            consumer,
+            transfer: TransferId(transfer),
+            from_byte: from_byte as usize,
+            is_resumed,
+        })
+    }
+}
 
 /// Makes wires, at either end.
 pub(super) struct Handshake {
@@ -58,6 +110,9 @@ impl Handshake {
     pub async fn dial(&self, address: SocketAddr, producer: ProcessId) -> Result<Wire, BoxError> {
         let socket = TcpStream::connect(address).await.inspect(withhold)?;
         socket.set_nodelay(true)?;
+        sockopt::set_tcp_keepidle(&socket, PROBE_AFTER)?;
+        sockopt::set_tcp_keepintvl(&socket, PROBE_AFTER)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
         let is_wanted = self.wants_encryption(&socket)?;
         let socket = BufReader::with_capacity(READ_BYTES, socket);
         let mut tls = self.connector.connect(SERVER_NAME.try_into()?, socket).await?;

@@ -75,18 +75,23 @@ impl Pair {
     }
 
     /// Moves tensors with these contents. If that succeeds, they must have arrived exactly.
-    pub async fn carry(
+    pub async fn carry(&self, paths: &(Path, Path), contents: &[Vec<u8>]) -> Result<(), String> {
+        self.carry_from(&object(contents).0, paths, contents).await
+    }
+
+    /// The same, from sources that have these contents.
+    pub async fn carry_from(
         &self,
+        sources: &[Region],
         (giver, taker): &(Path, Path),
         contents: &[Vec<u8>],
     ) -> Result<(), String> {
-        let (id, (sources, mut landing)) =
-            (self.consumer.courier.next_transfer(), object(contents));
+        let (id, mut landing) = (self.consumer.courier.next_transfer(), object(contents).1);
         let targets = landing.targets("cpu").unwrap();
         targets.iter_mut().for_each(|target| target.as_host_mut().unwrap().fill(0));
-        let description = giver.describe(id, &sources)?;
+        let description = giver.describe(id, sources)?;
         let send =
-            async { if giver.is_two_sided() { giver.send(id, &sources).await } else { Ok(()) } };
+            async { if giver.is_two_sided() { giver.send(id, sources).await } else { Ok(()) } };
         let moved = tokio::try_join!(taker.receive(id, &description, targets), send);
         giver.release(id);
         moved?;

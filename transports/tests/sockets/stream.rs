@@ -3,16 +3,20 @@
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::net::sockopt::set_socket_linger;
+use stayput_gpu_objects::{BoxError, DType, Device, Envelope, Manifest, Tensor};
 use stayput_transports::link::Secret;
-use stayput_transports::{Network, Path};
+use stayput_transports::{Courier, Network, Path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::garbage::{stderr_of, until_closed};
-use crate::pair::{End, Pair, noise, secret};
+use crate::pair::{End, Pair, noise, object, secret};
 
 const HERE: [u8; 4] = [127, 0, 0, 1];
 const AWAY: [u8; 4] = [127, 0, 0, 2];
@@ -84,6 +88,92 @@ async fn exact_bytes_go_both_ways_with_and_without_encryption() {
             pair = Pair { producer: pair.consumer, consumer: pair.producer };
         }
     }
+}
+
+/// Gives the contact of a relay that ends each connection after the next of `budgets` bytes from
+/// the producer, by a reset or in good order, and counts those connections.
+async fn breaking_relay(
+    pair: &Pair,
+    budgets: impl Iterator<Item = u64> + Send + 'static,
+) -> (Vec<u8>, Arc<AtomicUsize>) {
+    let producer: SocketAddr = postcard::from_bytes(&pair.contact("stream").await).unwrap();
+    let listener = TcpListener::bind((producer.ip(), 0)).await.unwrap();
+    let contact = postcard::to_stdvec(&listener.local_addr().unwrap()).unwrap();
+    let broken = Arc::new(AtomicUsize::new(0));
+    let count = broken.clone();
+    tokio::spawn(async move {
+        for budget in budgets {
+            let mut near = listener.accept().await.unwrap().0;
+            let mut far = TcpStream::connect(producer).await.unwrap();
+            let linger = (budget % 2 == 0).then_some(Duration::ZERO);
+            [&near, &far].into_iter().for_each(|it| set_socket_linger(it, linger).unwrap());
+            let ((mut asked, mut to_consumer), (given, mut to_producer)) =
+                (near.split(), far.split());
+            let mut given = given.take(budget);
+            tokio::select! {
+                _ = tokio::io::copy(&mut asked, &mut to_producer) => {}
+                _ = tokio::io::copy(&mut given, &mut to_consumer) => {}
+            }
+            count.fetch_add(1, Ordering::Relaxed);
+        }
+    });
+    (contact, broken)
+}
+
+#[tokio::test]
+async fn a_transfer_goes_on_where_its_connection_broke() {
+    let contents = [70_000, 1, (4 << 20) + 5, 300, 1 << 20].map(|len| noise(len, len as u64));
+    for encrypt in [true, false] {
+        let pair = Pair { producer: end(AWAY, encrypt), consumer: end(HERE, encrypt) };
+        // In the handshake, in small regions and in a large one. None lets a whole transfer through.
+        let budgets = [0, 301, 50_000, 90_001, 2_500_000, 3, 3_000_001].into_iter().cycle();
+        let (contact, broken) = breaking_relay(&pair, budgets).await;
+        let paths = pair.paths_by("stream", contact).await.unwrap();
+        for first in 0..contents.len() {
+            pair.carry(&paths, &contents[first..]).await.unwrap();
+        }
+        assert!(broken.load(Ordering::Relaxed) >= 14);
+    }
+}
+
+#[tokio::test]
+async fn a_transfer_from_a_gpu_goes_on_where_its_connection_broke() {
+    let Some(&gpu) = Device::discover("cuda").unwrap_or_default().first() else {
+        return drop(writeln!(std::io::stderr(), "skipped: it needs a GPU, or the driver double"));
+    };
+    let contents = [70_000, (6 << 20) + 5, 300].map(|len| noise(len, len as u64));
+    let tensors = contents.each_ref().map(|bytes| {
+        Tensor::from_bytes(DType::U8, &[bytes.len()], bytes).unwrap().to_device(gpu).unwrap()
+    });
+    let sources = Manifest::of(&Envelope::encode::<_, BoxError>(&tensors).unwrap()).1;
+    assert!(sources.iter().all(|source| source.as_host().is_none()));
+    let pair = Pair::new();
+    let (contact, broken) = breaking_relay(&pair, std::iter::repeat(3_000_001)).await;
+    let paths = pair.paths_by("stream", contact).await.unwrap();
+    pair.carry_from(&sources, &paths, &contents).await.unwrap();
+    assert!(broken.load(Ordering::Relaxed) >= 2);
+}
+
+#[tokio::test]
+async fn connections_that_never_stop_breaking_fail_with_the_cause() {
+    let (mut pair, stall_timeout) = (Pair::new(), Duration::from_secs(6));
+    let id = pair.consumer.id;
+    pair.consumer.courier = Courier::new(id, Network::LOOPBACK, secret(), stall_timeout).unwrap();
+    let (contact, _) = breaking_relay(&pair, std::iter::repeat(0)).await;
+    let error = pair.paths_by("stream", contact).await.err().unwrap();
+    assert!(error.contains("cannot connect to TCP") && error.contains("reset"), "{error}");
+}
+
+#[tokio::test]
+async fn a_transfer_that_the_producer_has_released_is_not_resumed() {
+    let pair = Pair::new();
+    let (giver, taker) = pair.paths("stream").await;
+    let (id, (sources, mut landing)) =
+        (pair.consumer.courier.next_transfer(), object(&[noise(9, 1)]));
+    let description = giver.describe(id, &sources).unwrap();
+    giver.release(id);
+    let error = taker.receive(id, &description, landing.targets("cpu").unwrap()).await.unwrap_err();
+    assert_eq!(error, "the connection closed before the last byte");
 }
 
 #[tokio::test]
