@@ -46,7 +46,7 @@ pub async fn ends<T>(
 }
 
 /// Promises 1 and 5: names a result, if a fault can explain it.
-pub fn outcome(result: &stayput::Result<()>) -> Result<&'static str> {
+pub fn outcome(stage: &Stage, result: &stayput::Result<()>) -> Result<&'static str> {
     Ok(match result {
         Ok(()) => "done",
         Err(Error::Died { cause: DeathCause::Signal(9), .. }) => "killed",
@@ -55,6 +55,7 @@ pub fn outcome(result: &stayput::Result<()>) -> Result<&'static str> {
         Err(Error::Lost { .. }) => "ref lost",
         Err(Error::Transfer { .. }) => "transfer failed",
         Err(Error::Spawn { .. }) => "no worker",
+        Err(Error::Refused { .. }) if stage.wires.is_some() => "head away",
         Err(error @ Error::Died { .. }) => bail!("promise 5 is broken: {error}"),
         Err(error) => bail!("promise 1 is broken: no fault explains this: {error}"),
     })

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use fastrand::Rng;
-use stayput::Result;
 use stayput::chaos::{Effect, Point, Process, crash_node, cut_node, freeze_node};
 
 use crate::cast::WorkerHandle;
-use crate::stage::NODES;
+use crate::stage::{NODES, Stage};
 
 /// Longer than any round, so that nothing but detection can end what waits on it.
 const FOR_GOOD: Duration = Duration::from_secs(3600);
@@ -23,9 +23,17 @@ pub enum Kind {
     NodeCrash,
     NodeFreeze,
     NodeCut,
+    /// The next four need a real cluster. None of them may cost anything, if it comes alone.
+    NodeReset,
+    HeadReset,
+    CableOut,
+    HeadRestart,
     /// It is set at a point that the worker may never reach.
     Trap(Point, Effect),
 }
+
+pub const HARMLESS: [Kind; 4] =
+    [Kind::NodeReset, Kind::HeadReset, Kind::CableOut, Kind::HeadRestart];
 
 #[derive(Debug)]
 pub struct Fault {
@@ -62,6 +70,11 @@ impl Fault {
         Self { kind, victim, other, node: NODES[rng.usize(..NODES.len())], duration }
     }
 
+    /// A cable is out for most of the detection time.
+    pub fn pick_harmless(kind: Kind, victims: usize, detection: Duration, rng: &mut Rng) -> Self {
+        Self { kind, duration: detection.mul_f64(0.8), ..Self::pick(victims, detection, rng) }
+    }
+
     /// One that ends only when its victim is killed.
     pub fn pick_lasting(victims: usize, rng: &mut Rng) -> Self {
         let kind = [Kind::Freeze, Kind::OneWayPartition][rng.usize(..2)];
@@ -77,14 +90,19 @@ impl Fault {
     }
 
     pub fn may_kill_its_node(&self) -> bool {
-        matches!(self.kind, Kind::NodeCrash | Kind::NodeFreeze | Kind::NodeCut)
+        matches!(self.kind, Kind::NodeCrash | Kind::NodeFreeze | Kind::NodeCut | Kind::CableOut)
     }
 
-    /// It fails if an earlier fault is in the way.
-    pub async fn inject(&self, victims: &[WorkerHandle]) -> Result<()> {
+    /// False if an earlier fault is in the way.
+    pub async fn inject(&self, victims: &[WorkerHandle], stage: &Stage) -> Result<bool> {
         let [victim, other] = [self.victim, self.other].map(|at| Process::of(&victims[at]));
         let Self { node, duration, .. } = *self;
-        match self.kind {
+        let wires = stage.wires.as_ref().context("this fault needs a real cluster");
+        let injected = match self.kind {
+            Kind::NodeReset => return wires?.reset(Some(node)).await,
+            Kind::HeadReset => return wires?.reset(None).await,
+            Kind::CableOut => return wires?.pull_cable(node, duration).await,
+            Kind::HeadRestart => return wires?.restart_head().await,
             Kind::Kill => victim.crash().await,
             Kind::Freeze => victim.freeze(duration).await,
             Kind::Partition => victim.partition(&other, duration).await,
@@ -95,6 +113,7 @@ impl Fault {
             Kind::NodeFreeze => freeze_node(node, duration).await,
             Kind::NodeCut => cut_node(node, duration).await,
             Kind::Trap(point, effect) => victim.fail_at(point, effect).await,
-        }
+        };
+        Ok(injected.is_ok())
     }
 }

@@ -7,6 +7,8 @@
 //! no promise was broken
 //! ```
 //!
+//! The script `on-hosts` runs it on a cluster whose cables, connections and head can fail too.
+//!
 //! The seed fixes what is asked for, and in what order; the machine decides how that interleaves.
 
 mod cast;
@@ -15,8 +17,10 @@ mod faults;
 mod journal;
 mod round;
 mod stage;
+mod wires;
 mod workload;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -24,6 +28,7 @@ use anyhow::Result;
 use clap::Parser;
 use round::Tally;
 use stage::Stage;
+use wires::Wires;
 
 /// Kills, freezes and cuts off actors and nodes while they work, and checks what they did.
 #[derive(Parser)]
@@ -43,6 +48,9 @@ struct Options {
     /// Have the workers fetch with this transport alone: stream or nixl [default: the best]
     #[arg(long)]
     transport: Option<String>,
+    /// The file with the head's process id, which the script on-hosts gives
+    #[arg(long)]
+    head_pid: Option<PathBuf>,
 }
 
 #[stayput::main]
@@ -62,7 +70,8 @@ async fn main() -> ExitCode {
 
 async fn run(options: &Options) -> Result<()> {
     let detection = Duration::from_millis(options.detection_ms);
-    let stage = Stage::set(detection, options.transport.clone()).await?;
+    let wires = options.head_pid.clone().map(Wires::new);
+    let stage = Stage::set(detection, options.transport.clone(), wires).await?;
     let (mut seeds, mut tally) = (fastrand::Rng::with_seed(options.seed), Tally::default());
     let start = Instant::now();
     loop {

@@ -1,4 +1,4 @@
-//! One round: calm, a storm of faults, recovery, and the end of its workers.
+//! One round: calm, faults that must cost nothing, a storm of faults, recovery, and the end of its workers.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -7,22 +7,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use futures::TryStreamExt;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
+use futures::{TryFutureExt, TryStreamExt};
 use stayput::Error;
 use stayput::chaos::Process;
 use tokio::time::sleep;
 
 use crate::cast::WorkerHandle;
 use crate::check;
-use crate::faults::{Fault, Kind};
+use crate::faults::{Fault, HARMLESS, Kind};
 use crate::stage::Stage;
 use crate::workload::{self, Job, KINDS, Workload};
 
 const VICTIMS: usize = 5;
 const FAULTS: usize = 100;
 const JOBS_AT_ONCE: usize = 40;
+/// On a real cluster the detection time is longer. Faults come no slower for that, so a storm has more.
+const REAL_PACE: Duration = Duration::from_millis(250);
+const REAL_FAULTS: usize = 300;
 
 #[derive(Default)]
 pub struct Tally {
@@ -75,6 +78,9 @@ pub async fn run(stage: &Stage, mut rng: Rng, tally: &mut Tally) -> Result<()> {
     // A machine that is overloaded can keep a process silent.
     let unexplained = errors.iter().find(|error| !matches!(error, Error::Unreachable { .. }));
     ensure!(unexplained.is_none(), "a job failed with no fault: {unexplained:?}");
+    if stage.wires.is_some() {
+        round.drizzle(&mut rng).await?;
+    }
     round.storm(&mut rng).await?;
     round.recover(&mut rng).await?;
     check::stores_empty(stage, &workers).await?;
@@ -94,7 +100,8 @@ impl Round<'_> {
     async fn work(&self, job: Job) -> Result<Option<Error>> {
         let (start, detection) = (Instant::now(), self.workload.stage.detection);
         let result = check::ends(detection, &job, self.workload.run(&job)).await?;
-        let outcome = check::outcome(&result).with_context(|| format!("{job:?}"))?;
+        let outcome =
+            check::outcome(self.workload.stage, &result).with_context(|| format!("{job:?}"))?;
         let mut tally = self.tally.borrow_mut();
         *tally.outcomes.entry(outcome).or_default() += 1;
         tally.slowest = tally.slowest.max(start.elapsed());
@@ -109,7 +116,7 @@ impl Round<'_> {
 
     async fn inject(&self, fault: Fault) -> Result<()> {
         let detection = self.workload.stage.detection;
-        if check::ends(detection, &fault, fault.inject(self.victims)).await?.is_ok() {
+        if check::ends(detection, &fault, fault.inject(self.victims, self.workload.stage)).await?? {
             let mut tally = self.tally.borrow_mut();
             match fault.kind {
                 Kind::Trap(..) => tally.traps += 1,
@@ -120,23 +127,65 @@ impl Round<'_> {
         Ok(())
     }
 
-    async fn storm(&self, rng: &mut Rng) -> Result<()> {
-        let (detection, is_over) = (self.workload.stage.detection, &Cell::new(false));
-        let work = (0..JOBS_AT_ONCE).map(|_| rng.fork()).map(|mut rng| async move {
+    /// Keeps `width` jobs going until `is_over`, and gives the first of their errors.
+    fn keep_working(
+        &self,
+        width: usize,
+        is_over: &Cell<bool>,
+        rng: &mut Rng,
+    ) -> impl Future<Output = Result<Option<Error>>> {
+        let work = (0..width).map(|_| rng.fork()).map(|mut rng| async move {
+            let mut first = None;
             while !is_over.get() {
                 let kind = workload::Kind::pick(&mut rng);
-                self.work(Job::pick(kind, self.workload.workers.len(), &mut rng)).await?;
+                let error =
+                    self.work(Job::pick(kind, self.workload.workers.len(), &mut rng)).await?;
+                first = first.or(error);
                 sleep(Duration::from_millis(rng.u64(..8))).await;
             }
-            anyhow::Ok(())
+            anyhow::Ok(first)
         });
-        let work = try_join_all(work.collect::<Vec<_>>());
+        try_join_all(work.collect::<Vec<_>>()).map_ok(|errors| errors.into_iter().flatten().next())
+    }
+
+    /// One harmless fault after another. No job may fail, and no worker restart.
+    async fn drizzle(&self, rng: &mut Rng) -> Result<()> {
+        let (detection, is_over) = (self.workload.stage.detection, &Cell::new(false));
+        let (mut kinds, mut jobs) = (HARMLESS, rng.fork());
+        rng.shuffle(&mut kinds);
+        let faults = async {
+            for kind in kinds {
+                self.inject(Fault::pick_harmless(kind, VICTIMS, detection, rng)).await?;
+                sleep(detection.mul_f64(0.3 + rng.f64() * 0.2)).await;
+            }
+            is_over.set(true);
+            Ok(())
+        };
+        let (error, ()) = tokio::try_join!(self.keep_working(4, is_over, &mut jobs), faults)?;
+        ensure!(error.is_none(), "a job failed under nothing but {kinds:?}: {error:?}");
+        for worker in self.victims {
+            let life = worker.life().await?;
+            ensure!(life.incarnation == 0, "promise 5 is broken: {life:?} after {kinds:?}");
+        }
+        Ok(())
+    }
+
+    async fn storm(&self, rng: &mut Rng) -> Result<()> {
+        let (detection, is_over) = (self.workload.stage.detection, &Cell::new(false));
+        let is_real = self.workload.stage.wires.is_some();
+        let (pace, count) = if is_real { (REAL_PACE, REAL_FAULTS) } else { (detection, FAULTS) };
+        let mut jobs = rng.fork();
+        let work = self.keep_working(JOBS_AT_ONCE, is_over, &mut jobs);
 
         let lasting = Fault::pick_lasting(VICTIMS, rng);
         let (victim, mut at) = (lasting.victim, Duration::ZERO);
-        let faults = (0..FAULTS).map(|_| {
-            at += detection.mul_f64(rng.f64() * 0.3);
-            let (wait, fault) = (sleep(at), Fault::pick(VICTIMS, detection, rng));
+        let faults = (0..count).map(|_| {
+            at += pace.mul_f64(rng.f64() * 0.3);
+            let fault = match HARMLESS.get(rng.usize(..32)).filter(|_| is_real) {
+                Some(&kind) => Fault::pick_harmless(kind, VICTIMS, detection, rng),
+                None => Fault::pick(VICTIMS, detection, rng),
+            };
+            let wait = sleep(at);
             async move {
                 wait.await;
                 self.inject(fault).await

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use stayput::cluster::LocalNode;
+use stayput::cluster::{LocalNode, this_node};
 use stayput::{Result, Spawn};
 use tempfile::TempDir;
 
 use crate::cast::{Hoarder, HoarderHandle, Witness, WitnessHandle, Worker, WorkerHandle};
 use crate::journal::Journal;
+use crate::wires::Wires;
 
-/// The nodes that faults hit. The driver's own is spared.
+/// The nodes that faults hit. The driver's own is spared, which on a real cluster is `home`.
 pub const NODES: [&str; 3] = ["a", "b", "c"];
 
 /// What lasts through all rounds. No fault is aimed at its actors, so they must never die.
@@ -18,6 +19,7 @@ pub struct Stage {
     pub journal: Journal,
     pub witness: WitnessHandle,
     pub bystander: WorkerHandle,
+    pub wires: Option<Wires>,
     transport: Option<String>,
     folder: TempDir,
 }
@@ -32,16 +34,24 @@ fn spawn(
 }
 
 impl Stage {
-    pub async fn set(detection: Duration, transport: Option<String>) -> anyhow::Result<Self> {
-        stayput::chaos::set_detection(detection)?;
+    pub async fn set(
+        detection: Duration,
+        transport: Option<String>,
+        wires: Option<Wires>,
+    ) -> anyhow::Result<Self> {
+        let home = match wires {
+            Some(_) => "home".to_owned(),
+            None => {
+                stayput::chaos::set_detection(detection)?;
+                NODES.into_iter().try_for_each(|name| LocalNode::new(name).start().map(drop))?;
+                this_node().unwrap_or_default()
+            }
+        };
         let folder = TempDir::new()?;
         let journal = Journal(folder.path().join("journal"));
-        let witness = Witness::spawn(&journal).await?;
-        let bystander = spawn(0, &journal, &witness, &transport).await?;
-        for name in NODES {
-            LocalNode::new(name).start()?;
-        }
-        Ok(Self { detection, journal, witness, bystander, transport, folder })
+        let witness = Witness::spawn(&journal).on_node(&home).await?;
+        let bystander = spawn(0, &journal, &witness, &transport).on_node(&home).await?;
+        Ok(Self { detection, journal, witness, bystander, wires, transport, folder })
     }
 
     /// One that spills, on a node that may be lost.

@@ -60,6 +60,24 @@ fn the_promises_hold_while_the_kernel_drops_packets() {
 }
 
 #[test]
+fn the_promises_hold_on_hosts_whose_cables_connections_and_head_fail() {
+    let mut probe = Command::new("unshare");
+    probe.args(["--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c"]);
+    probe.arg("PATH=$PATH:/usr/sbin:/sbin; ip link add switch type bridge && ss --version");
+    if !probe.output().is_ok_and(|output| output.status.success()) {
+        return skip("it takes namespaces, a bridge and iproute2");
+    }
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/chaos/on-hosts");
+    let mut command = Command::new(script);
+    command.args([env!("CARGO_BIN_EXE_stayput-command"), CHAOS, "5000"]);
+    let report = keeps_its_promises(command.args(["--seed", "4", "--seconds", "0"]));
+    assert!(report.contains("CableOut") && report.contains("HeadRestart"), "{report}");
+    if !report.contains("NodeReset") {
+        skip("this kernel cannot destroy a socket, so no connection was reset");
+    }
+}
+
+#[test]
 fn a_run_that_cannot_keep_them_exits_with_an_error() {
     let output = chaos("--seconds 0 --transport shm").output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
