@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Override;
-use stayput_scheduler::{DeathCause, Name, Named, SpawnSpec, ToHead};
+use stayput_scheduler::{DeathCause, Name, Named, Query, SpawnSpec, ToHead};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
@@ -282,7 +282,11 @@ impl<H: ActorHandle> Spawn<H> {
         };
         if let Some(name) = name {
             let named = Named { peer: slot.keeper.clone(), actor: slot.object };
-            runtime.submit(Command::Head(ToHead::Register(name, named)));
+            runtime.submit(Command::Head(ToHead::Register(name.clone(), named)));
+            if self.is_detached {
+                // This process may exit next. The answer comes once the head has stored the name.
+                runtime.query(Query::Name { name, claim: false }).reply().await?;
+            }
         }
         if self.is_detached && !is_restartable {
             runtime.ask(&slot.keeper, Request::Detach(slot.object)).answer().await?;

@@ -128,6 +128,44 @@ fn a_head_killed_during_a_spawn_leaves_one_actor_and_no_orphan() {
     assert_eq!(workers(), [0; 0]);
 }
 
+/// Its constructor waits for the file `go`.
+struct Gated;
+
+#[stayput::actor]
+impl Gated {
+    fn new() -> Self {
+        println!("constructing");
+        let go = std::path::Path::new(&std::env::var("HOME").unwrap()).join("go");
+        until("it may go on", || go.exists().then_some(Self))
+    }
+}
+
+program! {
+    async fn hasty() {
+        Gated::spawn().name("gated").detached().on_node("a").await.unwrap();
+    }
+}
+
+program! {
+    async fn seeker() {
+        assert!(named::<GatedHandle>("gated").await.unwrap().is_some());
+    }
+}
+
+#[test]
+fn a_detached_spawn_returns_only_once_the_head_has_its_name() {
+    let mut cluster = Cluster::start_at_a_fixed_address(&["--detection-ms", "2000"]);
+    cluster.add_node(&["--node-name", "a"]);
+    let mut driver = cluster.run(&[], "head::hasty");
+    driver.line_with("constructing");
+    cluster.kill_head();
+    fs::write(cluster.path("go"), "").unwrap();
+    driver.line_with("the head is away");
+    cluster.restart_head();
+    driver.succeeds();
+    cluster.run(&[], "head::seeker").succeeds();
+}
+
 program! {
     async fn bystander() {
         let actor = Tally::spawn().on_node("a").await.unwrap();
