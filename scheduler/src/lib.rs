@@ -35,7 +35,7 @@ pub use output::plain;
 pub use programs::Program;
 pub use protocol::{
     Boot, Channel, Checkpoints, Chore, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name,
-    Named, Place, Query, QueryId, Reply, SpawnSpec, ToHead,
+    Named, Place, Query, QueryId, Reply, SpawnSpec, Stopped, ToHead,
 };
 pub use remote::{HeadServer, Standing, run_node, secret};
 pub use session::{Joined, Session, was_cut_short};

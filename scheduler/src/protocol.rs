@@ -233,6 +233,20 @@ pub enum Query {
     Salvage(Salvage),
     /// The reply comes when the fault has begun.
     Fault(Fault),
+    /// Like `StopNode`, or with no name `Stop`, once the actors there have run their hooks. The reply
+    /// is `Stopped`.
+    Farewell(Option<String>, Checkpoints),
+}
+
+/// How the actors of a node, or of the cluster, have stopped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stopped {
+    /// Each worker whose hook has failed or was cut short, and why.
+    pub failures: Vec<String>,
+    /// The detached actors that have written a checkpoint during a stop that was to guard those.
+    pub checkpointed: Vec<String>,
+    /// Whether the cluster has ended, and its store stays.
+    pub keeps_store: bool,
 }
 
 /// What becomes of detached actors' checkpoints when their cluster is stopped.
@@ -262,6 +276,7 @@ pub enum Reply {
     Life(Life),
     /// Each live process that has a copy of a wanted object.
     Copies(Vec<(ObjectId, Arc<Peer>)>),
+    Stopped(Stopped),
 }
 
 /// A message from a process to the head.
@@ -339,7 +354,7 @@ pub enum FromHead {
     Killed,
     /// The driver's workers are gone, except detached ones.
     Finished,
-    /// This worker's job has ended. From now on it reports every chore.
+    /// This worker's job has ended, or its node is to stop. From now on it reports every chore.
     JobEnded,
     /// This worker is to cancel the calls of its actors that have an `on_stop` hook, and stop those.
     RunHooks,

@@ -11,6 +11,7 @@ mod causes;
 mod dashboard;
 mod departures;
 mod head;
+mod hooks;
 mod hosts;
 mod inside;
 mod jobs;

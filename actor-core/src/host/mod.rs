@@ -174,11 +174,12 @@ impl Host {
         }
     }
 
-    /// Cancels the calls that run, and fails the others.
-    pub fn cancel_all(self: &Arc<Self>) {
+    /// Cancels the calls that run, which it returns, and fails the others.
+    pub fn cancel_all(self: &Arc<Self>) -> Vec<ObjectId> {
         self.fail_waiting(&DeathCause::Stopped);
-        let running = self.state.lock().mailbox.running();
-        running.into_iter().for_each(|call| self.cancel(call, false));
+        let running = Vec::from_iter(self.state.lock().mailbox.running());
+        running.iter().for_each(|&call| self.cancel(call, false));
+        running
     }
 
     /// Nothing more starts, and the calls that have not fail.

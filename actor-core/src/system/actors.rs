@@ -239,10 +239,19 @@ impl System {
             self.warn_of_closing(&caller.peer);
         }
         // The caller's room in the mailbox must be free by the time that its fetch is answered.
-        if self.endings.abandoned.is_empty() || !self.endings.abandoned.contains(&object) {
-            self.send_outcome(&caller.peer, object, &value, caller.will_ask);
+        let is_awaited =
+            self.endings.abandoned.is_empty() || !self.endings.abandoned.contains(&object);
+        match value.as_ref().err().and_then(|error| self.interruption(token, object, error)) {
+            Some(error) if is_awaited && self.meet(&caller.peer).is_ok() => {
+                self.refuse_call(&caller.peer, object, error)
+            }
+            _ => {
+                if is_awaited {
+                    self.send_outcome(&caller.peer, object, &value, caller.will_ask);
+                }
+                self.complete(object, value);
+            }
         }
-        self.complete(object, value);
         let actor = self.actors.all.get_mut(&token).expect("a busy actor holds its token");
         actor.unfinished_calls -= 1;
         if actor.unfinished_calls == 0 {

@@ -3,22 +3,27 @@
 //! It returns once those of this machine have ended, so their ports are free for the next start.
 //! A signal discards nothing, so a head that is ended by one keeps its store unless told to forget it.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures::executor::block_on;
+use futures::future::{Either, select};
+use futures_timer::Delay;
 use rustix::process::Signal;
 use stayput_actor_core::Error;
 use stayput_actor_core::console::Console;
-use stayput_scheduler::{Checkpoints, Query, delete_store};
+use stayput_scheduler::{Checkpoints, Query, Reply, Stopped, delete_store};
 
 use super::{POLL, explain, until_gone};
 use crate::machine::Daemon;
 use crate::settings::Flags;
-use crate::text::{count, note, say};
+use crate::text::{count, escaped, note, say, some_of};
 
 /// How long a process may take to stop in good order, and then to die.
 const GRACE: Duration = Duration::from_secs(15);
+/// When it says that it waits. A stop with no hooks takes a second.
+const PATIENCE: Duration = Duration::from_secs(2);
 const KEPT: &str = "The head picks up its store when it is started again.";
 
 #[derive(clap::Args)]
@@ -35,9 +40,12 @@ pub struct Options {
     /// Delete the head's store, even if it has checkpoints of detached actors
     #[arg(long, conflicts_with = "node")]
     forget: bool,
+    /// Kill the workers at once, without waiting for their actors' on_stop hooks
+    #[arg(long)]
+    now: bool,
 }
 
-pub fn run(Options { node, local, keep, forget }: Options, flags: &Flags) -> Result<()> {
+pub fn run(Options { node, local, keep, forget, now }: Options, flags: &Flags) -> Result<()> {
     let checkpoints = match (keep, forget) {
         (true, _) => Checkpoints::Keep,
         (_, true) => Checkpoints::Forget,
@@ -55,16 +63,12 @@ pub fn run(Options { node, local, keep, forget }: Options, flags: &Flags) -> Res
     if !local {
         let asked = Console::connect(&config).map_err(anyhow::Error::msg);
         let asked =
-            asked.map(|console| block_on(ask(&console, &node, checkpoints)).map_err(explain));
+            asked.map(|console| block_on(ask(&console, &node, checkpoints, now)).map_err(explain));
         match asked {
             Ok(asked) => {
-                asked?;
+                let stopped = asked?;
                 end(&chosen)?;
-                return Ok(match node {
-                    Some(node) => say(format_args!("Stopped node {node}.")),
-                    None if keep => say(format_args!("Stopped the cluster at {address}. {KEPT}")),
-                    None => say(format_args!("Stopped the cluster at {address}.")),
-                }?);
+                return report(stopped, node, address);
             }
             Err(cause) if !chosen.is_empty() => note(cause),
             Err(cause) if others.is_empty() => return Err(cause),
@@ -90,16 +94,58 @@ pub fn run(Options { node, local, keep, forget }: Options, flags: &Flags) -> Res
     Ok(())
 }
 
-async fn ask(console: &Console, node: &Option<String>, checkpoints: Checkpoints) -> Result<()> {
-    let query = node.clone().map_or(Query::Stop(checkpoints), Query::StopNode);
-    match (console.ask(query).await, node) {
-        // The head may be gone before its answer is read.
-        (Ok(_) | Err(Error::Shutdown), None) => Ok(()),
-        (Ok(_), Some(node)) => {
-            until_gone(console, node, |now| now.nodes.iter().any(|each| each.name == *node)).await
+async fn ask(
+    console: &Console,
+    node: &Option<String>,
+    checkpoints: Checkpoints,
+    now: bool,
+) -> Result<Stopped> {
+    let query = match now {
+        true => node.clone().map_or(Query::Stop(checkpoints), Query::StopNode),
+        false => Query::Farewell(node.clone(), checkpoints),
+    };
+    let reply = match select(pin!(console.ask(query)), Delay::new(PATIENCE)).await {
+        Either::Left((reply, _)) => reply,
+        Either::Right(((), reply)) if now => reply.await,
+        Either::Right(((), reply)) => {
+            note(
+                "waiting for on_stop hooks, for up to stop_timeout_ms; a stop with --now cuts them short",
+            );
+            reply.await
         }
-        (Err(cause), _) => Err(cause.into()),
+    };
+    let keeps_store = checkpoints == Checkpoints::Keep;
+    let at_once = Stopped { failures: Vec::new(), checkpointed: Vec::new(), keeps_store };
+    let stopped = match reply {
+        Ok(Reply::Stopped(stopped)) => stopped,
+        Ok(_) => at_once,
+        // The head may be gone before its answer is read.
+        Err(Error::Shutdown) if now && node.is_none() => at_once,
+        Err(cause) => return Err(cause.into()),
+    };
+    if let Some(node) = node {
+        until_gone(console, node, |now| now.nodes.iter().any(|each| each.name == *node)).await?;
     }
+    Ok(stopped)
+}
+
+fn report(stopped: Stopped, node: Option<String>, address: &str) -> Result<()> {
+    let Stopped { mut failures, checkpointed, keeps_store } = stopped;
+    match node {
+        Some(node) => say(format_args!("Stopped node {node}.")),
+        None if keeps_store => say(format_args!("Stopped the cluster at {address}. {KEPT}")),
+        None => say(format_args!("Stopped the cluster at {address}.")),
+    }?;
+    let names = escaped(&some_of(&checkpointed));
+    match keeps_store {
+        _ if checkpointed.is_empty() => {}
+        true => say(format_args!("It was kept for the checkpoints just written by {names}."))?,
+        false => failures.push(format!("{names}: no store keeps the checkpoints just written")),
+    }
+    if !failures.is_empty() {
+        bail!("not every actor has stopped in good order:\n{}", failures.join("\n"));
+    }
+    Ok(())
 }
 
 fn end(daemons: &[Daemon]) -> Result<()> {

@@ -155,7 +155,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     Setting::text("stop_timeout_ms", "MS", |c, text| {
         values::millis(text).map(|v| c.process.stop_timeout = v)
     })
-    .help("How long on_stop hooks and drops may take once the job has ended", "300000")
+    .help("How long on_stop hooks and drops may take once the job has ended, or their node is stopped", "300000")
     .passed(Reach::Job, |c| Some(c.process.stop_timeout.as_millis().to_string())),
     Setting::text("net_devices", "LIST", |c, text| text.parse().map(|v| c.net_devices = v))
         .help("The trusted network devices that NIXL and NCCL may use between hosts, or all", "")

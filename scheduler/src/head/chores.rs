@@ -12,7 +12,14 @@ use stayput_gpu_objects::ProcessId;
 use super::{Action, Head, Timer};
 use crate::{Chore, DeathCause, FromHead, JobId};
 
-const GRACE: Duration = Duration::from_secs(1);
+pub(super) const GRACE: Duration = Duration::from_secs(1);
+
+pub(super) fn out_of_time(time: Duration, since: &str) -> DeathCause {
+    DeathCause::Crashed(format!(
+        "its on_stop hook or its drop had not ended {time:?} after {since}; raise stop_timeout_ms \
+         if it needs longer"
+    ))
+}
 
 /// Those of one job. A head that starts from its store asks for them again.
 #[derive(Default)]
@@ -34,7 +41,19 @@ impl Head {
         self.jobs.live.get_mut(&job).map(|job| &mut job.chores)
     }
 
+    pub(super) fn chore_of(&self, worker: ProcessId) -> Option<(Chore, Duration)> {
+        self.jobs.live.get(&self.live.get(&worker)?.job?)?.chores.open.get(&worker).copied()
+    }
+
+    pub(super) fn forget_chore(&mut self, worker: ProcessId) {
+        let chores = self.live[&worker].job.and_then(|job| self.chores(job));
+        chores.into_iter().for_each(|chores| chores.forget(worker));
+    }
+
     pub(super) fn note_chore(&mut self, worker: ProcessId, chore: Option<(Chore, Duration)>) {
+        if let Some(cause) = self.live[&worker].cause.clone().filter(|_| chore.is_none()) {
+            self.note_failed_chore(worker, &cause);
+        }
         let Some(chores) = self.live[&worker].job.and_then(|job| self.chores(job)) else { return };
         chores.was_busy |= matches!(chore, Some((Chore::Stopping, _)));
         match chore {
@@ -60,10 +79,10 @@ impl Head {
             return;
         };
         *waited += GRACE;
-        open.retain(|worker, _| self.live.get(worker).is_some_and(|it| !it.is_detached));
-        let is_busy = open.values().any(|(chore, _)| *chore == Chore::Stopping);
+        let open = open.iter().filter(|it| self.live.get(it.0).is_some_and(|it| !it.is_detached));
+        let is_busy = open.clone().any(|(_, (chore, _))| *chore == Chore::Stopping);
         let (was_busy, waited) = (std::mem::replace(was_busy, is_busy), *waited);
-        let mut open = Vec::from_iter(open.iter().map(|(&worker, &(_, time))| (time, worker)));
+        let mut open = Vec::from_iter(open.map(|(&worker, &(_, time))| (time, worker)));
         open.sort_unstable();
         // The first second is not counted, since a hook may not have been asked for until then.
         let is_over = open.last().map_or(!was_busy, |&(longest, _)| waited > longest);
@@ -78,12 +97,11 @@ impl Head {
     }
 
     fn cut_short(&mut self, job: JobId, worker: ProcessId, time: Duration) {
-        let reason = format!(
-            "its on_stop hook or its drop had not ended {time:?} after its job did; raise \
-             stop_timeout_ms if it needs longer"
-        );
-        self.warn(worker, format!("{} is killed: {reason}", self.live[&worker].name));
-        self.note_cause(worker, DeathCause::Crashed(reason));
+        let cause = out_of_time(time, "its job did");
+        self.note_failed_chore(worker, &cause);
+        self.warn(worker, format!("{} is killed: {cause}", self.live[&worker].name));
+        self.note_cause(worker, cause);
+        self.forget_chore(worker);
         self.jobs.driver(job).into_iter().for_each(|it| self.tell(it, FromHead::CutShort));
     }
 }

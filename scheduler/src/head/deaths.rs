@@ -89,6 +89,8 @@ impl Head {
     /// A worker has been reaped, or never started; or another process is known to have exited; or
     /// either has been given up for silent.
     pub fn handle_exit(&mut self, id: ProcessId, mut death: Death) {
+        let cause = self.live.get(&id).and_then(|process| process.cause.clone());
+        self.note_failed_chore(id, cause.as_ref().unwrap_or(&death.cause));
         let guardian = self.guardian_of(id);
         let Some(mut process) = self.live.remove(&id) else { return };
         death.cause = process.cause.take().unwrap_or(death.cause);

@@ -12,6 +12,7 @@
 mod chores;
 mod claims;
 mod deaths;
+mod farewells;
 mod faults;
 mod guardians;
 mod jobs;
@@ -29,7 +30,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,6 +60,8 @@ pub(crate) enum Action {
 pub enum Timer {
     /// A job's workers have had another second to stop.
     Grace(JobId),
+    /// The workers of this node, or of all, have had another second to stop.
+    Farewell(Option<NodeId>),
     /// A worker for tasks may have been idle since this lease of its.
     Idle(ProcessId, u64),
     /// Claims have waited for another second.
@@ -96,6 +99,8 @@ pub(crate) struct Head {
     nodes: Sorted<NodeId, nodes::Node>,
     /// The names of drained nodes that have left.
     drained: Sorted<String, ()>,
+    /// By node. With none, it is the cluster's.
+    farewells: BTreeMap<Option<NodeId>, farewells::Farewell>,
     jobs: jobs::Jobs,
     live: Hashed<ProcessId, processes::Process>,
     /// By guardian. They are large, and change less often than it does.
@@ -180,6 +185,7 @@ impl Head {
         match timer {
             Timer::Tick => self.tick(),
             Timer::Grace(job) => self.review_chores(job),
+            Timer::Farewell(node) => self.review_farewell(node),
             Timer::Idle(worker, leases) => self.retire_if_idle(worker, leases),
             Timer::Restart(guardian, incarnations) => self.start_gang(guardian, incarnations),
             Timer::Steady(guardian, incarnations) => self.note_steady(guardian, incarnations),
@@ -217,12 +223,21 @@ impl Head {
             Query::Drain(node) => self.drain(&node).map(|()| Reply::Done),
             Query::Undrain(node) => self.undrain(&node).map(|()| Reply::Done),
             Query::KillJob(job) => self.kill_job(job).map(|()| Reply::Done),
-            Query::StopNode(node) => self.stop_node(&node).map(|()| Reply::Done),
+            Query::StopNode(node) => self.let_go(&node).map(|id| {
+                self.tell_to_stop(id);
+                Reply::Done
+            }),
             Query::Follow(guardian) => return self.follow(asker, guardian),
             Query::Supervise(terms) => return self.supervise(asker, *terms),
             Query::Checkpoint(bytes) => self.checkpoint(asker.0, bytes).map(|()| Reply::Done),
             Query::Salvage(salvage) => return self.salvage(asker, salvage),
             Query::Fault(fault) => return self.inject(asker, fault),
+            Query::Farewell(node, checkpoints) => {
+                match self.begin_farewell(asker, node, checkpoints) {
+                    Ok(()) => return,
+                    Err(reason) => Err(reason),
+                }
+            }
             Query::Stop(checkpoints) => self.check_stop(checkpoints).map(|()| {
                 self.stop_cluster(checkpoints);
                 Reply::Done

@@ -72,13 +72,21 @@ impl Head {
     pub(super) fn grant_berth(&mut self, id: ProcessId, node: NodeId, devices: Vec<String>) {
         let Some(guardian) = self.guardian_mut(id) else { return };
         guardian.berth.as_mut().expect("it has claimed one").seat = Some((node, devices));
-        for member in self.gang(id) {
+        self.retire_gang(id);
+    }
+
+    /// Returns the gang's incarnations that retire, now or since earlier.
+    pub(super) fn retire_gang(&mut self, id: ProcessId) -> Vec<ProcessId> {
+        let gang = self.gang(id);
+        for &member in &gang {
             let serving = self.guardian(member).filter(|it| it.phase == Phase::Serving);
             if let Some(worker) = serving.and_then(|it| it.current) {
                 self.enter(member, Phase::Retiring);
                 self.tell(worker, FromHead::Retire);
             }
         }
+        let guardians = gang.into_iter().filter_map(|member| self.guardian(member));
+        guardians.filter(|it| it.phase == Phase::Retiring).filter_map(|it| it.current).collect()
     }
 
     pub(super) fn refuse_berth(&mut self, id: ProcessId) {

@@ -24,7 +24,7 @@ pub(super) struct Node {
     #[serde(skip)]
     pub workers: FxHashSet<ProcessId>,
     pub is_draining: bool,
-    /// Whether it has been told to stop, so that its drain ends with it.
+    /// Whether it is being stopped on request, so that its drain ends with it.
     #[serde(skip)]
     is_let_go: bool,
     /// Whether it is ending its workers.
@@ -178,7 +178,7 @@ impl Head {
         }
         let id = self.find_node(name)?;
         let node = self.nodes.get_mut(&id).expect("it was just found");
-        if node.is_leaving {
+        if node.is_leaving || node.is_let_go {
             return Err(format!("node {name:?} is stopping"));
         }
         node.is_draining = false;
@@ -188,15 +188,16 @@ impl Head {
         Ok(())
     }
 
-    pub(super) fn stop_node(&mut self, name: &str) -> Result<(), String> {
+    /// Drains a node that is to be stopped.
+    pub(super) fn let_go(&mut self, name: &str) -> Result<NodeId, String> {
         let id = self.find_node(name)?;
         self.drain(name)?;
         self.nodes.get_mut(&id).expect("it was just found").is_let_go = true;
-        self.tell_to_stop(id);
-        Ok(())
+        Ok(id)
     }
 
     pub(super) fn tell_to_stop(&mut self, id: NodeId) {
+        self.close_farewell(Some(id), false);
         self.note_leaving(id);
         self.actions.push_back(Action::Node(id, ToNode::Stop));
     }

@@ -124,6 +124,9 @@ impl Head {
     pub(super) fn check_parent(&self, parent: ProcessId) -> Result<(), String> {
         let parent = &self.live[&parent];
         match parent.job {
+            _ if !parent.is_worker() && self.is_cluster_stopping() => {
+                Err("its cluster is stopping".into())
+            }
             Some(job) if parent.is_detached || self.jobs.takes_workers(job) => Ok(()),
             _ => Err("its job has ended".into()),
         }

@@ -53,11 +53,13 @@ impl Head {
         }
     }
 
-    /// Does nothing unless the gang is down, and `id` has had this many incarnations.
+    /// Does nothing unless the gang is down, and `id` has had this many incarnations. A cluster that
+    /// is stopping leaves restarts to its next head.
     pub(super) fn start_gang(&mut self, id: ProcessId, incarnations: u32) {
         let gang = self.gang(id);
         let is_due = self.guardian(id).is_some_and(|it| it.incarnations == incarnations);
-        if is_due && self.are_all(&gang, Phase::Down) {
+        let is_held = incarnations > 0 && self.is_cluster_stopping();
+        if is_due && !is_held && self.are_all(&gang, Phase::Down) {
             gang.into_iter().for_each(|member| self.incarnate(member));
         }
     }

@@ -45,6 +45,11 @@ impl Head {
 
     pub fn stop_cluster(&mut self, checkpoints: Checkpoints) {
         let keeps_store = checkpoints == Checkpoints::Keep;
+        self.close_farewell(None, keeps_store);
+        // Some may be of nodes that have been lost.
+        for node in Vec::from_iter(self.farewells.keys().copied()) {
+            self.close_farewell(node, false);
+        }
         let guardians = self.live.keys().copied().filter(|&id| self.guardian(id).is_some());
         for id in guardians.collect::<Vec<_>>() {
             if !keeps_store || self.live.get(&id).is_none_or(|it| !it.is_detached) {
