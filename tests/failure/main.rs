@@ -11,6 +11,7 @@ mod cast;
 mod causes;
 mod fencing;
 mod gangs;
+mod handing;
 mod leases;
 mod restarts;
 mod silence;

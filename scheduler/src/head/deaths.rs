@@ -107,6 +107,7 @@ impl Head {
         }
         self.record_death(id, &process, &death);
         if death.cause != DeathCause::Stopped && process.role().is_some() {
+            self.open_handover(id, process.watchers.iter().copied().collect());
             self.open_search(id, process.watchers);
         }
         self.names.forget(id);
@@ -126,6 +127,7 @@ impl Head {
         while let Some((&asker, _)) = self.grants.range(its_queries.clone()).next_back() {
             self.end(asker);
         }
+        self.leave_handovers(id, None);
         process.searches.into_iter().for_each(|keeper| self.leave_search(keeper, id));
         orphans.into_iter().for_each(|orphan| self.handle_exit(orphan, DeathCause::Stopped.into()));
         if let Some(job) = process.job {

@@ -150,7 +150,7 @@ impl Head {
         let is_unfollowed = |it: &Guardian| {
             it.followers.is_empty() && it.keepers.is_empty() && !it.terms.spec.is_detached
         };
-        if self.guardian(id).is_some_and(is_unfollowed) {
+        if self.guardian(id).is_some_and(is_unfollowed) && !self.is_handed_over(id) {
             self.end_guardian(id, DeathCause::Stopped);
         }
     }

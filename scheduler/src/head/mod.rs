@@ -15,6 +15,7 @@ mod deaths;
 mod farewells;
 mod faults;
 mod guardians;
+mod handovers;
 mod jobs;
 mod logs;
 mod moves;
@@ -108,6 +109,7 @@ pub(crate) struct Head {
     checkpoints: Hashed<ProcessId, Arc<[u8]>>,
     deaths: deaths::Deaths,
     searches: salvage::Searches,
+    handovers: Vec<handovers::Handover>,
     /// Restarts that wait for a node to join, and why.
     stranded: Sorted<ProcessId, String>,
     claims: claims::Claims,

@@ -91,6 +91,7 @@ impl Head {
             None => self.tell_copies(asker, keeper, &wants),
         }
         self.leave_search(keeper, asker.0);
+        self.leave_handovers(asker.0, Some(keeper));
     }
 
     /// A watcher has asked, or died.

@@ -1,0 +1,49 @@
+//! A follower may die just after it has sent its handle on, before the receiver has followed.
+//!
+//! So its guardians are not stopped until each of its watchers has died, or has asked about its objects,
+//! which they do once they have taken its last message. A head that starts from its store has forgotten
+//! these waits, and such a guardian then lasts as long as its job.
+
+use std::collections::BTreeSet;
+
+use stayput_gpu_objects::ProcessId;
+
+use super::{Grant, Head};
+use crate::QueryId;
+
+pub(super) struct Handover {
+    dead: ProcessId,
+    guardians: Vec<ProcessId>,
+    silent: BTreeSet<ProcessId>,
+}
+
+impl Head {
+    /// It must come before the dead one's queries are ended.
+    pub(super) fn open_handover(&mut self, dead: ProcessId, mut silent: BTreeSet<ProcessId>) {
+        let grants = self.grants.range((dead, QueryId(0))..=(dead, QueryId(u64::MAX)));
+        let guardians = Vec::from_iter(grants.filter_map(|(_, grant)| match grant {
+            Grant::Follow(guardian) => Some(*guardian),
+            _ => None,
+        }));
+        silent.retain(|watcher| self.live.contains_key(watcher));
+        if !guardians.is_empty() && !silent.is_empty() {
+            self.handovers.push(Handover { dead, guardians, silent });
+        }
+    }
+
+    pub(super) fn is_handed_over(&self, guardian: ProcessId) -> bool {
+        self.handovers.iter().any(|handover| handover.guardians.contains(&guardian))
+    }
+
+    /// A watcher will get no more handles from this dead process, or with `None` from any.
+    pub(super) fn leave_handovers(&mut self, watcher: ProcessId, dead: Option<ProcessId>) {
+        let over = self.handovers.extract_if(.., |it| {
+            dead.is_none_or(|dead| dead == it.dead)
+                && it.silent.remove(&watcher)
+                && it.silent.is_empty()
+        });
+        for guardian in Vec::from_iter(over.flat_map(|handover| handover.guardians)) {
+            self.stop_if_unfollowed(guardian);
+        }
+    }
+}
