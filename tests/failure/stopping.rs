@@ -106,6 +106,7 @@ async fn stop_and_kill_of_an_unreachable_actor_return_only_once_it_has_ended() {
     let packed = Hooked::spawn(record.path()).beside(&first).await.unwrap();
     let (pid, nowhere) = (stats(&first).await.pid, PathBuf::from("/nonexistent"));
     Process::of(&first).freeze(FOR_GOOD).await.unwrap();
+    crate::support::until_all_threads(pid, 'T').await;
     let unreachable = async || {
         assert!(matches!(promptly(first.work(&nowhere)).await, Err(Error::Unreachable { .. })));
     };
