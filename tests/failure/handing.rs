@@ -1,8 +1,11 @@
 //! The last handle to a restartable actor, sent on by a process that then dies.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rustix::process::Signal;
+use stayput::chaos::cut_node;
+use stayput::cluster::{LocalNode, this_node};
 use stayput::prelude::*;
 
 use crate::cast::{Record, Worker, WorkerHandle, crash};
@@ -54,4 +57,18 @@ async fn a_restartable_actor_outlives_the_sender_of_its_last_handle() {
     assert_eq!(promptly(receiver.ask()).await, Ok(0));
     receiver.take(None).await.unwrap();
     until_gone(worker).await;
+}
+
+#[stayput::test]
+async fn so_it_does_if_the_head_has_yet_to_hear_that_the_two_have_met() {
+    LocalNode::new("b").start().unwrap();
+    let sender = Bearer::spawn().on_node(this_node().unwrap()).await.unwrap();
+    let receiver = Bearer::spawn().on_node("b").await.unwrap();
+    let record = Record::new();
+    sender.hire(record.path()).await.unwrap();
+
+    cut_node("b", Duration::from_secs(2)).await.unwrap();
+    sender.pass_on(&receiver).await.unwrap().await.unwrap();
+    crash(&sender).await;
+    assert_eq!(promptly(receiver.ask()).await, Ok(0));
 }

@@ -94,6 +94,10 @@ impl Head {
         let guardian = self.guardian_of(id);
         let Some(mut process) = self.live.remove(&id) else { return };
         death.cause = process.cause.take().unwrap_or(death.cause);
+        let is_abrupt = death.cause != DeathCause::Stopped && process.role().is_some();
+        if is_abrupt {
+            self.open_handover(id, &mut process);
+        }
         for watcher in &process.watchers {
             self.live.get_mut(watcher).map(|watcher| watcher.watching.remove(&id));
             self.tell(*watcher, FromHead::Died(id, death.clone()));
@@ -106,8 +110,7 @@ impl Head {
             orphans.extend((is_its && watched.node.is_none()).then_some(*other));
         }
         self.record_death(id, &process, &death);
-        if death.cause != DeathCause::Stopped && process.role().is_some() {
-            self.open_handover(id, process.watchers.iter().copied().collect());
+        if is_abrupt {
             self.open_search(id, process.watchers);
         }
         self.names.forget(id);

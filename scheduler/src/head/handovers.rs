@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 
 use stayput_gpu_objects::ProcessId;
 
+use super::processes::Process;
 use super::{Grant, Head};
 use crate::QueryId;
 
@@ -18,15 +19,24 @@ pub(super) struct Handover {
 }
 
 impl Head {
-    /// It must come before the dead one's queries are ended.
-    pub(super) fn open_handover(&mut self, dead: ProcessId, mut silent: BTreeSet<ProcessId>) {
+    /// It must come before the dead one's watchers are told, and its queries are ended.
+    pub(super) fn open_handover(&mut self, dead: ProcessId, process: &mut Process) {
         let grants = self.grants.range((dead, QueryId(0))..=(dead, QueryId(u64::MAX)));
         let guardians = Vec::from_iter(grants.filter_map(|(_, grant)| match grant {
             Grant::Follow(guardian) => Some(*guardian),
             _ => None,
         }));
-        silent.retain(|watcher| self.live.contains_key(watcher));
-        if !guardians.is_empty() && !silent.is_empty() {
+        if guardians.is_empty() {
+            return;
+        }
+        // The watch of one that it has just met may still be on its way.
+        let is_ready = |it: &Process| it.role().is_some() && it.peer.is_some();
+        let met = process.watching.iter().filter(|&id| self.live.get(id).is_some_and(is_ready));
+        process.watchers.extend(met);
+        let watchers = process.watchers.iter().copied();
+        let silent =
+            BTreeSet::from_iter(watchers.filter(|watcher| self.live.contains_key(watcher)));
+        if !silent.is_empty() {
             self.handovers.push(Handover { dead, guardians, silent });
         }
     }
