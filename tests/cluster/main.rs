@@ -10,6 +10,7 @@ mod support;
 mod causes;
 mod dashboard;
 mod departures;
+mod growth;
 mod head;
 mod hooks;
 mod hosts;

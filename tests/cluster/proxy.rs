@@ -60,9 +60,8 @@ impl Proxy {
         Self { address: address.to_string(), state }
     }
 
-    /// Ends every connection at both ends, with a reset or else in good order, and takes none for
-    /// this long.
-    pub fn cut(&self, by_reset: bool, time: Duration) {
+    /// Ends every connection at both ends, with a reset or else in good order, and takes no more.
+    pub fn shut(&self, by_reset: bool) {
         let mut state = self.state.lock().unwrap();
         state.is_down = true;
         for socket in state.sockets.drain(..).filter_map(|socket| socket.upgrade()) {
@@ -70,7 +69,11 @@ impl Proxy {
             // That ends its relays, which close it.
             let _ = socket.shutdown(Shutdown::Read);
         }
-        drop(state);
+    }
+
+    /// The same, for this long.
+    pub fn cut(&self, by_reset: bool, time: Duration) {
+        self.shut(by_reset);
         thread::sleep(time);
         self.state.lock().unwrap().is_down = false;
     }

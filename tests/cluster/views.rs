@@ -7,6 +7,7 @@ use stayput::prelude::*;
 use stayput::{TensorError, named};
 
 use crate::harness::{Cluster, assert_has, hear};
+use crate::proxy::Proxy;
 use crate::support::{Child, Gate, PATIENCE, count_sockets, until_stats};
 
 struct Weights(Tensor);
@@ -63,6 +64,32 @@ fn a_view_that_outlasts_main_stays_as_it_is_until_its_process_ends() {
     let mut writer = cluster.run(&[], "views::writer");
     writer.line_with("refused");
     reader.succeeds();
+    writer.succeeds();
+}
+
+program! {
+    async fn holder() {
+        let weights = Weights::spawn().name("weights").detached().await.unwrap();
+        let view = weights.share().await.unwrap();
+        println!("it has a view");
+        std::io::stdin().lines().next();
+        assert!(view.as_slice::<u32>().unwrap().iter().all(|&word| word == 1));
+        println!("it is as it was");
+    }
+}
+
+#[test]
+fn a_view_stays_as_it_is_when_its_driver_is_reset_and_given_up() {
+    let mut cluster = Cluster::start(&["--detection-ms", "2000"]);
+    let proxy = Proxy::to(cluster.head.joined()["address"].as_str().unwrap());
+    let mut reader = cluster.run(&["--address", &proxy.address], "views::holder");
+    reader.line_with("it has a view");
+    proxy.shut(true);
+    let mut writer = cluster.run(&[], "views::writer");
+    writer.line_with("refused");
+    reader.send("");
+    reader.line_with("it is as it was");
+    reader.wait();
     writer.succeeds();
 }
 
