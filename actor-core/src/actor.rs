@@ -10,6 +10,7 @@ use futures::future::LocalBoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use stayput_gpu_objects::{BoxError, Envelope};
+use stayput_transports::link::Peer;
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::Error;
@@ -81,6 +82,11 @@ impl MethodSpec {
 pub static STAYPUT_ACTORS: [&'static ActorSpec];
 
 impl ActorSpec {
+    /// The name of this task's actor on a worker.
+    pub(crate) fn task_name(&self, worker: &Peer) -> String {
+        format!("{}@{}", self.name, worker.name)
+    }
+
     pub(crate) fn find(key: &str) -> Option<&'static Self> {
         STAYPUT_ACTORS.iter().copied().find(|spec| spec.key == key)
     }

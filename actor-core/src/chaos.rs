@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use stayput_scheduler::{Fault, Query};
 use stayput_transports::link::{Impairment, Peer};
 
-use crate::protocol::Request;
+use crate::request::{self, Request};
 use crate::runtime::Runtime;
 use crate::slot::Slot;
 use crate::{ActorHandle, Error, Result};
@@ -169,8 +169,8 @@ impl Process {
         }
     }
 
-    async fn ask(&self, request: Request) -> Result<()> {
-        Runtime::current()?.ask(&self.peer().await?, request).answer().await.map(drop)
+    async fn ask(&self, request: impl Request<Reply = ()> + Send) -> Result<()> {
+        Runtime::current()?.ask(&self.peer().await?, request).reply().await
     }
 
     /// Sends it SIGKILL, on whichever node it is, and returns when its death is known.
@@ -195,12 +195,12 @@ impl Process {
                 return Err(Error::usage(format!("{point:?} cannot fail; crash or stall there")));
             }
         }
-        self.ask(Request::Trap(point, effect)).await
+        self.ask(request::Trap { point, effect }).await
     }
 
     async fn impair(&self, from: &Self, impairment: Impairment, duration: Duration) -> Result<()> {
         let (from, duration) = (from.peer().await?.id, bounded(duration)?);
-        self.ask(Request::Impair { from, impairment, duration }).await
+        self.ask(request::Impair { from, impairment, duration }).await
     }
 
     /// For `duration`, no message from `other` reaches it. The other direction is left open.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Config;
-use stayput_scheduler::{Query, Reply, Session, Snapshot};
+use stayput_scheduler::{Log, Query, Reply, Session, Snapshot};
 use stayput_transports::link::Peer;
 
 use crate::Result;
 use crate::entry::Client;
 pub use crate::inspection::*;
-use crate::protocol::{Request, Response};
+use crate::request;
 use crate::system::Command;
 
 /// A connection to a cluster. Its futures run on any executor, and are cancel safe.
@@ -35,11 +35,12 @@ impl Console {
 
     /// Asks one process about itself. It waits for as long as that process is frozen.
     pub async fn inspect(&self, process: &Arc<Peer>, wanted: Wanted) -> Result<Inspection> {
-        match self.0.runtime.ask(process, Request::Inspect(wanted)).answer().await?.into_response()
-        {
-            (Response::Inspection(inspection), _) => Ok(*inspection),
-            _ => unreachable!("a response matches its request"),
-        }
+        Ok(*self.0.runtime.ask(process, request::Inspect { wanted }).reply().await?)
+    }
+
+    /// A process's output, from a line on.
+    pub async fn log(&self, process: ProcessId, from_line: u64) -> Result<Log> {
+        self.0.runtime.query_log(process, from_line).reply().await
     }
 
     /// Ends a worker at once, or a driver's part in the cluster. It does not wait for that.
@@ -53,14 +54,12 @@ impl Console {
         process: &Arc<Peer>,
         actor: stayput_gpu_objects::ObjectId,
     ) -> Result<()> {
-        self.0.runtime.ask(process, Request::Kill(actor)).answer().await.map(drop)
+        self.0.runtime.ask(process, request::Kill { actor }).reply().await
     }
 
     /// The records of the latest processes to have ended in good order.
     pub async fn left_records(&self) -> Result<Vec<Records>> {
-        let Reply::Records(left) = self.ask(Query::Records).await? else {
-            unreachable!("a reply matches its query")
-        };
+        let left = self.0.runtime.query_records().reply().await?;
         Ok(left.iter().filter_map(|bytes| postcard::from_bytes(bytes).ok()).collect())
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::{Ending, Request};
+use crate::protocol::Ending;
+use crate::request::Ping;
 use crate::slot::Slot;
 use crate::system::Command;
 use crate::{ObjectRef, Result, host};
@@ -56,7 +57,7 @@ impl<T> ObjectRef<T> {
     pub async fn revoke(&self) -> Result<()> {
         let Slot { runtime, keeper, .. } = &*self.slot;
         self.slot.end(Ending::Lease(Duration::ZERO));
-        runtime.ask(keeper, Request::Ping).answer().await.map(drop)
+        runtime.ask(keeper, Ping {}).reply().await
     }
 }
 

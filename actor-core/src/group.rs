@@ -15,7 +15,7 @@ use stayput_gpu_objects::{Hold, ReduceOp, Tensor};
 use stayput_transports::group::{Backend, GroupError, Member, P2pOp, Roster, Task};
 use stayput_transports::link::Peer;
 
-use crate::protocol::{Formation, Request, Response};
+use crate::request::{DefaultGroup, Form, Formation, Leave};
 use crate::runtime::Runtime;
 use crate::slot::Slot;
 use crate::{ActorHandle, Error, ObjectRef, Result};
@@ -94,19 +94,9 @@ impl FormGroup {
         }
         check(&formation).map_err(GroupError::usage)?;
         let leader = formation.members[0].clone();
-        match runtime
-            .ask(&leader, Request::Form(Box::new(formation)))
-            .answer()
-            .await?
-            .into_response()
-        {
-            (Response::Formed(roster, backend), mut token) => Ok(Group {
-                roster,
-                backend: backend.into(),
-                token: token.pop().map(ObjectRef::new),
-            }),
-            _ => unreachable!("a response matches its request"),
-        }
+        let mut asked = runtime.ask(&leader, Form { formation: Box::new(formation) });
+        let ((roster, backend), mut token) = asked.reply_and_refs().await?;
+        Ok(Group { roster, backend: backend.into(), token: token.pop().map(ObjectRef::new) })
     }
 }
 
@@ -166,15 +156,10 @@ impl Group {
 
     /// An actor's default group.
     pub(crate) async fn default_of(actor: &Slot) -> Result<Self> {
-        let mut asked = actor.runtime.ask(&actor.process().await?, Request::Group);
-        match asked.answer().await?.into_response().0 {
-            Response::Formed(roster, backend) => {
-                Ok(Self { roster, backend: backend.into(), token: None })
-            }
-            _ => {
-                Err(GroupError::usage(format!("{} has no default group", actor.keeper.name)).into())
-            }
-        }
+        let group = actor.runtime.ask(&actor.process().await?, DefaultGroup {}).reply().await?;
+        let none = || GroupError::usage(format!("{} has no default group", actor.keeper.name));
+        let (roster, backend) = group.ok_or_else(none)?;
+        Ok(Self { roster, backend: backend.into(), token: None })
     }
 
     /// How many ranks it has.
@@ -201,10 +186,10 @@ impl Group {
     /// wait is dropped, the group may still end.
     pub async fn destroy(&self) {
         let Ok(runtime) = self.runtime() else { return };
-        let leave = |member| runtime.ask(member, Request::Leave(self.roster.id));
+        let leave = |member| runtime.ask(member, Leave { group: self.roster.id });
         let mut asked: Vec<_> = self.roster.members.iter().map(leave).collect();
         // A member that is dead has left.
-        join_all(asked.iter_mut().map(|asked| asked.answer())).await;
+        join_all(asked.iter_mut().map(|asked| asked.reply())).await;
     }
 
     /// Every rank gets `root`'s tensor. The others' only give its type, shape and device.

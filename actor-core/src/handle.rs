@@ -14,7 +14,8 @@ use stayput_transports::link::Peer;
 use crate::actor::{ActorSpec, MethodSpec};
 use crate::argument::{Arguments, Source};
 use crate::errand::{self, Plan, Runner};
-use crate::protocol::{ActorOptions, CallHeader, Request, Response};
+use crate::protocol::{ActorOptions, CallHeader};
+use crate::request::Check;
 use crate::room::{Room, Seat};
 use crate::runtime::Runtime;
 use crate::slot::Slot;
@@ -198,15 +199,8 @@ pub fn via<H: ActorHandle>(actor: &H, transport: &str) -> H {
 pub async fn has_transport(actor: &impl ActorHandle, transport: &str) -> Result<bool> {
     let slot @ Slot { runtime, .. } = &*actor.__raw().slot;
     runtime.courier.check_name(transport).map_err(Error::usage)?;
-    match runtime
-        .ask(&slot.process().await?, Request::Check(transport.to_owned()))
-        .answer()
-        .await?
-        .into_response()
-    {
-        (Response::Transport(started), _) => Ok(started.is_ok()),
-        _ => unreachable!("a response matches its request"),
-    }
+    let check = Check { transport: transport.to_owned() };
+    Ok(runtime.ask(&slot.process().await?, check).reply().await?.is_ok())
 }
 
 /// Waits until this process may make another call on the actor's default lane. Cancel safe.

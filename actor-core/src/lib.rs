@@ -5,6 +5,7 @@
 
 mod actor;
 mod argument;
+mod ask;
 pub mod chaos;
 pub mod cluster;
 pub mod console;
@@ -32,6 +33,7 @@ mod pool;
 mod protocol;
 mod query;
 mod replica;
+mod request;
 mod room;
 mod runtime;
 mod service;

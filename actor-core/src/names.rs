@@ -6,8 +6,8 @@ use stayput_scheduler::{Name, Named, Query, Reply, ToHead, is_guardian};
 
 use crate::handle::RawHandle;
 use crate::host::note_blocked;
-use crate::protocol::{Request, Response};
 use crate::query::Queried;
+use crate::request::{Attach, Attached};
 use crate::runtime::Runtime;
 use crate::system::Command;
 use crate::wait::expiry;
@@ -62,23 +62,20 @@ pub(crate) async fn look_up<H: ActorHandle>(
         let followed = is_guardian(&peer).then(|| runtime.follow(&peer));
         let attach = async {
             let process = if let Some(slot) = &followed { slot.process().await? } else { peer };
-            let attach = Request::Attach { actor, interface: H::__spec().interface.to_owned() };
-            Ok(runtime.ask(&process, attach).answer().await?.into_response())
+            let attach = Attach { actor, interface: H::__spec().interface.to_owned() };
+            runtime.ask(&process, attach).reply_and_refs().await
         };
         match attach.await {
-            Ok((Response::Attached { mailbox_limit, is_packed }, mut token)) => {
+            Ok((Some(Attached { mailbox_limit, is_packed }), mut token)) => {
                 let slot = followed.unwrap_or_else(|| token.remove(0));
                 return Ok(Ok(H::__from_raw(RawHandle::new(slot, mailbox_limit, is_packed))));
             }
             // The next incarnation will answer, or else the name is free.
-            Ok((Response::Ended, _)) | Err(Error::Died { .. }) if followed.is_some() => {
+            Ok((None, _)) | Err(Error::Died { .. }) if followed.is_some() => {
                 expiry(Some(RESTART_PAUSE)).await
             }
             // The head has yet to hear of that.
-            Ok((Response::Ended, _)) => {
-                runtime.submit(Command::Head(ToHead::Unregister(name.clone(), actor)))
-            }
-            Ok(_) => unreachable!("a response matches its request"),
+            Ok((None, _)) => runtime.submit(Command::Head(ToHead::Unregister(name.clone(), actor))),
             // The head forgets a dead process's names.
             Err(Error::Died { .. }) if unreached.replace(actor) != Some(actor) => {}
             Err(error) => return Err(error),

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Envelope, random_bytes};
 use stayput_scheduler::placement::{Packing, ReservationId};
-use stayput_scheduler::{Query, Reply};
 
 use crate::host::note_blocked;
 use crate::runtime::Runtime;
@@ -48,10 +47,8 @@ impl PlacementGroup {
         let (runtime, id) =
             (Runtime::current()?, ReservationId(u64::from_le_bytes(random_bytes())));
         let _blocked = note_blocked(&runtime);
-        let mut query = runtime.query(Query::Reserve(id, demands, packing));
-        let Reply::Reserved(nodes) = query.reply().await? else {
-            unreachable!("a reply matches its query")
-        };
+        let mut query = runtime.query_reservation(id, demands, packing);
+        let nodes = query.reply().await?;
         let token = ObjectRef::new(Slot::publish(&runtime, Envelope::encode(&())));
         runtime.submit(Command::Tie { token: token.id(), query });
         Ok(Self { id, nodes, token })

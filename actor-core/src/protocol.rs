@@ -7,21 +7,15 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ledger::{Loan, Note};
 use stayput_gpu_objects::{Manifest, ObjectId, ProcessId, Structure};
 use stayput_scheduler::Name;
-use stayput_transports::TransferId;
-use stayput_transports::group::{self, Backend, Roster};
-use stayput_transports::link::{Impairment, Peer};
+use stayput_transports::group;
+use stayput_transports::link::Peer;
 
+use crate::Error;
 use crate::actor::ActorSpec;
-use crate::chaos::{Effect, Point};
-use crate::inspection::{Inspection, Wanted};
-use crate::{Error, StoreStats};
+use crate::request::{AnyReply, AnyRequest, RequestId};
 
 /// The method number of a constructor. Its result is the object that handles hold.
 pub(crate) const CONSTRUCTOR: u32 = u32::MAX;
-
-/// Names a request among those that one process has made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct RequestId(pub u64);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -69,8 +63,8 @@ pub(crate) enum Message {
     End(ObjectId, Ending),
     /// From an object's keeper to its holders.
     Revoked(ObjectId),
-    Request(RequestId, Request, WireRefs),
-    Response(RequestId, Box<Result<Response, Error>>, WireRefs),
+    Request(RequestId, AnyRequest, WireRefs),
+    Reply(RequestId, Box<Result<AnyReply, Error>>, WireRefs),
     /// End a fetch and its lease. `landed` says whether its transfers succeeded.
     Close {
         fetch: RequestId,
@@ -165,15 +159,6 @@ pub(crate) struct Pushed {
     pub description: Vec<u8>,
 }
 
-/// A group to be formed.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Formation {
-    pub members: Vec<Arc<Peer>>,
-    pub timeout: Duration,
-    pub backend: Option<String>,
-    pub is_default: bool,
-}
-
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WireArgument {
     /// A small value, which takes the message's next `refs` refs.
@@ -214,163 +199,4 @@ pub(crate) struct RefTable {
     /// At the sender: the positions of the refs whose keepers may yet lack a call or an introduction.
     #[serde(skip)]
     pub unsure: Vec<usize>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Request {
-    /// When the object is finished, lease its memory until `Close`, and describe it. The routes
-    /// are a guess that saves a round trip.
-    Fetch {
-        object: ObjectId,
-        routes: Vec<Route>,
-    },
-    /// Describe one kind of a leased object's tensors for another route.
-    Describe {
-        fetch: RequestId,
-        route: Route,
-    },
-    /// Asks for another description of a transfer, which may take time to make.
-    Prepare {
-        fetch: RequestId,
-        transfer: TransferId,
-    },
-    /// Run the producer's half of a two-sided transfer.
-    Send {
-        fetch: RequestId,
-        transfer: TransferId,
-    },
-    Probe {
-        transport: String,
-        /// Whether the user has named that transport.
-        is_asked: bool,
-        contact: Vec<u8>,
-    },
-    /// Give a ref to an object or, with a service and its argument, to what that makes of it.
-    Derive {
-        object: ObjectId,
-        service: Option<(String, bytes::Bytes)>,
-    },
-    /// Answered after everything sent before it has been handled.
-    Ping,
-    Stats,
-    /// Start a transport, to learn whether it can be.
-    Check(String),
-    /// Name the only transport that this process fetches with, if it has one.
-    ForcedTransport,
-    /// Form a group, as its rank 0.
-    Form(Box<Formation>),
-    /// End a group.
-    Leave(ObjectId),
-    /// Give a handle to an actor, if it has this interface.
-    Attach {
-        actor: ObjectId,
-        interface: String,
-    },
-    /// Keep an actor running with no handle.
-    Detach(ObjectId),
-    /// End a packed actor.
-    Kill(ObjectId),
-    /// End an actor once its calls have run. Answered when it has been dropped.
-    Stop(ObjectId),
-    /// Answered, with the error, when an actor has ended before its process.
-    Outlive(ObjectId),
-    /// Give the default group.
-    Group,
-    /// Count a guardian among an object's holders.
-    Pin {
-        object: ObjectId,
-        guardian: Arc<Peer>,
-    },
-    /// Fetch the message's one ref, and give a ref to the copy.
-    Replicate,
-    /// Give this process's copy of a dead keeper's object, or a ref to it.
-    Copy(ObjectId),
-    /// Make an errand's result again, if it still stands for the object that is `lost`.
-    Rebuild {
-        object: ObjectId,
-        lost: ObjectId,
-    },
-    /// From where a large object is to be fetched, now that `failed` has not given it.
-    Join {
-        fetch: RequestId,
-        node: Option<String>,
-        failed: Option<ProcessId>,
-    },
-    /// Answered when a fetch that was alone is to go on in chunks, for others to have.
-    Company(RequestId),
-    /// Give a ref to a relay of this object.
-    Relay(ObjectId),
-    /// Give a ref to one of a relay's chunks, once it has come.
-    Chunk {
-        relay: ObjectId,
-        index: usize,
-    },
-    /// The message's one ref is a stream's next item. Answered when that has been taken.
-    Yield {
-        stream: ObjectId,
-        inline: Option<(bytes::Bytes, Structure)>,
-    },
-    Trap(Point, Effect),
-    Impair {
-        from: ProcessId,
-        impairment: Impairment,
-        duration: Duration,
-    },
-    Inspect(Wanted),
-}
-
-/// How a consumer wants the tensors on one kind of device.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Route {
-    pub kind: String,
-    pub transport: String,
-    pub transfer: TransferId,
-    /// Whether it will keep views, each of which then needs a hold.
-    pub map: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Response {
-    /// The message's refs are the value's, then those of each offer. There is one entry for each
-    /// route, empty if the object has nothing of that kind.
-    Fetched {
-        manifest: Manifest,
-        refs: usize,
-        offers: Vec<Option<Offer>>,
-        /// Whether other members of a group with the consumer hold the object too.
-        for_many: bool,
-        /// See [`Envelope::published_on`](stayput_gpu_objects::Envelope::published_on).
-        published_on: Option<Arc<[String]>>,
-    },
-    /// The value is that of the message's one ref.
-    Moved,
-    Described(Offer),
-    /// Whose chunks to fetch. With none, the fetch is alone for now.
-    Source(Option<Arc<Peer>>),
-    /// The message's one ref is the actor's token.
-    Attached {
-        mailbox_limit: usize,
-        is_packed: bool,
-    },
-    /// The actor has ended, or the object is not to be had.
-    Ended,
-    /// A small value, with the message's refs.
-    Inline(#[serde(with = "serde_bytes")] Vec<u8>, Structure),
-    Inspection(Box<Inspection>),
-    /// A contact, a description, or nothing after a send; or else what went wrong.
-    Transport(Result<Vec<u8>, String>),
-    Pong,
-    ForcedTransport(Option<String>),
-    Stats(Box<StoreStats>),
-    /// The message's one ref, if any, is the group's token.
-    Formed(Arc<Roster>, Backend),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Offer {
-    pub description: Result<Vec<u8>, String>,
-    /// How many of the message's refs are holds for views.
-    pub refs: usize,
-    /// Whether some of the memory is a third process's, which the producer only has a view of.
-    pub forwarded: bool,
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use stayput_gpu_objects::ProcessId;
-use stayput_scheduler::{Claim, Place, Query, Reply};
+use stayput_scheduler::{Claim, Place};
 use stayput_transports::link::Peer;
 
-use crate::protocol::Request;
 use crate::query::Queried;
+use crate::request::Replicate;
 use crate::slot::Slot;
 use crate::{ActorHandle, Error, ObjectRef, Result};
 
@@ -66,14 +66,12 @@ async fn lease_other(
     slot: &Slot,
     place: Place,
     taken: &[ProcessId],
-    leases: &mut Vec<Queried>,
+    leases: &mut Vec<Queried<Arc<Peer>>>,
 ) -> Result<Arc<Peer>> {
     loop {
         let claim = Claim { label: "replica".into(), place: place.clone(), ..Claim::default() };
-        let mut lease = slot.runtime.query(Query::Lease(claim));
-        let Reply::Leased(worker) = lease.reply().await? else {
-            unreachable!("a reply matches its query")
-        };
+        let mut lease = slot.runtime.query_worker(claim);
+        let worker = lease.reply().await?;
         leases.push(lease);
         if !taken.contains(&worker.id) {
             return Ok(worker);
@@ -82,7 +80,7 @@ async fn lease_other(
 }
 
 async fn copy_to(slot: &Arc<Slot>, process: &Arc<Peer>) -> Result<()> {
-    let mut asked = slot.runtime.ask_with(process, Request::Replicate, vec![slot.clone()]);
-    slot.add_spare(asked.answer().await?.into_response().1.remove(0));
+    let asked = slot.runtime.ask_with(process, Replicate {}, vec![slot.clone()]);
+    slot.add_spare(asked.one_ref().await?);
     Ok(())
 }

@@ -27,17 +27,16 @@ use stayput_scheduler::{Context, Incarnation, LocalCluster};
 use stayput_transports::link::Peer;
 use stayput_transports::{Courier, Network};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, Semaphore, oneshot};
+use tokio::sync::{Notify, Semaphore};
 
 use crate::chaos::Traps;
 use crate::errand::ERRANDS_LIMIT;
 use crate::host::Host;
 use crate::journal::Journal;
-use crate::protocol::{Request, RequestId};
 use crate::slot::Slot;
 use crate::stream::Streams;
 use crate::supervision::Follower;
-use crate::system::{Answer, Ask, Command, LinkPost, Turns};
+use crate::system::{Command, LinkPost, Turns};
 use crate::{Error, Result};
 
 /// How many commands may be queued before a thread that makes objects has to pause, and how long.
@@ -338,80 +337,9 @@ impl Runtime {
         self.system.spawn_blocking(move || then(fences.wait().map_err(Error::from)));
     }
 
-    /// Sends a request at once.
-    pub fn ask(&self, to: &Arc<Peer>, request: Request) -> Asked {
-        self.ask_with(to, request, Vec::new())
-    }
-
-    pub fn ask_with(&self, to: &Arc<Peer>, request: Request, refs: Vec<Arc<Slot>>) -> Asked {
-        self.open(to, Some(request), refs, false)
-    }
-
-    /// Like [`ask`](Self::ask), but it waits however long the peer is silent.
-    pub fn mourn(&self, to: &Arc<Peer>, request: Option<Request>) -> Asked {
-        self.open(to, request, Vec::new(), true)
-    }
-
-    /// Ends with the error that says how `peer` died. Cancel safe.
-    pub async fn death_of(&self, peer: &Arc<Peer>) -> Error {
-        self.mourn(peer, None).answer().await.err().expect("nothing was asked")
-    }
-
-    /// Ends when `peer` is dead or cannot be reached. Cancel safe.
-    pub async fn loss_of(&self, peer: &Arc<Peer>) -> Error {
-        self.open(peer, None, Vec::new(), false).answer().await.err().expect("nothing was asked")
-    }
-
     /// A number for a request, or a query, that this process has not used.
     pub fn next_request(&self) -> u64 {
         self.requests_made.fetch_add(1, Ordering::Relaxed)
-    }
-
-    fn open(
-        &self,
-        to: &Arc<Peer>,
-        request: Option<Request>,
-        refs: Vec<Arc<Slot>>,
-        is_patient: bool,
-    ) -> Asked {
-        let id = RequestId(self.next_request());
-        let (reply, answer) = oneshot::channel();
-        let leases_from = matches!(request, Some(Request::Fetch { .. })).then(|| to.clone());
-        self.submit(Command::Ask(Ask { to: to.clone(), id, request, refs, is_patient, reply }));
-        Asked { runtime: self.clone(), id, answer, answered: false, leases_from, landed: false }
-    }
-}
-
-/// An open request. Dropping it withdraws the request, and ends its lease if it is a fetch.
-pub(crate) struct Asked {
-    runtime: Runtime,
-    pub id: RequestId,
-    answer: oneshot::Receiver<Result<Answer>>,
-    answered: bool,
-    leases_from: Option<Arc<Peer>>,
-    /// Whether the fetch's transfers succeeded, for the producer's statistics.
-    pub landed: bool,
-}
-
-impl Asked {
-    /// Cancel safe.
-    pub async fn answer(&mut self) -> Result<Answer> {
-        let answer = (&mut self.answer).await;
-        self.answered = true;
-        answer.unwrap_or(Err(Error::Shutdown))
-    }
-}
-
-impl Drop for Asked {
-    fn drop(&mut self) {
-        if !self.answered || self.leases_from.is_some() {
-            let (id, landed) = (self.id, self.landed);
-            self.runtime.submit(Command::Withdraw {
-                id,
-                leases_from: self.leases_from.take(),
-                landed,
-            });
-        }
     }
 }
 

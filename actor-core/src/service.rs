@@ -10,7 +10,7 @@ use stayput_gpu_objects::{CodecError, Envelope, ObjectId};
 use stayput_transports::link::Peer;
 
 use crate::host::note_wait;
-use crate::protocol::Request;
+use crate::request::Derive;
 use crate::runtime::Runtime;
 use crate::slot::Slot;
 use crate::{Error, ObjectRef, Result, fetch, outline};
@@ -85,8 +85,7 @@ async fn ask<R>(
     object: ObjectId,
     service: Option<(String, bytes::Bytes)>,
 ) -> Result<ObjectRef<R>> {
-    let answer = runtime.ask(keeper, Request::Derive { object, service }).answer().await?;
-    Ok(ObjectRef::new(answer.into_response().1.remove(0)))
+    runtime.ask(keeper, Derive { object, service }).one_ref().await.map(ObjectRef::new)
 }
 
 /// The keeper's side. It runs on the system lane's thread, and the service beside it.

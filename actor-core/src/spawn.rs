@@ -17,7 +17,8 @@ use crate::argument::{Arguments, Source};
 use crate::handle::{RawHandle, construct};
 use crate::host::note_blocked;
 use crate::needs::needs_options;
-use crate::protocol::{ActorOptions, Request};
+use crate::protocol::ActorOptions;
+use crate::request::Detach;
 use crate::runtime::Runtime;
 use crate::slot::{Outcome, Slot};
 use crate::supervision::{Policy, supervise};
@@ -289,7 +290,7 @@ impl<H: ActorHandle> Spawn<H> {
             }
         }
         if self.is_detached && !is_restartable {
-            runtime.ask(&slot.keeper, Request::Detach(slot.object)).answer().await?;
+            runtime.ask(&slot.keeper, Detach { actor: slot.object }).reply().await?;
         }
         unclaimed.process = None;
         Ok(H::__from_raw(RawHandle::new(slot, mailbox_limit, is_packed)))

@@ -8,7 +8,7 @@ use stayput_gpu_objects::DeviceUsage;
 use stayput_transports::link::Peer;
 use stayput_transports::{Moved, PathChoice};
 
-use crate::protocol::{Request, Response};
+use crate::request::Stats;
 use crate::runtime::Runtime;
 use crate::{ActorHandle, Result};
 
@@ -76,8 +76,5 @@ pub async fn local_store_stats() -> Result<StoreStats> {
 }
 
 async fn ask(runtime: &Runtime, process: &Arc<Peer>) -> Result<StoreStats> {
-    match runtime.ask(process, Request::Stats).answer().await?.into_response() {
-        (Response::Stats(stats), _) => Ok(*stats),
-        _ => unreachable!("a response matches its request"),
-    }
+    Ok(*runtime.ask(process, Stats {}).reply().await?)
 }

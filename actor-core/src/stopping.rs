@@ -1,11 +1,10 @@
 //! Killing an actor, stopping it, and waiting for its end.
 
-use std::sync::Arc;
-
+use futures::FutureExt;
 use stayput_scheduler::ToHead;
 
 use crate::handle::RawHandle;
-use crate::protocol::Request;
+use crate::request::{Kill, Outlive, Ping, Stop};
 use crate::slot::Slot;
 use crate::system::Command;
 use crate::{ActorHandle, Error};
@@ -23,7 +22,7 @@ use crate::{ActorHandle, Error};
 pub async fn kill(actor: &impl ActorHandle) {
     let Slot { runtime, keeper, object, .. } = &*actor.__raw().slot;
     if actor.__raw().is_packed {
-        return drop(runtime.mourn(keeper, Some(Request::Kill(*object))).answer().await);
+        return drop(runtime.ask_patiently(keeper, Kill { actor: *object }).reply().await);
     }
     runtime.submit(Command::Kill { process: keeper.id, tries: 0 });
     runtime.death_of(keeper).await;
@@ -42,10 +41,10 @@ pub async fn kill(actor: &impl ActorHandle) {
 pub async fn stop(actor: &impl ActorHandle) {
     let slot @ Slot { runtime, keeper, object, follower, .. } = &*actor.__raw().slot;
     if follower.is_none() {
-        return drop(runtime.mourn(keeper, Some(Request::Stop(*object))).answer().await);
+        return drop(runtime.ask_patiently(keeper, Stop { actor: *object }).failure().await);
     }
     if let Ok(process) = slot.process().await {
-        let _ = runtime.mourn(&process, Some(Request::Ping)).answer().await;
+        let _ = runtime.ask_patiently(&process, Ping {}).reply().await;
     }
     runtime.submit(Command::Head(ToHead::Stop(keeper.id)));
     runtime.death_of(keeper).await;
@@ -55,10 +54,11 @@ pub async fn stop(actor: &impl ActorHandle) {
 ///
 /// The future does not keep the actor alive. Cancel safe.
 pub fn watch<H: ActorHandle>(actor: &H) -> impl Future<Output = Error> + Send + use<H> {
-    let slot: &Arc<Slot> = &actor.__raw().slot;
-    let request = slot.follower.is_none().then_some(Request::Outlive(slot.object));
-    let mut asked = slot.runtime.mourn(&slot.keeper, request);
-    async move { asked.answer().await.err().expect("the only answer is an end") }
+    let Slot { runtime, keeper, object, follower, .. } = &*actor.__raw().slot;
+    match follower {
+        Some(_) => runtime.death_of(keeper).left_future(),
+        None => runtime.ask_patiently(keeper, Outlive { actor: *object }).failure().right_future(),
+    }
 }
 
 /// For an actor that is packed beside another to serve it. Neither future keeps its actor alive.
@@ -66,13 +66,12 @@ impl RawHandle {
     /// Like [`watch`], for an actor of this process: it ends with this incarnation.
     pub fn watch_here(&self) -> impl Future<Output = Error> + Send + use<> {
         let Slot { runtime, object, .. } = &*self.slot;
-        let mut asked = runtime.mourn(&runtime.me, Some(Request::Outlive(*object)));
-        async move { asked.answer().await.err().expect("the only answer is an end") }
+        runtime.ask_patiently(&runtime.me, Outlive { actor: *object }).failure()
     }
 
     /// Once it is awaited, it stops an actor of this process.
     pub fn stop_here(&self) -> impl Future<Output = ()> + Send + use<> {
         let (runtime, token) = (self.slot.runtime.clone(), self.slot.object);
-        async move { drop(runtime.ask(&runtime.me, Request::Stop(token)).answer().await) }
+        async move { drop(runtime.ask(&runtime.me, Stop { actor: token }).failure().await) }
     }
 }

@@ -16,26 +16,20 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use stayput_gpu_objects::{Envelope, ObjectId, Structure};
-use stayput_transports::link::Peer;
+use stayput_gpu_objects::{Envelope, ObjectId};
 use tokio::sync::mpsc;
 
+use crate::ask::Asked;
 use crate::handle::RawHandle;
-use crate::protocol::{Request, RequestId, Response};
-use crate::runtime::{Asked, Runtime};
+use crate::request::{self, Asker, ItemFate};
+use crate::runtime::Runtime;
 use crate::slot::{Outcome, Slot};
-use crate::system::Command;
 use crate::{Error, ObjectRef, Result};
 
 const DEFAULT_LIMIT: usize = 16;
 
-/// Whom to tell that an item has been taken.
-pub(crate) struct Receipt {
-    pub to: Arc<Peer>,
-    pub id: RequestId,
-}
-
-type Item = (Arc<Slot>, Receipt);
+/// With whom to tell of its fate.
+type Item = (Arc<Slot>, Asker<request::Yield>);
 
 /// The streams that this process reads.
 #[derive(Default)]
@@ -45,24 +39,19 @@ impl Runtime {
     /// A small item comes with its value.
     pub fn take_item(
         &self,
-        stream: ObjectId,
+        request: request::Yield,
         item: Arc<Slot>,
-        inline: Option<(bytes::Bytes, Structure)>,
-        receipt: Receipt,
+        asker: Asker<request::Yield>,
     ) {
+        let request::Yield { stream, inline } = request;
         if let Some((body, structure)) = inline {
             let value = Envelope::from_inline(body.into(), structure, Vec::new());
             item.finish(Outcome::Here(Arc::new(value)));
         }
         match self.streams.0.lock().get(&stream) {
-            Some(items) => drop(items.send((item, receipt))),
-            None => self.give_receipt(receipt, false),
+            Some(items) => drop(items.send((item, asker))),
+            None => self.reply(asker, Ok(ItemFate::Dropped), Vec::new()),
         }
-    }
-
-    fn give_receipt(&self, Receipt { to, id }: Receipt, is_taken: bool) {
-        let result = if is_taken { Ok(Vec::new()) } else { Err(String::new()) };
-        self.submit(Command::Respond { to, id, result });
     }
 }
 
@@ -70,7 +59,7 @@ impl Runtime {
 /// [`RefStream`] in place of a ref. The stream ends when the method does.
 pub struct Yield<T> {
     stream: ObjectRef<()>,
-    untaken: VecDeque<Asked>,
+    untaken: VecDeque<Asked<request::Yield>>,
     limit: usize,
     item: PhantomData<fn(T)>,
 }
@@ -93,18 +82,18 @@ impl<T: Serialize + DeserializeOwned> Yield<T> {
         let inline = envelope.as_inline().filter(|_| envelope.holds().is_empty());
         let inline = inline.map(|body| (body.to_vec().into(), envelope.structure.clone()));
         let (request, item) =
-            (Request::Yield { stream: *stream, inline }, Slot::publish(runtime, Ok(envelope)));
+            (request::Yield { stream: *stream, inline }, Slot::publish(runtime, Ok(envelope)));
         self.untaken.push_back(runtime.ask_with(keeper, request, vec![item]));
         loop {
             let is_full = self.untaken.len() >= self.limit;
             let Some(oldest) = self.untaken.front_mut() else { return Ok(()) };
-            let answer = match oldest.answer().now_or_never() {
+            let answer = match oldest.reply().now_or_never() {
                 Some(answer) => answer,
-                None if is_full => oldest.answer().await,
+                None if is_full => oldest.reply().await,
                 None => return Ok(()),
             };
             self.untaken.pop_front();
-            if let (Response::Transport(Err(_)), _) = answer?.into_response() {
+            if answer? == ItemFate::Dropped {
                 return Err(Error::Cancelled { object: *stream });
             }
         }
@@ -199,8 +188,8 @@ impl<T> Stream for RefStream<T> {
             self.token.runtime.streams.0.lock().remove(&self.token.object);
         }
         self.items.poll_recv(context).map(|item| match item {
-            Some((item, receipt)) => {
-                self.token.runtime.give_receipt(receipt, true);
+            Some((item, asker)) => {
+                self.token.runtime.reply(asker, Ok(ItemFate::Taken), Vec::new());
                 Some(Ok(ObjectRef::new(item)))
             }
             None => self.error.take().map(Err),
@@ -215,8 +204,8 @@ impl<T> Drop for RefStream<T> {
             self.call.cancel();
             runtime.streams.0.lock().remove(&self.token.object);
         }
-        while let Ok((_, receipt)) = self.items.try_recv() {
-            runtime.give_receipt(receipt, false);
+        while let Ok((_, asker)) = self.items.try_recv() {
+            runtime.reply(asker, Ok(ItemFate::Dropped), Vec::new());
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use stayput_gpu_objects::Envelope;
-use stayput_scheduler::{Place, Query, Reply, ToHead};
+use stayput_scheduler::{Place, ToHead};
 use stayput_transports::link::Peer;
 
 use crate::actor::ActorSpec;
@@ -14,8 +14,9 @@ use crate::argument::{Arguments, Source};
 use crate::errand::{self, Attempted, Plan, Run, Runner};
 use crate::handle::{construct, send_call};
 use crate::needs::{CPU, Placement};
-use crate::protocol::{ActorOptions, CallHeader, Request};
+use crate::protocol::{ActorOptions, CallHeader};
 use crate::query::Queried;
+use crate::request::Stop;
 use crate::runtime::Runtime;
 use crate::system::Command;
 use crate::{Error, Needs, ObjectRef, Result, host};
@@ -40,7 +41,7 @@ pub fn run_task<T>(
     started.map_or_else(|error| ObjectRef::refused(&runtime, error), ObjectRef::new)
 }
 
-pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {
+pub(crate) async fn run(run: &Run, needs: &Needs) -> Result<Arc<Envelope>> {
     let Run { runtime, plan, arguments, .. } = run;
     let mut retries_left = plan.retries;
     // A worker that is about to end must get no other task.
@@ -48,12 +49,14 @@ pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {
         runtime.submit(Command::Head(ToHead::Abandon(worker.id, error.as_cause(&worker.name))))
     };
     loop {
-        let leased = run.unless_cancelled(lease(run)).await;
+        let leased = run.unless_cancelled(lease(run, needs)).await;
         let (lease, worker) = leased.ok_or_else(|| run.cancelled())??;
         let actor = construct(runtime, &worker, ActorOptions::new(plan.spec), Vec::new());
         let header = CallHeader { actor: actor.object, ..plan.header.clone() };
         match run.follow(send_call(runtime, &worker, header, arguments.clone(), None)).await {
-            Attempted::Value(Err(error)) if is_end_of(&worker, &error) => {
+            // The task says so itself if its device has failed, which ends its worker.
+            Attempted::Value(Err(error)) if matches!(&error, Error::Died { actor, .. } if *actor == plan.spec.task_name(&worker)) =>
+            {
                 retire(&worker, &error);
                 return Err(error);
             }
@@ -64,7 +67,7 @@ pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {
             }
             Attempted::Cancelled => {
                 // The function may run on, and its worker is not free until it returns.
-                let _ = runtime.ask(&worker, Request::Stop(actor.object)).answer().await;
+                runtime.ask(&worker, Stop { actor: actor.object }).failure().await;
                 drop(lease);
                 return Err(run.cancelled());
             }
@@ -72,13 +75,7 @@ pub(crate) async fn run(run: &Run) -> Result<Arc<Envelope>> {
     }
 }
 
-/// Whether a task has said that its device failed, which ends its worker.
-fn is_end_of(worker: &Peer, error: &Error) -> bool {
-    matches!(error, Error::Died { actor, .. } if actor.split_once('@').is_some_and(|(_, process)| process == worker.name))
-}
-
-async fn lease(run: &Run) -> Result<(Queried, Arc<Peer>)> {
-    let Runner::Task(needs) = &run.plan.runner else { unreachable!("the errand is a task") };
+async fn lease(run: &Run, needs: &Needs) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
     let (mut needs, name) = (needs.clone(), run.plan.spec.name);
     // A task that took its worker first could keep the one that makes its argument from running.
     let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
@@ -90,12 +87,11 @@ async fn lease(run: &Run) -> Result<(Queried, Arc<Peer>)> {
     }
 
     let refused = |cause| Error::Spawn { actor: format!("task {name}"), cause };
-    let mut lease = run.runtime.query(Query::Lease(needs.claim(name).await.map_err(refused)?));
+    let mut lease = run.runtime.query_worker(needs.claim(name).await.map_err(refused)?);
     run.note("it waits for a worker", Vec::new());
     run.errand.waiting.lock().query = Some(lease.id);
     match lease.reply().await {
-        Ok(Reply::Leased(worker)) => Ok((lease, worker)),
-        Ok(_) => unreachable!("a reply matches its query"),
+        Ok(worker) => Ok((lease, worker)),
         Err(Error::Refused { reason }) => Err(refused(reason)),
         Err(error) => Err(error),
     }

@@ -10,6 +10,7 @@ mod plan;
 
 use std::sync::Arc;
 
+use futures::future::Either;
 use parking_lot::Mutex;
 pub(crate) use plan::{Derivation, Plan, Runner};
 use rustc_hash::FxHashMap;
@@ -162,16 +163,18 @@ impl Run {
     /// `room` is kept until there is a result.
     fn spawn(self, room: impl Send + 'static) {
         // A call takes its place in its caller's order now.
-        let ticket = match &self.plan.runner {
-            Runner::Task(_) => None,
-            Runner::Actor(actor) => actor.follower.as_ref().map(|follower| {
-                follower.list(self.plan.header.clone(), self.arguments.clone(), self.plan.retries)
-            }),
+        let way = match &self.plan.runner {
+            Runner::Task(needs) => Either::Left(needs.clone()),
+            Runner::Actor(actor) => {
+                let follower = actor.follower.as_ref().expect("the actor is restartable");
+                let (header, arguments) = (self.plan.header.clone(), self.arguments.clone());
+                Either::Right(follower.list(header, arguments, self.plan.retries))
+            }
         };
         self.runtime.system.clone().spawn(async move {
-            let value = match ticket {
-                Some(ticket) => self.call_actor(ticket).await,
-                None => task::run(&self).await,
+            let value = match way {
+                Either::Left(needs) => task::run(&self, &needs).await,
+                Either::Right(ticket) => self.call_actor(ticket).await,
             };
             let Self { runtime, object, .. } = self;
             // First, since a process that is ending looks at the turns when it takes the command.

@@ -14,8 +14,8 @@ use tokio::task::block_in_place;
 
 use super::incoming::Incoming;
 use super::relay::Relay;
-use crate::protocol::{Request, Response};
-use crate::runtime::Asked;
+use crate::ask::Asked;
+use crate::request::{Chunk, Company, GiveRelay, Join, Joined};
 use crate::slot::Slot;
 use crate::{Error, Result};
 
@@ -48,16 +48,16 @@ impl Incoming {
         self.relaying = Some(Relaying(relay.clone()));
 
         let mut source = match self.join(None).await? {
-            Response::Source(Some(source)) => source,
-            Response::Source(None) => {
-                let mut company = slot.runtime.ask(&slot.keeper, Request::Company(self.lease.id));
+            Joined::Source(source) => source,
+            Joined::Alone => {
+                let mut company = slot.runtime.ask(&slot.keeper, Company { fetch: self.lease.id });
                 tokio::select! {
                     biased;
                     landed = self.land_directly(landing) => return landed,
-                    Ok(_) = company.answer() => slot.keeper.clone(),
+                    Ok(()) = company.reply() => slot.keeper.clone(),
                 }
             }
-            _ => return self.land_directly(landing).await,
+            Joined::Apart => return self.land_directly(landing).await,
         };
         let kinds: Vec<_> = landing.manifest().kinds().map(str::to_owned).collect();
         block_in_place(|| kinds.iter().try_for_each(|kind| landing.targets(kind).map(drop)))?;
@@ -67,18 +67,17 @@ impl Incoming {
                 return Err(error);
             }
             source = match self.join(Some(source.id)).await? {
-                Response::Source(Some(source)) => source,
-                _ => slot.keeper.clone(),
+                Joined::Source(source) => source,
+                Joined::Alone | Joined::Apart => slot.keeper.clone(),
             };
         }
         Ok(())
     }
 
-    async fn join(&self, failed: Option<ProcessId>) -> Result<Response> {
+    async fn join(&self, failed: Option<ProcessId>) -> Result<Joined> {
         let Slot { runtime, keeper, .. } = &*self.slot;
-        let join =
-            Request::Join { fetch: self.lease.id, node: runtime.context.node.clone(), failed };
-        Ok(runtime.ask(keeper, join).answer().await?.into_response().0)
+        let join = Join { fetch: self.lease.id, node: runtime.context.node.clone(), failed };
+        runtime.ask(keeper, join).reply().await
     }
 
     async fn land_from(
@@ -88,23 +87,18 @@ impl Incoming {
         landing: &mut Landing,
     ) -> Result<()> {
         let Slot { runtime, object, .. } = &*self.slot;
-        let lost = |cause: &str| Error::Lost {
-            object: *object,
-            keeper: source.name.clone(),
-            cause: cause.into(),
-        };
-        let answer = runtime.ask(source, Request::Relay(*object)).answer().await?;
-        let theirs = answer.into_response().1.pop().ok_or_else(|| lost("it has let go of it"))?;
+        let theirs = runtime.ask(source, GiveRelay { object: *object }).one_ref().await?;
 
         let (mut missing, mut under_way) = (relay.missing().into_iter(), FuturesOrdered::new());
         loop {
             for index in missing.by_ref().take(CHUNKS_AT_ONCE - under_way.len()) {
-                let asked = runtime.ask(source, Request::Chunk { relay: theirs.object, index });
+                let asked = runtime.ask(source, Chunk { relay: theirs.object, index });
                 under_way.push_back(fetch_chunk(asked, index, self.forced_transport()));
             }
             let Some((index, pieces)) = under_way.next().await.transpose()? else { return Ok(()) };
             if !pieces.iter().map(Tensor::len_bytes).eq(relay.pieces(index).map(|it| it.1.len())) {
-                return Err(lost("its chunks are of another size"));
+                let cause = "its chunks are of another size".into();
+                return Err(Error::Lost { object: *object, keeper: source.name.clone(), cause });
             }
             let keep = |(piece, (region, range)): (&Tensor, (usize, std::ops::Range<usize>))| {
                 let piece = piece.to_device(Device::CPU)?;
@@ -120,12 +114,12 @@ impl Incoming {
 
 /// The recursion is boxed here.
 fn fetch_chunk(
-    mut asked: Asked,
+    asked: Asked<Chunk>,
     index: usize,
     transport: Option<String>,
 ) -> BoxFuture<'static, Result<(usize, Vec<Tensor>)>> {
     Box::pin(async move {
-        let chunk = asked.answer().await?.into_response().1.remove(0);
+        let chunk = asked.one_ref().await?;
         Ok((index, super::value(&chunk, transport.as_deref()).await?.decode()?))
     })
 }

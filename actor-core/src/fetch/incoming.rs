@@ -19,11 +19,12 @@ use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
 use super::chunks::Relaying;
+use crate::ask::Asked;
 use crate::chaos::Point;
-use crate::protocol::{Offer, Request, Response, Route};
-use crate::runtime::{Asked, Runtime};
+use crate::request::{self, Fetched, Offer, Route};
+use crate::runtime::Runtime;
 use crate::slot::Slot;
-use crate::system::{Answer, Command};
+use crate::system::Command;
 use crate::{Error, Result};
 
 /// Committing more fresh memory than this takes long enough to hold other transfers up.
@@ -40,7 +41,7 @@ pub(super) enum Opened {
 pub(super) struct Incoming {
     ends: Ends,
     pub slot: Arc<Slot>,
-    pub lease: Asked,
+    pub lease: Asked<request::Fetch>,
     pub relaying: Option<Relaying>,
     /// Whether the bytes come as chunks, and not by the lease's own transfers.
     pub is_in_chunks: bool,
@@ -132,10 +133,8 @@ impl Ends {
         let (runtime, producer) = (self.runtime.clone(), self.producer.clone());
         let probe = async move {
             let exchange = async |contact| {
-                let request = Request::Probe { transport: transport.to_owned(), is_asked, contact };
-                transport_result(runtime.ask(&producer, request))
-                    .await
-                    .map_err(|error| error.to_string())?
+                let request = request::Probe { transport: transport.to_owned(), is_asked, contact };
+                runtime.ask(&producer, request).reply().await.map_err(|error| error.to_string())?
             };
             let probe = runtime.courier.probe(producer.id, transport, is_asked, exchange);
             if let Some(advice) = probe.await {
@@ -152,14 +151,7 @@ impl Ends {
 
 /// Ends once `peer` has handled all that was sent to it, or has died.
 async fn ping(runtime: &Runtime, peer: &Arc<Peer>) -> Result<()> {
-    runtime.ask(peer, Request::Ping).answer().await.map(drop)
-}
-
-async fn transport_result(mut asked: Asked) -> Tried<Vec<u8>> {
-    match asked.answer().await?.into_response() {
-        (Response::Transport(result), _) => Ok(result),
-        _ => unreachable!("a response matches its request"),
-    }
+    runtime.ask(peer, request::Ping {}).reply().await
 }
 
 impl Attempt {
@@ -198,22 +190,18 @@ impl Incoming {
                 (route, (kind, path, transfer))
             })
             .unzip();
-        let request = Request::Fetch { object: slot.object, routes };
+        let request = request::Fetch { object: slot.object, routes };
         let mut lease = ends.runtime.helping(|| ends.runtime.ask(&ends.producer, request));
-        let (manifest, refs, offers, published_on, mut slots) = match lease.answer().await? {
-            Answer::Here(envelope) => return Ok(Opened::Here(envelope)),
-            Answer::Response(
-                Response::Fetched { manifest, refs, offers, for_many, published_on },
-                slots,
-            ) => {
+        let (fetched, mut slots) = lease.reply_and_refs().await?;
+        let (manifest, refs, offers, published_on) = match fetched {
+            Fetched::Here(envelope) => return Ok(Opened::Here(envelope)),
+            Fetched::Moved => return Ok(Opened::Moved(slots.remove(0))),
+            Fetched::Leased { manifest, refs, offers, for_many, published_on } => {
                 ends.for_many = for_many;
-                (manifest, refs, offers, published_on, slots.into_iter())
+                (manifest, refs, offers, published_on)
             }
-            Answer::Response(Response::Moved, mut slots) => {
-                return Ok(Opened::Moved(slots.remove(0)));
-            }
-            Answer::Response(..) => unreachable!("a response matches its request"),
         };
+        let mut slots = slots.into_iter();
 
         // The fetch's own word counts first, then the object's, then the process's.
         let is_forced_anew = transport.is_none() && manifest.transport.is_some();
@@ -342,11 +330,10 @@ impl Incoming {
         let path = self.ends.pick(kind, failed).await?;
         let route = self.ends.route(kind, &path);
         let transfer = route.transfer;
-        let request = Request::Describe { fetch: self.lease.id, route };
-        match self.ends.runtime.ask(&self.ends.producer, request).answer().await?.into_response() {
-            (Response::Described(offer), views) => Ok(Attempt { path, transfer, offer, views }),
-            _ => unreachable!("a response matches its request"),
-        }
+        let request = request::Describe { fetch: self.lease.id, route };
+        let mut asked = self.ends.runtime.ask(&self.ends.producer, request);
+        let (offer, views) = asked.reply_and_refs().await?;
+        Ok(Attempt { path, transfer, offer, views })
     }
 
     async fn try_to_land(&self, kind: &str, attempt: &Attempt, landing: &mut Landing) -> Tried<()> {
@@ -386,9 +373,8 @@ impl Incoming {
         let prepared;
         let mut description = &offer.description;
         if description.as_ref().is_ok_and(|first| path.must_prepare(*transfer, first)) {
-            let request = Request::Prepare { fetch: self.lease.id, transfer: *transfer };
-            prepared =
-                transport_result(self.ends.runtime.ask(&self.ends.producer, request)).await?;
+            let request = request::Prepare { fetch: self.lease.id, transfer: *transfer };
+            prepared = self.ends.runtime.ask(&self.ends.producer, request).reply().await?;
             description = &prepared;
         }
         let description = match description {
@@ -399,12 +385,12 @@ impl Incoming {
         if !path.is_two_sided() {
             return Ok(receive.await);
         }
-        let request = Request::Send { fetch: self.lease.id, transfer: *transfer };
-        let send = transport_result(self.ends.runtime.ask(&self.ends.producer, request));
+        let request = request::Transmit { fetch: self.lease.id, transfer: *transfer };
+        let mut send = self.ends.runtime.ask(&self.ends.producer, request);
         tokio::select! {
             biased;
             received = receive => Ok(received),
-            Ok(Err(reason)) = send => Ok(Err(format!("at the producer: {reason}"))),
+            Ok(Err(reason)) = send.reply() => Ok(Err(format!("at the producer: {reason}"))),
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::incoming::{Incoming, Opened};
-use crate::protocol::{Request, Response};
+use crate::request::{Rebuild, Rebuilding};
 use crate::slot::Slot;
 use crate::system::Command;
 use crate::{Error, Result};
@@ -80,9 +80,8 @@ async fn from_keeper(slot: &Arc<Slot>, transport: Option<&str>) -> Result<Arc<En
 }
 
 async fn ask_for_rebuild(slot: &Slot, lost: &Slot) -> bool {
-    let request = Request::Rebuild { object: slot.object, lost: lost.object };
-    let answer = slot.runtime.ask(&slot.keeper, request).answer().await;
-    answer.is_ok_and(|answer| matches!(answer.into_response().0, Response::Pong))
+    let request = Rebuild { object: slot.object, lost: lost.object };
+    slot.runtime.ask(&slot.keeper, request).reply().await == Ok(Rebuilding::FetchAgain)
 }
 
 async fn from_elsewhere(

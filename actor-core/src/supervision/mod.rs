@@ -18,12 +18,13 @@ pub(crate) use follower::{Follower, Ticket};
 use futures::future::join_all;
 pub(crate) use recipe::{Recipe, from_bytes};
 use stayput_gpu_objects::{ObjectId, ProcessId};
-use stayput_scheduler::{Query, Reply, SpawnSpec, Supervision, is_guardian};
+use stayput_scheduler::{SpawnSpec, Supervision, is_guardian};
 use stayput_transports::link::Peer;
 
 use crate::Result;
 use crate::argument::Source;
-use crate::protocol::{ActorOptions, Request};
+use crate::protocol::ActorOptions;
+use crate::request::Pin;
 use crate::runtime::Runtime;
 use crate::slot::Slot;
 
@@ -75,19 +76,17 @@ pub(crate) async fn supervise(
     let (handles, objects): (Vec<_>, Vec<_>) = needed.iter().partition(|s| is_guardian(&s.keeper));
     let follows = handles.iter().map(|handle| handle.keeper.id).collect();
     let supervision = Supervision { guardian, spec, recipe, max_restarts, backoff, gang, follows };
-    let mut query = runtime.query(Query::Supervise(Box::new(supervision)));
-    let Reply::Supervised(peer) = query.reply().await? else {
-        unreachable!("a reply matches its query")
-    };
+    let mut query = runtime.query_supervision(supervision);
+    let peer = query.reply().await?;
     let slot = runtime.follow(&peer);
     drop(query);
 
     // A keeper that is gone is the constructor's to report, since a spare may do.
     let pin = |slot: &&Arc<Slot>| {
-        runtime.ask(&slot.keeper, Request::Pin { object: slot.object, guardian: peer.clone() })
+        runtime.ask(&slot.keeper, Pin { object: slot.object, guardian: peer.clone() })
     };
     let mut pins: Vec<_> = objects.iter().map(pin).collect();
-    join_all(pins.iter_mut().map(|pin| pin.answer())).await;
+    join_all(pins.iter_mut().map(|pin| pin.reply())).await;
     slot.process().await?;
     Ok(slot)
 }

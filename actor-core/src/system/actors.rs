@@ -18,9 +18,8 @@ use crate::actor::ActorSpec;
 use crate::argument::Source;
 use crate::chaos::Point;
 use crate::host::{Caller, Host, Job, MainThread};
-use crate::protocol::{
-    ActorOptions, CONSTRUCTOR, CallHeader, Message, RequestId, Response, WireOutcome,
-};
+use crate::protocol::{ActorOptions, CONSTRUCTOR, CallHeader, Message, WireOutcome};
+use crate::request::{Asker, Attach, Attached, Never, Request};
 use crate::slot::Slot;
 use crate::{Error, Result};
 
@@ -154,7 +153,7 @@ impl System {
         let process = &self.runtime.me.name;
         let name = match (is_packed, self.runtime.runs_tasks.get()) {
             (false, _) => process.clone(),
-            (true, Some(true)) => format!("{}@{process}", spec.name),
+            (true, Some(true)) => spec.task_name(&self.runtime.me),
             (true, _) => format!("{}#{}@{process}", spec.name, self.actors.packed_made),
         };
         self.actors.packed_made += u64::from(is_packed);
@@ -298,28 +297,23 @@ impl System {
         }
     }
 
-    pub(super) fn stop_on_request(&mut self, to: &Arc<Peer>, id: RequestId, token: ObjectId) {
-        self.report_end(to, id, token);
-        self.stop_actor(token);
-    }
-
     fn tell_mourners(&mut self, token: ObjectId, cause: DeathCause) {
         let Some(name) = self.actors.undropped.get(&token) else { return };
         let error = Error::ended(name, cause, false);
         for (process, id) in self.actors.mourners.take(token) {
             if let Some(peer) = self.peers.live.get(&process).cloned() {
-                self.respond(&peer, id, Err(error.clone()), Vec::new());
+                self.send_reply(&peer, id, Box::new(Err(error.clone())), Vec::new());
             }
         }
     }
 
-    pub(super) fn report_end(&mut self, to: &Arc<Peer>, id: RequestId, token: ObjectId) {
+    pub(super) fn report_end(&mut self, token: ObjectId, to: Asker<impl Request<Reply = Never>>) {
         let actor = self.actors.all.get(&token);
         let has_crashed =
             actor.and_then(|a| a.death.as_ref()).is_some_and(|c| *c != DeathCause::Stopped);
         match self.actors.undropped.contains_key(&token) && !has_crashed {
-            true => self.actors.mourners.add(token, (to.id, id)),
-            false => self.respond(to, id, Err(self.gone(actor)), Vec::new()),
+            true => self.actors.mourners.add(token, (to.peer.id, to.id)),
+            false => self.refuse(to, self.gone(actor)),
         }
     }
 
@@ -331,34 +325,21 @@ impl System {
     }
 
     /// Gives a handle to one who has found the actor by its name.
-    pub(super) fn attach(
-        &mut self,
-        to: &Arc<Peer>,
-        id: RequestId,
-        handle: ObjectId,
-        interface: &str,
-    ) {
-        let token = self.token_of(handle);
-        let attached = match self.actors.all.get(&token) {
-            Some(Actor { host, death: None, .. }) if self.ledger.keeps(token) => {
-                let response = Response::Attached {
-                    mailbox_limit: host.mailbox_limit,
-                    is_packed: host.is_packed,
-                };
-                host.spec.compare(interface).map(|()| response).map_err(|how| {
-                    Error::usage(format!(
-                        "{} does not have the interface asked for: {how}",
-                        host.name
-                    ))
-                })
-            }
+    pub(super) fn attach(&mut self, Attach { actor, interface }: Attach, asker: Asker<Attach>) {
+        let token = self.token_of(actor);
+        let host = match self.actors.all.get(&token) {
+            Some(Actor { host, death: None, .. }) if self.ledger.keeps(token) => host,
             _ => {
-                self.warn_of_closing(to);
-                return self.respond(to, id, Ok(Response::Ended), Vec::new());
+                self.warn_of_closing(&asker.peer);
+                return self.reply(asker, None);
             }
         };
-        let token =
-            (attached.is_ok() && token == handle).then(|| Outgoing::Lent(self.hold_own(token)));
-        self.respond(to, id, attached, token.into_iter().collect());
+        if let Err(how) = host.spec.compare(&interface) {
+            let reason = format!("{} does not have the interface asked for: {how}", host.name);
+            return self.refuse(asker, Error::usage(reason));
+        }
+        let attached = Attached { mailbox_limit: host.mailbox_limit, is_packed: host.is_packed };
+        let token = (token == actor).then(|| Outgoing::Lent(self.hold_own(token)));
+        self.reply_with(asker, Some(attached), token.into_iter().collect());
     }
 }

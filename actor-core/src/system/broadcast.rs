@@ -4,13 +4,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use stayput_gpu_objects::{Envelope, ObjectId, ProcessId};
-use stayput_transports::link::Peer;
 
 use super::holds::Outgoing;
 use super::tree::{Source, Tree};
-use super::{Command, System, Token};
+use super::{System, Token};
 use crate::fetch::Relay;
-use crate::protocol::{RequestId, Response};
+use crate::request::{Asker, Chunk, Company, GiveRelay, Join, Joined, OneRef, RequestId};
 use crate::slot::Slot;
 
 /// A direct fetch starts again in chunks, for another's sake, only this soon after it began.
@@ -22,63 +21,60 @@ pub(super) struct Broadcast {
     /// When the last direct fetch began.
     direct_since: Option<Instant>,
     /// The direct fetches that wait to hear of others.
-    alone: Vec<(Arc<Peer>, RequestId)>,
+    alone: Vec<Asker<Company>>,
 }
 
 impl System {
     pub(super) fn join(
         &mut self,
-        from: &Arc<Peer>,
-        id: RequestId,
-        fetch: RequestId,
-        node: Option<String>,
-        failed: Option<ProcessId>,
-    ) {
+        consumer: ProcessId,
+        Join { fetch, node, failed }: Join,
+    ) -> Joined {
         let is_far = node.is_none() || node != self.runtime.context.node;
-        let object = self.fetches.get(&(from.id, fetch)).map(|served| served.object);
+        let object = self.fetches.get(&(consumer, fetch)).map(|served| served.object);
         let Some(object) = object.filter(|&object| is_far && self.ledger.keeps(object)) else {
-            return self.respond(from, id, Ok(Response::Ended), Vec::new());
+            return Joined::Apart;
         };
         let Broadcast { tree, direct_since, .. } = self.broadcasts.entry(object).or_default();
         tree.retain(|member| self.ledger.holders(object).contains(&member));
         failed.into_iter().for_each(|failed| tree.handle_failure(failed));
         let is_late = direct_since.is_some_and(|since| since.elapsed() > RESTART_WINDOW);
-        let source = match tree.handle_join(from.id, node, is_late) {
+        let joined = match tree.handle_join(consumer, node, is_late) {
             Source::Direct => {
                 *direct_since = Some(Instant::now());
-                None
+                Joined::Alone
             }
-            Source::Keeper => Some(self.runtime.me.clone()),
+            Source::Keeper => Joined::Source(self.runtime.me.clone()),
             Source::Member(member) => {
-                Some(self.peers.live.get(&member).unwrap_or(&self.runtime.me).clone())
+                Joined::Source(self.peers.live.get(&member).unwrap_or(&self.runtime.me).clone())
             }
         };
         self.tell_of_company(object);
-        self.respond(from, id, Ok(Response::Source(source)), Vec::new());
+        joined
     }
 
-    pub(super) fn await_company(&mut self, from: &Arc<Peer>, id: RequestId, fetch: RequestId) {
-        let Some(object) = self.fetches.get(&(from.id, fetch)).map(|it| it.object) else { return };
+    pub(super) fn await_company(&mut self, fetch: RequestId, asker: Asker<Company>) {
+        let Some(object) = self.fetches.get(&(asker.peer.id, fetch)).map(|it| it.object) else {
+            return;
+        };
         if let Some(broadcast) = self.broadcasts.get_mut(&object) {
-            broadcast.alone.push((from.clone(), id));
+            broadcast.alone.push(asker);
             self.tell_of_company(object);
         }
     }
 
     fn tell_of_company(&mut self, object: ObjectId) {
         let Some(Broadcast { tree, alone, .. }) = self.broadcasts.get_mut(&object) else { return };
-        let has_company =
-            |(peer, _): &mut (Arc<Peer>, _)| tree.source_of(peer.id) != Some(Source::Direct);
-        for (peer, id) in alone.extract_if(.., has_company).collect::<Vec<_>>() {
-            let keeper = Some(self.runtime.me.clone());
-            self.respond(&peer, id, Ok(Response::Source(keeper)), Vec::new());
+        let has_company = |it: &mut Asker<_>| tree.source_of(it.peer.id) != Some(Source::Direct);
+        for asker in alone.extract_if(.., has_company).collect::<Vec<_>>() {
+            self.reply(asker, ());
         }
     }
 
     pub(super) fn leave_broadcast(&mut self, object: ObjectId, consumer: ProcessId) {
         if let Some(Broadcast { tree, alone, .. }) = self.broadcasts.get_mut(&object) {
             tree.handle_end(consumer);
-            alone.retain(|(peer, _)| peer.id != consumer);
+            alone.retain(|asker| asker.peer.id != consumer);
         }
     }
 
@@ -92,32 +88,26 @@ impl System {
     }
 
     /// The relay lasts as long as the asker's hold, whatever this process does with the object.
-    pub(super) fn give_relay(&mut self, to: &Arc<Peer>, id: RequestId, object: ObjectId) {
+    pub(super) fn give_relay(&mut self, object: ObjectId, asker: Asker<GiveRelay>) {
         let Some(relay) = self.relay_of(object) else {
-            return self.respond(to, id, Ok(Response::Ended), Vec::new());
+            return self.refuse(asker, self.lost(object, "it has let go of it"));
         };
         let token = self.runtime.own_object_id();
         self.tokens.insert(token, Token::Relay(relay));
-        self.ledger.handle_birth(token, to.id);
-        self.respond(to, id, Ok(Response::Pong), vec![Outgoing::Granted(token)]);
+        self.ledger.handle_birth(token, asker.peer.id);
+        self.reply_with(asker, OneRef, vec![Outgoing::Granted(token)]);
     }
 
-    pub(super) fn give_chunk(
-        &mut self,
-        to: &Arc<Peer>,
-        id: RequestId,
-        token: ObjectId,
-        index: usize,
-    ) {
-        let ended = self.lost(token, "the fetch that it relays has ended");
-        let Some(Token::Relay(relay)) = self.tokens.get(&token) else {
-            return self.respond_with_ref(to, id, Err(ended));
+    pub(super) fn give_chunk(&mut self, Chunk { relay, index }: Chunk, asker: Asker<Chunk>) {
+        let ended = self.lost(relay, "the fetch that it relays has ended");
+        let Some(Token::Relay(relay)) = self.tokens.get(&relay) else {
+            return self.refuse(asker, ended);
         };
-        let (relay, runtime, to) = (relay.clone(), self.runtime.clone(), to.clone());
+        let (relay, runtime) = (relay.clone(), self.runtime.clone());
         tokio::spawn(async move {
             let chunk = relay.chunk(index).await.ok_or(ended);
-            let result = chunk.map(|pieces| Slot::publish(&runtime, Envelope::encode(&pieces)));
-            runtime.submit(Command::Derived { to, id, result });
+            let chunk = chunk.map(|pieces| Slot::publish(&runtime, Envelope::encode(&pieces)));
+            runtime.reply_with_ref(asker, chunk);
         });
     }
 }

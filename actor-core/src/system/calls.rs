@@ -9,7 +9,8 @@ use super::holds::Outgoing;
 use super::report::Origin;
 use super::{Command, System};
 use crate::argument::Source;
-use crate::protocol::{Message, RequestId, WireArgument, WireOutcome, WireRefs};
+use crate::protocol::{Message, WireArgument, WireOutcome, WireRefs};
+use crate::request::RequestId;
 use crate::slot::{Outcome, Promise, Slot};
 use crate::{Error, Result};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use stayput_gpu_objects::{Device, Envelope, ObjectId, ProcessId, Subject, Testimony};
 use stayput_scheduler::{DeathCause, Query, QueryId, Reply, SpawnSpec, ToHead};
-use stayput_transports::group::{Backend, Note, Roster};
+use stayput_transports::group::Note;
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
@@ -13,8 +13,9 @@ use super::pressure::{Relief, Victim};
 use crate::argument::Source;
 use crate::errand::Errand;
 use crate::host::{Caller, MainThread};
-use crate::protocol::{ActorOptions, CallHeader, Ending, Request, RequestId, Response};
+use crate::protocol::{ActorOptions, CallHeader, Ending};
 use crate::query::Queried;
+use crate::request::{AnyReply, AnyRequest, RequestId};
 use crate::slot::{Promise, Slot};
 use crate::{Error, Result};
 
@@ -114,17 +115,12 @@ pub(crate) enum Command {
         leases_from: Option<Arc<Peer>>,
         landed: bool,
     },
-    /// A transport has done what a peer asked for.
-    Respond {
+    /// The reply to a peer's request has been made outside the lane.
+    Reply {
         to: Arc<Peer>,
         id: RequestId,
-        result: Result<Vec<u8>, String>,
-    },
-    /// A service has ended, or a replica has been made.
-    Derived {
-        to: Arc<Peer>,
-        id: RequestId,
-        result: Result<Arc<Slot>>,
+        reply: Box<Result<AnyReply>>,
+        refs: Vec<Arc<Slot>>,
     },
     Note {
         to: Arc<Peer>,
@@ -133,12 +129,6 @@ pub(crate) enum Command {
     },
     /// Report the deaths of a group's members to it.
     Watch(Vec<Arc<Peer>>),
-    Formed {
-        to: Arc<Peer>,
-        id: RequestId,
-        formed: Result<Box<(Arc<Roster>, Backend)>>,
-        token: Arc<Slot>,
-    },
     Holders {
         subject: Subject,
         answer: Testimony,
@@ -163,7 +153,7 @@ pub(crate) enum Command {
     /// Keep a query open until an object of this process's is freed.
     Tie {
         token: ObjectId,
-        query: Queried,
+        query: Queried<Vec<String>>,
     },
     /// One more, or one fewer, wait of this process's task.
     Blocked(bool),
@@ -199,7 +189,7 @@ pub(crate) enum Command {
 pub(crate) struct Ask {
     pub to: Arc<Peer>,
     pub id: RequestId,
-    pub request: Option<Request>,
+    pub request: Option<AnyRequest>,
     pub refs: Vec<Arc<Slot>>,
     /// Whether it outlasts the peer's silence.
     pub is_patient: bool,
@@ -216,20 +206,5 @@ impl Command {
     }
 }
 
-/// What came of a request.
-#[allow(clippy::large_enum_variant, reason = "a box would cost every fetch an allocation")]
-pub(crate) enum Answer {
-    /// With the refs that it carried.
-    Response(Response, Vec<Arc<Slot>>),
-    /// The value, when a process fetches from itself.
-    Here(Arc<Envelope>),
-}
-
-impl Answer {
-    pub fn into_response(self) -> (Response, Vec<Arc<Slot>>) {
-        match self {
-            Self::Response(response, slots) => (response, slots),
-            Self::Here(_) => unreachable!("only a fetch is answered with a value"),
-        }
-    }
-}
+/// A reply, with the refs that it carried.
+pub(crate) type Answer = (AnyReply, Vec<Arc<Slot>>);

@@ -7,7 +7,8 @@ use stayput_gpu_objects::ledger::Note;
 use stayput_scheduler::{ToHead, is_guardian};
 use stayput_transports::link::{Peer, Urgency};
 
-use super::{Answer, Command, System, Token, report};
+use super::holds::Outgoing;
+use super::{Command, System, Token, report};
 use crate::chaos::Point;
 use crate::protocol::Message;
 
@@ -54,11 +55,11 @@ impl System {
             Message::Revoked(object) => self.take_revocation(object),
             Message::Request(id, request, refs) => {
                 let refs = self.adopt(from, refs);
-                self.serve(from, id, request, refs);
+                self.handle_request(request.received(from.clone(), id), refs);
             }
-            Message::Response(id, response, refs) => {
+            Message::Reply(id, reply, refs) => {
                 let slots = self.adopt(from, refs);
-                self.answer(id, response.map(|response| Answer::Response(response, slots)));
+                self.answer(id, reply.map(|reply| (reply, slots)));
             }
             Message::Close { fetch, landed } => self.close_fetch(from.id, fetch, landed),
             Message::Note { note, pushed, refs } => self.take_note(from, *note, pushed, refs),
@@ -132,13 +133,11 @@ impl System {
                     self.send(&producer, Message::Close { fetch: id, landed }, Urgency::Lazy);
                 }
             }
-            Command::Respond { to, id, result } => {
-                self.respond(&to, id, Ok(crate::protocol::Response::Transport(result)), Vec::new());
+            Command::Reply { to, id, reply, refs } => {
+                self.send_reply(&to, id, reply, refs.into_iter().map(Outgoing::Lent).collect())
             }
-            Command::Derived { to, id, result } => self.respond_with_ref(&to, id, result),
             Command::Note { to, note, parcel } => self.send_note(&to, note, parcel),
             Command::Watch(members) => self.watch_members(&members),
-            Command::Formed { to, id, formed, token } => self.report_formed(&to, id, formed, token),
             Command::Holders { subject, answer } => answer(self.holders(subject)),
             Command::Spawn { id, spec, reply } => {
                 self.peers.starting.insert(id, reply);

@@ -9,7 +9,8 @@ use super::System;
 use super::holds::Outgoing;
 use super::report::Origin;
 use crate::Result;
-use crate::protocol::{Message, RequestId, Response, WireRefs};
+use crate::protocol::{Message, WireRefs};
+use crate::request::Rebuilding;
 use crate::slot::Slot;
 
 impl System {
@@ -61,14 +62,7 @@ impl System {
         }
     }
 
-    /// Answers `Pong` if another fetch may now succeed.
-    pub(super) fn rebuild(
-        &mut self,
-        to: &Arc<Peer>,
-        id: RequestId,
-        object: ObjectId,
-        lost: ObjectId,
-    ) {
+    pub(super) fn rebuild(&mut self, object: ObjectId, lost: ObjectId) -> Rebuilding {
         let target = match self.store.get(object) {
             Some(Stored::Value(envelope)) => envelope.as_moved().map(|(hold, ..)| hold),
             _ => None,
@@ -81,7 +75,6 @@ impl System {
             }
             _ => false,
         };
-        let response = if may_succeed { Response::Pong } else { Response::Ended };
-        self.respond(to, id, Ok(response), Vec::new());
+        if may_succeed { Rebuilding::FetchAgain } else { Rebuilding::Impossible }
     }
 }

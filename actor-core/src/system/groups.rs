@@ -16,7 +16,8 @@ use stayput_transports::link::{Peer, Urgency};
 use super::holds::Outgoing;
 use super::report::Origin;
 use super::{Command, System, Token};
-use crate::protocol::{Formation, Message, Pushed, Request, RequestId, Response, WireRefs};
+use crate::protocol::{Message, Pushed, WireRefs};
+use crate::request::{Asker, ForcedTransport, Form, Formation, Ping};
 use crate::runtime::{Runtime, WeakRuntime};
 use crate::slot::Slot;
 use crate::{Error, ObjectRef, Result};
@@ -47,9 +48,9 @@ impl Post for LinkPost {
 
     fn probe(&self, peer: &Arc<Peer>, group: ObjectId) {
         let Some(runtime) = self.0.upgrade() else { return };
-        let (mut ping, process) = (runtime.ask(peer, Request::Ping), peer.id);
+        let (mut ping, process) = (runtime.ask(peer, Ping {}), peer.id);
         runtime.system.clone().spawn(async move {
-            if let Err(error @ Error::Unreachable { .. }) = ping.answer().await {
+            if let Err(error @ Error::Unreachable { .. }) = ping.reply().await {
                 runtime.courier.groups().handle_silence(group, process, error.to_string());
             }
         });
@@ -84,11 +85,8 @@ impl Runtime {
             return backend == library;
         }
         let has_named_it = async |member| {
-            let answer = self.ask(member, Request::ForcedTransport).answer().await;
-            matches!(
-                answer.map(|answer| answer.into_response().0),
-                Ok(Response::ForcedTransport(Some(name))) if name.eq_ignore_ascii_case(library)
-            )
+            let forced = self.ask(member, ForcedTransport {}).reply().await;
+            matches!(forced, Ok(Some(name)) if name.eq_ignore_ascii_case(library))
         };
         join_all(roster.members.iter().map(has_named_it)).await.contains(&true)
     }
@@ -201,9 +199,9 @@ impl System {
     }
 
     /// Forms a group as its rank 0. If the asker is gone by then, so is the token, and the group.
-    pub(super) fn form_group(&mut self, to: &Arc<Peer>, id: RequestId, formation: Formation) {
+    pub(super) fn form_group(&mut self, formation: Formation, asker: Asker<Form>) {
         let Formation { members, timeout, backend: forced_backend, is_default } = formation;
-        let (runtime, to) = (self.runtime.clone(), to.clone());
+        let runtime = self.runtime.clone();
         let token = Slot::publish(&runtime, Envelope::encode(&()));
         let roster =
             Arc::new(Roster { id: token.object, members, timeout, forced_backend, is_default });
@@ -212,20 +210,12 @@ impl System {
         }
         tokio::spawn(async move {
             let formed = runtime.form_group(roster.clone()).await;
-            let formed = formed.map(|backend| Box::new((roster, backend))).map_err(Error::from);
-            runtime.submit(Command::Formed { to, id, formed, token });
+            let held = (formed.is_ok() && !is_default).then_some(token).into_iter().collect();
+            runtime.reply(
+                asker,
+                formed.map(|backend| (roster, backend)).map_err(Error::from),
+                held,
+            );
         });
-    }
-
-    pub(super) fn report_formed(
-        &mut self,
-        to: &Arc<Peer>,
-        id: RequestId,
-        formed: Result<Box<(Arc<Roster>, Backend)>>,
-        token: Arc<Slot>,
-    ) {
-        let is_held = formed.as_ref().is_ok_and(|formed| !formed.0.is_default);
-        let outgoing = is_held.then_some(Outgoing::Lent(token)).into_iter().collect();
-        self.respond(to, id, formed.map(|formed| Response::Formed(formed.0, formed.1)), outgoing);
     }
 }

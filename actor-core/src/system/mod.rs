@@ -27,6 +27,7 @@ mod peers;
 mod pressure;
 mod readers;
 mod report;
+mod requests;
 mod salvage;
 mod serve;
 mod silence;
@@ -53,8 +54,9 @@ use tokio::time::Instant;
 pub(crate) use turn::Turns;
 
 use crate::errand::ERRANDS_LIMIT;
-use crate::protocol::{Message, RequestId};
+use crate::protocol::Message;
 use crate::query::Queried;
+use crate::request::RequestId;
 use crate::runtime::Runtime;
 use crate::slot::{Promise, Slot};
 use crate::{Error, Result};
@@ -117,7 +119,7 @@ type Requests = FxHashMap<RequestId, (Arc<Peer>, oneshot::Sender<Result<Answer>>
 
 enum Token {
     Group,
-    Query { _open: Queried },
+    Query { _open: Queried<Vec<String>> },
     Relay(Arc<crate::fetch::Relay>),
 }
 

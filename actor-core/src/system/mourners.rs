@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
-use crate::protocol::RequestId;
+use crate::request::RequestId;
 
 pub(super) type Mourner = (ProcessId, RequestId);
 

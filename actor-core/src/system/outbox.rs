@@ -23,7 +23,8 @@ use stayput_transports::link::{Peer, Urgency};
 use tokio::sync::oneshot;
 
 use super::{Ask, Command, System};
-use crate::protocol::{Message, RefTable, Request, RequestId, WireArgument};
+use crate::protocol::{Message, RefTable, WireArgument};
+use crate::request::{Ping, RequestId};
 
 /// A result's list of keepers is pruned when it is longer than this.
 const KEEPERS_UNCHECKED: usize = 8;
@@ -60,7 +61,7 @@ fn has_no_order(message: &Message) -> bool {
     matches!(
         message,
         Message::Finished { .. }
-            | Message::Response(..)
+            | Message::Reply(..)
             | Message::Probe
             | Message::Introduce(_)
             | Message::Ledger(Note::Acquired(_) | Note::Repay(_))
@@ -105,7 +106,7 @@ impl System {
                     self.outbox.inputs.insert(own(*sequence), inputs);
                 }
             }
-            Message::Finished { refs: Some(table), .. } | Message::Response(_, _, Some(table)) => {
+            Message::Finished { refs: Some(table), .. } | Message::Reply(_, _, Some(table)) => {
                 self.add_keepers(table, 0..table.refs.len(), &mut awaited);
             }
             Message::Split { tuple, sequence, parts } => {
@@ -148,7 +149,7 @@ impl System {
         let ping = |keeper| {
             let (id, (reply, answer)) =
                 (RequestId(self.runtime.next_request()), oneshot::channel());
-            let (request, refs) = (Some(Request::Ping), Vec::new());
+            let (request, refs) = (Some(Ping {}.into()), Vec::new());
             self.ask(Ask { to: keeper, id, request, refs, is_patient: false, reply });
             answer
         };

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::holds::Outgoing;
 use super::{Command, System};
-use crate::protocol::{Request, RequestId, Response};
+use crate::request::{Asker, Copied, GiveCopy};
 use crate::runtime::Runtime;
 use crate::slot::{Outcome, Slot};
 
@@ -77,22 +77,20 @@ impl System {
         });
     }
 
-    pub(super) fn give_copy(&mut self, to: &Arc<Peer>, id: RequestId, object: ObjectId) {
+    pub(super) fn give_copy(&mut self, object: ObjectId, asker: Asker<GiveCopy>) {
         let slot = self.slots.get(&object).and_then(Weak::upgrade);
         let Some((slot, Ok(envelope))) = slot.and_then(|slot| Some((slot.clone(), slot.known()?)))
         else {
-            return self.respond(to, id, Ok(Response::Ended), Vec::new());
+            return self.reply(asker, None);
         };
         match envelope.as_inline() {
-            Some(body) => self.respond(
-                to,
-                id,
-                Ok(Response::Inline(body.to_vec(), envelope.structure.clone())),
-                self.refs_in(&envelope),
-            ),
+            Some(body) => {
+                let copied = Copied::Inline(body.to_vec(), envelope.structure.clone());
+                self.reply_with(asker, Some(copied), self.refs_in(&envelope));
+            }
             None => {
                 let copy = self.keep_copy(&slot, envelope);
-                self.respond(to, id, Ok(Response::Pong), vec![Outgoing::Lent(copy)]);
+                self.reply_with(asker, Some(Copied::Kept), vec![Outgoing::Lent(copy)]);
             }
         }
     }
@@ -114,17 +112,15 @@ impl System {
 /// Takes a hold on the first copy that is still there.
 async fn claim(runtime: &Runtime, object: ObjectId, slot: Weak<Slot>, holders: Vec<Arc<Peer>>) {
     for holder in holders {
-        let Ok(answer) = runtime.ask(&holder, Request::Copy(object)).answer().await else {
-            continue;
-        };
+        let answer = runtime.ask(&holder, GiveCopy { object }).reply_and_refs().await;
+        let Ok((Some(copied), mut refs)) = answer else { continue };
         let Some(slot) = slot.upgrade() else { break };
-        match answer.into_response() {
-            (Response::Ended, _) => continue,
-            (Response::Inline(body, structure), refs) => {
+        match copied {
+            Copied::Inline(body, structure) => {
                 let holds = refs.into_iter().map(|slot| Hold::new(slot)).collect();
                 slot.finish(Outcome::Here(Arc::new(Envelope::from_inline(body, structure, holds))));
             }
-            (_, mut copy) => slot.add_spare(copy.remove(0)),
+            Copied::Kept => slot.add_spare(refs.remove(0)),
         }
         break;
     }

@@ -49,9 +49,7 @@ pub async fn run(options: Options, console: &Console) -> Result<()> {
             .map_or(process, |it| it.id);
     }
     loop {
-        let Reply::Log(log) = console.ask(Query::Log(process, from)).await? else {
-            bail!("the head answered another question");
-        };
+        let log = console.log(process, from).await?;
         let lost = log.next.saturating_sub(from + log.lines.len() as u64);
         let shown = tail.take().unwrap_or(usize::MAX);
         if lost > 0 && shown > log.lines.len() {

@@ -141,9 +141,7 @@ impl Sample {
 }
 
 fn log(console: &Console, process: ProcessId) -> Result<Bytes> {
-    let Reply::Log(log) = from_head(console.ask(Query::Log(process, 0)))? else {
-        bail!("the head answered another question");
-    };
+    let log = from_head(console.log(process, 0))?;
     let line = |(channel, text): &(Channel, String)| {
         let channel = if *channel == Channel::Stdout { "stdout" } else { "stderr" };
         json!({ "channel": channel, "text": plain(text) })
