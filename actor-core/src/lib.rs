@@ -1,73 +1,38 @@
 //! Actors on actix: handles, refs, lanes and the worker process.
 //!
 //! Programs use this crate through `stayput`; what that crate does not re-export is internal and
-//! may change in any release.
+//! may change in any release. Each of its four layers imports only those below it: `api`, `host`,
+//! `shell`, `proto`.
 
-mod actor;
-mod argument;
-mod ask;
-pub mod chaos;
-pub mod cluster;
-pub mod console;
-mod ending;
-mod entry;
-mod errand;
-mod error;
-mod fetch;
-mod gang;
-#[doc(hidden)]
-pub mod generated;
-mod group;
-mod handle;
+mod api;
 mod host;
-mod inspection;
-pub mod internal;
-mod journal;
-mod names;
-mod needs;
-mod object_ref;
-mod offload;
-mod outline;
-mod placement_group;
-mod pool;
-mod protocol;
-mod query;
-mod replica;
-mod request;
-mod room;
-mod runtime;
-mod service;
-mod slot;
-mod spawn;
-mod stats;
-mod stopping;
-mod stream;
-mod supervision;
-mod system;
-mod task;
-mod wait;
-mod worker;
+#[doc(hidden)]
+pub mod proto;
+#[doc(hidden)]
+pub mod shell;
 
-pub use argument::Arg;
-pub use ending::is_cancelled;
-pub use error::{Error, Result};
-pub use fetch::{Fetch, FetchIntoError};
-pub use gang::{Gang, SpawnGang};
-pub use group::{FormGroup, Group};
-pub use handle::{ActorHandle, has_transport, room, room_in, this, via};
-pub use names::{named, named_in};
-pub use needs::Needs;
-pub use object_ref::{ObjectRef, put};
-pub use offload::Offloadable;
-pub use outline::{Outline, TensorInfo};
-pub use placement_group::PlacementGroup;
-pub use pool::Pool;
-pub use protocol::skip_message;
-pub use spawn::Spawn;
-pub use stats::{StoreStats, local_store_stats, store_stats};
+pub use api::argument::Arg;
+pub use api::checkpoint::{checkpoint, incarnation, restored};
+pub use api::fetch::{Fetch, FetchIntoError};
+pub use api::gang::{Gang, SpawnGang};
+#[doc(hidden)]
+pub use api::generated;
+pub use api::group::{FormGroup, Group};
+pub use api::handle::{ActorHandle, has_transport, room, room_in, this, via};
+pub use api::names::{named, named_in};
+pub use api::needs::Needs;
+pub use api::object_ref::{ObjectRef, is_cancelled, put};
+pub use api::offload::Offloadable;
+pub use api::outline::{Outline, TensorInfo};
+pub use api::placement_group::PlacementGroup;
+pub use api::pool::Pool;
+pub use api::spawn::Spawn;
+pub use api::stats::{local_store_stats, store_stats};
+pub use api::stopping::{kill, stop, watch};
+pub use api::stream::{RefStream, Yield};
+pub use api::wait::wait;
+pub use api::{chaos, cluster, console, driver, internal};
+pub use proto::error::{Error, Result};
+pub use proto::inspection::StoreStats;
 pub use stayput_scheduler::placement::{Packing, ResourceUsage};
 pub use stayput_scheduler::{DeathCause, NodeInfo};
-pub use stopping::{kill, stop, watch};
-pub use stream::{RefStream, Yield};
-pub use supervision::{checkpoint, incarnation, restored};
-pub use wait::wait;

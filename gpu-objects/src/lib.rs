@@ -19,6 +19,7 @@ mod ids;
 mod landing;
 mod layout;
 pub mod ledger;
+pub mod logging;
 mod manifest;
 mod native;
 mod paged;

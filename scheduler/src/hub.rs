@@ -1,132 +1,195 @@
-//! The shell around a driver's own head: it routes its actions to the driver and the embedded nodes.
+//! The shell around the head's roll: its connections, its timers and its store. A driver's own
+//! head has the same, with its members [in the process](crate::embedded).
 //!
-//! Whichever task has news takes the lock and carries out what follows. Nothing here waits.
+//! Whichever task has news takes the lock and carries out what follows. Nothing here waits for the
+//! disk, which a thread of its own writes, so a slow one delays letters and never a heartbeat.
 
-use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::{ProcessId, log};
 use tokio::runtime::Handle;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
-use crate::head::{Action, Head};
-use crate::placement::{Capacity, NodeId};
-use crate::protocol::ToNode;
-use crate::{DeathCause, FromHead, JobSpec};
+use crate::membership::{Action, Changes, Dismissal, Down, Frame, Roll};
+use crate::{DeathCause, FromHead};
 
-/// Takes a client's messages.
-pub(crate) type Sink = Box<dyn FnMut(FromHead) + Send>;
+/// How much output may wait for a driver. Past it lines are dropped, though not from the log.
+const BACKLOG_LIMIT_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Hub {
     state: Arc<Mutex<State>>,
     timers: Handle,
-    /// Cancelled once every node has been told to stop.
+    /// Cancelled once every node is being told to stop.
     pub stopping: CancellationToken,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Serving,
+    Stopping { keeps_store: bool },
+    Closed { keeps_store: bool },
+}
+
+impl Stage {
+    pub fn is_store_doomed(self) -> bool {
+        matches!(self, Self::Stopping { keeps_store: false } | Self::Closed { keeps_store: false })
+    }
+}
+
 struct State {
-    head: Head,
-    nodes: FxHashMap<NodeId, UnboundedSender<ToNode>>,
-    clients: FxHashMap<ProcessId, Sink>,
+    roll: Roll,
+    stage: Stage,
+    connections: FxHashMap<ProcessId, (UnboundedSender<Frame<Down>>, Arc<AtomicUsize>)>,
+    saver: Option<mpsc::Sender<Changes>>,
+}
+
+/// A member's connection. It counts until the member makes another.
+pub(crate) struct Connection {
+    hub: Hub,
+    member: ProcessId,
+    backlog_bytes: Arc<AtomicUsize>,
+}
+
+fn weight_bytes(frame: &Frame<Down>) -> usize {
+    match frame {
+        Frame::Aside(_, Down::Client(FromHead::Output(name, _, line))) => {
+            name.len() + line.len() + size_of_val(frame)
+        }
+        _ => 0,
+    }
+}
+
+pub(crate) fn take_exit(roll: &mut Roll, member: ProcessId, cause: DeathCause) {
+    roll.node_name(member).into_iter().for_each(|name| log!(INFO, "node {name:?} has left"));
+    roll.handle_exit(member, cause);
 }
 
 impl Hub {
-    pub fn new(timers: Handle, detection: Duration) -> Self {
-        let mut state = State::default();
-        state.head.detection = detection;
-        Self { state: Arc::new(Mutex::new(state)), timers, stopping: CancellationToken::new() }
+    pub fn new(roll: Roll, timers: Handle) -> Self {
+        let state =
+            State { roll, stage: Stage::Serving, connections: FxHashMap::default(), saver: None };
+        let stopping = CancellationToken::new();
+        Self { state: Arc::new(Mutex::new(state)), timers, stopping }
     }
 
-    pub fn with<R>(&self, handle: impl FnOnce(&mut Head) -> R) -> R {
-        self.update(|state| handle(&mut state.head))
+    /// Sends every save there from now on.
+    pub fn save_by(&self, saver: mpsc::Sender<Changes>) {
+        self.state.lock().saver = Some(saver);
     }
 
-    /// It returns the node's id and its name.
-    pub fn add_node(
-        &self,
-        capacity: Capacity,
-        address: IpAddr,
-        is_lazy: bool,
-        orders: UnboundedSender<ToNode>,
-    ) -> (NodeId, String) {
-        self.update(|state| {
-            let id = state.head.next_node();
-            state.nodes.insert(id, orders);
-            (id, state.head.handle_node(id, capacity, address, is_lazy))
-        })
+    pub fn stage(&self) -> Stage {
+        self.state.lock().stage
     }
 
-    /// An embedded node, whose workers have been reaped, joins again. It returns its name.
-    pub fn renew_node(
-        &self,
-        id: NodeId,
-        capacity: Capacity,
-        address: IpAddr,
-        orders: UnboundedSender<ToNode>,
-    ) -> String {
-        self.update(|state| {
-            state.nodes.remove(&id);
-            state.head.handle_node_gone(id, true);
-            state.head.handle_node_reaped(id);
-            self.act(state);
-            state.nodes.insert(id, orders);
-            state.head.handle_node(id, capacity, address, true)
-        })
+    /// A member is known to be gone.
+    pub fn take_exit(&self, member: ProcessId, cause: DeathCause) {
+        self.with(|roll| take_exit(roll, member, cause));
     }
 
-    pub fn remove_node(&self, id: NodeId, is_reaped: bool) {
-        self.update(|state| {
-            state.nodes.remove(&id);
-            state.head.handle_node_gone(id, is_reaped);
-        });
-    }
-
-    pub fn add_driver(&self, id: ProcessId, job: JobSpec, node: NodeId, sink: Sink) {
-        self.update(|state| {
-            state.clients.insert(id, sink);
-            state.head.handle_driver(id, job, Some(node));
-        });
-    }
-
-    pub fn remove_driver(&self, id: ProcessId, cause: DeathCause) {
-        self.update(|state| {
-            state.clients.remove(&id);
-            state.head.handle_exit(id, cause.into());
-        });
-    }
-
-    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+    pub fn with<R>(&self, handle: impl FnOnce(&mut Roll) -> R) -> R {
         let mut state = self.state.lock();
-        let result = change(&mut state);
+        let result = handle(&mut state.roll);
         self.act(&mut state);
         result
     }
 
+    /// The frames that follow from `greet` are the new connection's first.
+    pub fn connect<R, E>(
+        &self,
+        member: ProcessId,
+        greet: impl FnOnce(&mut Roll, Stage) -> Result<R, E>,
+    ) -> Result<(R, Connection, UnboundedReceiver<Frame<Down>>), E> {
+        let mut state = self.state.lock();
+        let stage = state.stage;
+        let greeted = greet(&mut state.roll, stage)?;
+        let ((sender, frames), backlog_bytes) = (unbounded_channel(), Arc::default());
+        state.connections.insert(member, (sender, Arc::clone(&backlog_bytes)));
+        self.act(&mut state);
+        Ok((greeted, Connection { hub: self.clone(), member, backlog_bytes }, frames))
+    }
+
+    /// Ends every connection, and then the saving.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.connections.clear();
+        state.stage = Stage::Closed { keeps_store: !state.stage.is_store_doomed() };
+        state.saver = None;
+    }
+
     fn act(&self, state: &mut State) {
-        while let Some(action) = state.head.poll_action() {
+        while let Some(changes) = state.roll.poll_save() {
+            let saver = state.saver.as_ref().filter(|_| !changes.0.is_empty());
+            if saver.is_none_or(|saver| saver.send(changes).is_err()) {
+                state.roll.handle_saved();
+            }
+        }
+        while let Some(action) = state.roll.poll_action() {
             match action {
-                Action::Node(id, order) => drop(state.nodes.get(&id).map(|node| node.send(order))),
-                Action::Tell(id, message) => {
-                    if let Some(sink) = state.clients.get_mut(&id) {
-                        sink(message);
+                Action::Send(member, frame) => {
+                    let Some((frames, backlog)) = state.connections.get(&member) else { continue };
+                    let weight = weight_bytes(&frame);
+                    if weight == 0 || backlog.load(Ordering::Relaxed) < BACKLOG_LIMIT_BYTES {
+                        backlog.fetch_add(weight, Ordering::Relaxed);
+                        let _ = frames.send(frame);
                     }
                 }
-
-                Action::Timer(delay, timer) => {
-                    let hub = self.clone();
-                    self.timers.spawn(async move {
-                        tokio::time::sleep(delay).await;
-                        hub.with(|head| head.handle_timer(timer));
-                    });
+                Action::Timer(delay, timer) => self.later(delay, |roll| roll.handle_timer(timer)),
+                Action::Lost(name, Dismissal::Silent) => {
+                    log!(WARN, "node {name:?} has left: it is silent")
                 }
-                Action::Stop { .. } => self.stopping.cancel(),
+                Action::Lost(name, Dismissal::Stopped) => {
+                    log!(WARN, "node {name:?} has not said that it has stopped")
+                }
+                Action::Lost(name, _) => log!(WARN, "node {name:?} has left: it is out of step"),
+                Action::Stop { keeps_store } if state.stage == Stage::Serving => {
+                    state.stage = Stage::Stopping { keeps_store };
+                    self.stopping.cancel();
+                }
+                Action::Stop { .. } => {}
             }
+        }
+    }
+
+    fn later(&self, delay: Duration, handle: impl FnOnce(&mut Roll) + Send + 'static) {
+        let hub = self.clone();
+        self.timers.spawn(async move {
+            tokio::time::sleep(delay).await;
+            hub.with(handle);
+        });
+    }
+}
+
+impl Connection {
+    /// Does nothing once the connection has been replaced.
+    pub fn with(&self, handle: impl FnOnce(&mut Roll)) {
+        let mut state = self.hub.state.lock();
+        if self.is_current(&state) {
+            handle(&mut state.roll);
+            self.hub.act(&mut state);
+        }
+    }
+
+    pub fn note_written(&self, frame: &Frame<Down>) {
+        self.backlog_bytes.fetch_sub(weight_bytes(frame), Ordering::Relaxed);
+    }
+
+    fn is_current(&self, state: &State) -> bool {
+        let current = state.connections.get(&self.member);
+        current.is_some_and(|(_, backlog)| Arc::ptr_eq(backlog, &self.backlog_bytes))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let mut state = self.hub.state.lock();
+        if self.is_current(&state) {
+            state.connections.remove(&self.member);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A cluster inside a driver: the head and its nodes' agents, on one thread.
 
 use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,17 +10,17 @@ use stayput_gpu_objects::{ProcessId, host};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
 use crate::agent::Detection;
 use crate::config::Config;
-use crate::embedded::Embedded;
+use crate::embedded::{Embedded, Inside};
 use crate::hub::Hub;
+use crate::membership::{Down, Entrant, Roll, Up};
 use crate::output::Printer;
 use crate::placement::{Capacity, NodeId};
 use crate::session::{Joined, Session, runtime, sorter};
-use crate::{Checkpoints, Context, Control, JobSpec, ToHead, net_devices};
+use crate::{Context, Control, JobSpec, ToHead, net_devices};
 
 struct Parts {
     config: Config,
@@ -28,6 +29,7 @@ struct Parts {
     secret: Secret,
     network: Network,
     printer: Printer,
+    executable: PathBuf,
     nodes: TaskTracker,
     detection: Detection,
 }
@@ -61,7 +63,7 @@ impl Session {
     /// `capturable_output`, a test harness can capture what workers print.
     pub fn local(
         config: &Config,
-        job: JobSpec,
+        (job, executable): (JobSpec, &Path),
         capturable_output: bool,
     ) -> io::Result<(Self, Joined, LocalCluster)> {
         net_devices::check(&config.net_devices)?;
@@ -69,11 +71,12 @@ impl Session {
         let (printer, printing) = Printer::start(capturable_output)?;
         let parts = Arc::new(Parts {
             config: config.clone(),
-            hub: Hub::new(runtime.handle().clone(), config.detection),
+            hub: Hub::new(Roll::new(config.detection), runtime.handle().clone()),
             thread: runtime.handle().clone(),
             secret: Secret::random(),
             network: config.network(Network::LOOPBACK.host, Network::LOOPBACK.advertised),
             printer,
+            executable: executable.to_owned(),
             nodes: TaskTracker::new(),
             detection: Arc::new(AtomicU64::new(config.detection.as_millis() as u64)),
         });
@@ -85,32 +88,33 @@ impl Session {
             detection: config.detection,
         };
         let (control, mut theirs) = Control::pair();
-        let (sort, finished) = sorter(theirs.sender(), parts.printer.clone());
-        parts.hub.add_driver(id, job, node, Box::new(sort));
+        let (mut sort, mut finished) = sorter(theirs.sender(), parts.printer.clone());
+        let (mut driver, _) = Inside::join(&parts.hub, id, Entrant::Driver(job), node);
 
         let (secret, network) = (parts.secret.clone(), parts.network.clone());
         let cluster = LocalCluster(Arc::downgrade(&parts));
-        let run = move |ended: tokio::sync::oneshot::Receiver<()>| async move {
-            let hub = &parts.hub;
-            let forward = async {
-                while let Some(message) = theirs.receive().await {
-                    hub.with(|head| head.handle_message(id, message));
+        let run = move |mut ended: tokio::sync::oneshot::Receiver<()>| async move {
+            let (mut is_ending, mut is_stopping) = (false, false);
+            loop {
+                tokio::select! {
+                    biased;
+                    Some(message) = theirs.receive() => driver.say(Up::Client(message)),
+                    news = driver.next() => if let Down::Client(news) = news {
+                        sort(news);
+                    },
+                    _ = &mut ended, if !is_ending => {
+                        is_ending = true;
+                        driver.say(Up::Client(ToHead::Finish));
+                    }
+                    _ = &mut finished, if is_ending && !is_stopping => {
+                        is_stopping = true;
+                        parts.hub.with(Roll::handle_stop);
+                        parts.nodes.close();
+                    }
+                    () = parts.nodes.wait() => break,
                 }
-                std::future::pending().await
-            };
-            let end = async {
-                let _ = ended.await;
-                hub.with(|head| head.handle_message(id, ToHead::Finish));
-                let _ = finished.await;
-                hub.with(|head| head.stop_cluster(Checkpoints::Forget));
-                parts.nodes.close();
-                parts.nodes.wait().await;
-            };
-            tokio::select! {
-                () = forward => {}
-                () = end => {}
             }
-            hub.remove_driver(id, crate::DeathCause::Stopped);
+            parts.hub.with(|roll| roll.handle_exit(id, crate::DeathCause::Stopped));
         };
         let session = Self::start(runtime, printing, run)?;
         Ok((session, Joined { id, secret, network, context, control }, cluster))
@@ -119,19 +123,20 @@ impl Session {
 
 impl Parts {
     fn add_node(&self, capacity: Capacity, config: Config) -> (NodeId, String) {
-        let (order, orders) = mpsc::unbounded_channel();
-        let (id, name) = self.hub.add_node(capacity.clone(), self.network.advertised, true, order);
-        let node = Embedded {
+        let id = self.hub.with(Roll::next_node);
+        let mut node = Embedded {
             id,
-            capacity: Capacity { name: name.clone(), ..capacity },
+            capacity,
             config,
             hub: self.hub.clone(),
             secret: self.secret.clone(),
             network: self.network.clone(),
             printer: self.printer.clone(),
+            executable: self.executable.clone(),
             detection: self.detection.clone(),
         };
-        self.nodes.spawn_on(node.run(orders), &self.thread);
+        let (member, name) = (node.join(None), node.capacity.name.clone());
+        self.nodes.spawn_on(node.run(member), &self.thread);
         (id, name)
     }
 }
@@ -151,7 +156,7 @@ impl LocalCluster {
         let Some(parts) = self.0.upgrade() else { return };
         let millis = u64::try_from(detection.as_millis()).unwrap_or(u64::MAX).max(1);
         parts.detection.store(millis, Ordering::Relaxed);
-        parts.hub.with(|head| head.detection = Duration::from_millis(millis));
+        parts.hub.with(|roll| roll.set_detection(Duration::from_millis(millis)));
     }
 
     /// What this machine has, for a node called `name`.

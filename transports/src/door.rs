@@ -6,7 +6,7 @@
 //! 2. A connection loses its place only after `GRACE`, so members that arrive together just queue.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -91,7 +91,7 @@ impl Refusals {
 
     pub fn log(&self, from: SocketAddr, cause: impl Display) {
         if let Some(line) = self.line(Instant::now(), from, cause) {
-            let _ = io::stderr().write_all(line.as_bytes());
+            stayput_gpu_objects::log!(WARN, "{line}");
         }
     }
 
@@ -108,8 +108,8 @@ impl Refusals {
         // A stranger can choose words of the cause.
         let cause: String = cause.to_string().chars().take(200).collect();
         Some(format!(
-            "stayput: refused {} from {from}, which did not prove that it has this cluster's \
-             secret ({}){more}\n",
+            "refused {} from {from}, which did not prove that it has this cluster's \
+             secret ({}){more}",
             self.what,
             cause.replace(char::is_control, " "),
         ))
@@ -126,9 +126,9 @@ mod tests {
         let line = |seconds, cause| {
             refusals.line(start + Duration::from_secs(seconds), ([127, 0, 0, 2], 9).into(), cause)
         };
-        assert!(line(0, "a\n\x1b[2Jb").unwrap().ends_with("secret (a  [2Jb)\n"));
+        assert!(line(0, "a\n\x1b[2Jb").unwrap().ends_with("secret (a  [2Jb)"));
         assert_eq!([line(1, "c"), line(9, "d")], [None, None]);
         assert!(line(10, "e").unwrap().contains("(e); 2 more were refused"));
-        assert!(line(20, "f").unwrap().ends_with("(f)\n"));
+        assert!(line(20, "f").unwrap().ends_with("(f)"));
     }
 }

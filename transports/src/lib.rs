@@ -21,7 +21,7 @@ mod transport;
 mod trust;
 
 pub use blocking::block_on;
-pub use courier::{Courier, Moved, Path, PathChoice};
+pub use courier::{Courier, Instance, Moved, Path, PathChoice};
 pub use descriptors::{receive_file, send_file};
 pub use door::{Door, Place};
 pub use network::{NetDevices, Network};
@@ -32,6 +32,6 @@ pub use password::set_memory_domain;
 pub use pick::{Candidate, Pick, Trial, pick};
 pub use presence::Presence;
 pub use transport::{
-    Remote, STAYPUT_TRANSPORTS, Setup, Transfer, TransferId, Transport, TransportSpec,
+    Mapper, Remote, STAYPUT_TRANSPORTS, Setup, Transfer, TransferId, Transport, TransportSpec,
 };
 pub use trust::{Consent, TRUST_REMEDY, trust_advice};

@@ -85,7 +85,7 @@ pub trait Transport: Send + Sync + 'static {
 
 /// A transport that can show the producer's memory to the consumer instead of copying it.
 #[async_trait]
-pub(crate) trait Mapper: Transport {
+pub trait Mapper: Transport {
     /// Views the sources. Each comes with its size, and the hold that keeps it unchanged.
     ///
     /// The first poll may be on any thread, and the future is then dropped unless it is ready. So

@@ -26,7 +26,6 @@ pub fn actor(actor: &Actor) -> TokenStream {
             use ::stayput::__generated as __rt;
 
             #spec
-            __rt::register!(STAYPUT_ACTORS, &'static __rt::ActorSpec, &__SPEC);
             #(#checks)*
 
             impl #ty { #spawn }
@@ -91,8 +90,12 @@ pub fn spec(actor: &Actor) -> TokenStream {
             lanes: &[#(#lanes),*],
             methods: &[#(#methods),*],
             has_stop_hook: #has_stop_hook,
-            construct: __rt::#host::<#ty>,
         };
+        __rt::register!(
+            STAYPUT_ACTORS,
+            __rt::ActorType,
+            __rt::ActorType { spec: &__SPEC, construct: &__rt::#host::<#ty> }
+        );
     }
 }
 

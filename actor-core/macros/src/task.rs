@@ -86,7 +86,6 @@ pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<
             use ::stayput::__generated as __rt;
 
             #spec
-            __rt::register!(STAYPUT_ACTORS, &'static __rt::ActorSpec, &__SPEC);
             #check
             #block
             #dispatch

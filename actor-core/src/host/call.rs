@@ -15,13 +15,13 @@ use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
 use tracing::{Instrument, Span};
 
+use super::actor::{Constructed, Failure, Inputs, Instance};
 use super::waits::{RUNNING, Running};
 use super::{Host, Job};
-use crate::actor::{Constructed, Failure, Instance};
-use crate::argument::Inputs;
-use crate::error::bounded;
-use crate::journal::Ran;
-use crate::protocol::CONSTRUCTOR;
+use crate::proto::error::bounded;
+use crate::proto::spec::CONSTRUCTOR;
+use crate::shell::hosting::Hosted;
+use crate::shell::journal::Ran;
 use crate::{Error, Result};
 
 thread_local! {
@@ -160,12 +160,12 @@ async fn run_method(
 ) -> Returned {
     let mut inputs = || Inputs::new(std::mem::take(&mut job.arguments), job.fetched.take());
     if job.method == CONSTRUCTOR {
-        let constructed = (host.spec.construct)(inputs()).await?;
+        let constructed = (host.construct)(inputs()).await?;
         if let Constructed::Shared(shared) = &constructed {
             host.state.lock().lanes.shared = Some(shared.clone());
         }
         own.replace(Some(constructed));
-        return crate::actor::publish(());
+        return crate::host::actor::publish(());
     }
     let instance = shared.map(Constructed::Shared).or_else(|| own.borrow().clone());
     instance.expect("the constructor runs first").instance().run(job.method, inputs()).await

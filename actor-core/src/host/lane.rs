@@ -3,75 +3,100 @@
 //! The default lane is the process's main thread. A user lane's threads start as they are needed.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::rc::Rc;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
-use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, ActorContext, Addr, Arbiter, AsyncContext, Context, Handler, Message, System};
 use futures::FutureExt;
-use tokio::sync::mpsc;
+use futures::future::select;
+use tokio::sync::{mpsc, oneshot};
 
+use super::actor::Catalogue;
 use super::call::{Call, OwnInstance, SharedInstance, note_panic_locations};
+use super::waits::FIRST;
 use super::{Host, Job, stop};
-use crate::actor::ActorSpec;
+use crate::proto::actors::Identity;
+use crate::proto::message::ActorOptions;
+use crate::proto::spec::ActorSpec;
+use crate::shell::hosting::{Hosted, Hosting};
+use crate::shell::runtime::Runtime;
 
 /// How many calls a thread runs before its other tasks, and packed actors, have a turn.
 const CALLS_IN_A_ROW: usize = 256;
 
+/// A thread's actix actor, which sets this as it starts.
+type Address = Arc<OnceLock<Addr<LaneActor>>>;
+/// Something for the main thread to do.
+type Chore = Box<dyn FnOnce() + Send>;
+
 struct Thread {
-    lane: Arc<Addr<LaneActor>>,
+    address: Address,
     running: usize,
     /// Started calls, in order, that the thread has yet to pick up.
     assigned: VecDeque<Box<Job>>,
-    /// Whether it is sure to look at those.
+    /// Whether it is sure to look at those, as it is until it has started.
     is_awake: bool,
 }
 
 impl Thread {
-    fn new(lane: Addr<LaneActor>) -> Self {
-        Self { lane: Arc::new(lane), running: 0, assigned: VecDeque::new(), is_awake: false }
+    fn new(address: Address) -> Self {
+        Self { address, running: 0, assigned: VecDeque::new(), is_awake: true }
     }
 }
 
 /// Tells a thread that it has been assigned a call. To clone the address itself would allocate.
-pub(super) struct Wakeup(Arc<Addr<LaneActor>>);
+pub(super) struct Wakeup(Address);
 
 impl Wakeup {
     pub fn send(self) {
-        self.0.do_send(RunNext);
+        self.0.get().expect("only a thread that has started sleeps").do_send(RunNext);
     }
 }
 
 /// The process's main thread, which has the default lane of each of its actors.
-pub(crate) struct MainThread {
+pub(super) struct MainThread {
+    runtime: Runtime,
+    catalogue: Catalogue,
     system: System,
-    lanes: mpsc::UnboundedSender<(Weak<Host>, AddressReceiver<LaneActor>)>,
+    chores: mpsc::UnboundedSender<Chore>,
+    _open: oneshot::Sender<()>,
 }
 
 impl MainThread {
     /// It must be called once, in an actix system. The future starts the lanes in the task set that
     /// polls it, and ends when the thread is to.
-    pub fn here() -> (Self, impl Future<Output = ()>) {
+    pub fn here(runtime: Runtime, catalogue: Catalogue) -> (Self, impl Future<Output = ()>) {
         note_panic_locations();
-        let (lanes, mut to_start) = mpsc::unbounded_channel();
-        let start = async move {
-            while let Some((host, mailbox)) = to_start.recv().await {
-                actix::spawn(
-                    Context::with_receiver(mailbox).into_future(LaneActor::new(host, (0, 0))),
-                );
-            }
+        let ((chores, mut to_do), (open, ended)) =
+            (mpsc::unbounded_channel::<Chore>(), oneshot::channel());
+        let run = async move {
+            let work = async {
+                while let Some(chore) = to_do.recv().await {
+                    chore();
+                }
+            };
+            select(pin!(work), ended).await;
         };
-        (Self { system: System::current(), lanes }, start)
+        (Self { runtime, catalogue, system: System::current(), chores, _open: open }, run)
+    }
+}
+
+impl Hosting for MainThread {
+    fn find(&self, key: &str) -> Option<&'static ActorSpec> {
+        (self.catalogue)(key).map(|found| found.spec)
     }
 
-    fn start_lane(&self, host: Weak<Host>) -> Addr<LaneActor> {
-        // Wake-ups are sent whatever the capacity.
-        let (address, mailbox) = channel(0);
-        let _ = self.lanes.send((host, mailbox));
-        Addr::new(address)
+    fn start(&self, identity: Arc<Identity>, options: &ActorOptions) -> Arc<dyn Hosted> {
+        let found = (self.catalogue)(&options.key).expect("it has been found before");
+        let host = Host::start(self.runtime.clone(), self, found, &identity, options);
+        if !identity.is_packed {
+            FIRST.get_or_init(|| host.clone());
+        }
+        host
     }
 
-    pub fn end(self) {
+    fn end(self: Box<Self>) {
         self.system.stop();
     }
 }
@@ -84,6 +109,7 @@ pub(super) struct Lanes {
     /// The user lanes' own.
     arbiters: Vec<Arbiter>,
     system: System,
+    main: mpsc::UnboundedSender<Chore>,
     /// The actor, if user lanes share it.
     pub shared: Option<SharedInstance>,
 }
@@ -91,15 +117,24 @@ pub(super) struct Lanes {
 impl Lanes {
     pub fn start(host: Weak<Host>, spec: &'static ActorSpec, main: &MainThread) -> Self {
         let mut threads: Vec<_> = spec.lanes.iter().map(|_| Vec::new()).collect();
-        threads[0].push(Thread::new(main.start_lane(host.clone())));
+        threads[0].push(Thread::new(Address::default()));
         Self {
             host,
             spec,
             threads,
             arbiters: Vec::new(),
             system: main.system.clone(),
+            main: main.chores.clone(),
             shared: None,
         }
+    }
+
+    /// Starts the default lane, once its host can be reached.
+    pub fn open(&self) {
+        let (host, address) = (self.host.clone(), self.threads[0][0].address.clone());
+        let _ = self
+            .main
+            .send(Box::new(|| drop(LaneActor::create(LaneActor::at(host, (0, 0), address)))));
     }
 
     /// Hands a call to the least busy thread of its lane. It comes back if the lane can have none.
@@ -113,12 +148,12 @@ impl Lanes {
             && threads.iter().all(|thread| thread.running > 0)
         {
             System::set_current(self.system.clone());
-            let (host, place) = (self.host.clone(), (lane, threads.len()));
-            let start = move |_: &mut _| LaneActor::new(host, place);
+            let address = Address::default();
+            let start = LaneActor::at(self.host.clone(), (lane, threads.len()), address.clone());
             match Arbiter::try_new() {
                 Ok(arbiter) => {
-                    threads
-                        .push(Thread::new(LaneActor::start_in_arbiter(&arbiter.handle(), start)));
+                    LaneActor::start_in_arbiter(&arbiter.handle(), start);
+                    threads.push(Thread::new(address));
                     self.arbiters.push(arbiter);
                 }
                 Err(cause) if threads.is_empty() => return Err((job, cause)),
@@ -129,7 +164,7 @@ impl Lanes {
             threads.iter_mut().min_by_key(|thread| thread.running).expect("a lane has a thread");
         thread.running += 1;
         thread.assigned.push_back(job);
-        Ok((!std::mem::replace(&mut thread.is_awake, true)).then(|| Wakeup(thread.lane.clone())))
+        Ok((!std::mem::replace(&mut thread.is_awake, true)).then(|| Wakeup(thread.address.clone())))
     }
 
     /// A call that was assigned to this thread has ended.
@@ -138,7 +173,10 @@ impl Lanes {
     }
 
     pub fn stop(&mut self, host: Arc<Host>, in_good_order: bool) {
-        self.threads[0][0].lane.do_send(Stop { shared: self.shared.take(), host, in_good_order });
+        let (address, shared) = (self.threads[0][0].address.clone(), self.shared.take());
+        let stop = Stop { shared, host, in_good_order };
+        let _ =
+            self.main.send(Box::new(move || address.get().expect("it was opened").do_send(stop)));
         self.arbiters.drain(..).for_each(|arbiter| _ = arbiter.stop());
     }
 }
@@ -215,7 +253,15 @@ fn run_from_here(work: impl Future<Output = ()> + 'static) {
 }
 
 impl LaneActor {
-    fn new(host: Weak<Host>, place: (usize, usize)) -> Self {
-        Self { host, place, instance: Rc::default() }
+    /// What makes one, on its own thread. It first looks for the calls that were assigned meanwhile.
+    fn at(
+        host: Weak<Host>,
+        place: (usize, usize),
+        address: Address,
+    ) -> impl FnOnce(&mut Context<Self>) -> Self + Send {
+        move |context| {
+            address.get_or_init(|| context.address()).do_send(RunNext);
+            Self { host, place, instance: Rc::default() }
+        }
     }
 }

@@ -3,59 +3,53 @@
 //! Whichever thread changes the mailbox also carries out its actions. So a lane that ends one call
 //! takes its next without a trip through the system lane.
 
+pub mod actor;
 mod call;
 mod lane;
 mod mailbox;
 mod stop;
 mod waits;
+pub mod worker;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
+use actor::{ActorType, Constructor};
 use futures::future::try_join_all;
-pub(crate) use lane::MainThread;
-use lane::{Lanes, Wakeup};
+use lane::{Lanes, MainThread, Wakeup};
 use mailbox::{Action, Mailbox, Standing};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
-use stayput_transports::link::Peer;
 pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_blocked, note_wait};
 
-use crate::actor::{ActorSpec, MethodSpec};
-use crate::argument::Source;
-use crate::handle::RawHandle;
-use crate::inspection::Waiting;
-use crate::protocol::{ActorOptions, Ending, Lineage};
-use crate::runtime::Runtime;
-use crate::slot::{Outcome, Slot};
-use crate::system::Command;
-use crate::{Error, Result, fetch};
-
-/// Whom to tell of a call's end.
-pub(crate) struct Caller {
-    pub peer: Arc<Peer>,
-    /// Whether it asks for a stored result if it wants it.
-    pub will_ask: bool,
-    /// The only transport for the call's arguments and its result.
-    pub transport: Option<Arc<str>>,
-}
+use crate::proto::actors::Identity;
+use crate::proto::inspection::Waiting;
+use crate::proto::message::{ActorOptions, Ending, Lineage};
+use crate::proto::spec::{ActorSpec, MethodSpec};
+use crate::shell::calls::Source;
+use crate::shell::command::Command;
+use crate::shell::hosting::{Admitted, Caller, Hosted};
+use crate::shell::runtime::Runtime;
+use crate::shell::slot::{Outcome, Slot};
+use crate::shell::{fetch, supervision};
+use crate::{Error, Result};
 
 /// One call to this actor.
-pub(crate) struct Job {
-    pub object: ObjectId,
-    pub caller: Caller,
-    pub method: u32,
-    pub lineage: Option<Lineage>,
-    pub arguments: Vec<Source>,
+struct Job {
+    object: ObjectId,
+    caller: Caller,
+    method: u32,
+    lineage: Option<Lineage>,
+    arguments: Vec<Source>,
     /// What sizes or fetches its arguments, and so holds them. It ends with the job.
-    pub preparing: Cell<Option<async_task::Task<()>>>,
+    preparing: Cell<Option<async_task::Task<()>>>,
     /// The values of its objects, whose slots may let go of them.
-    pub fetched: Cell<Vec<Arc<Envelope>>>,
+    fetched: Cell<Vec<Arc<Envelope>>>,
 }
 
 impl Job {
@@ -70,10 +64,12 @@ pub(crate) struct Host {
     /// Whether it shares the process of an earlier actor, or of tasks.
     pub is_packed: bool,
     pub mailbox_limit: usize,
+    construct: &'static Constructor,
     runtime: Runtime,
     /// Its token's identity.
     pub id: ObjectId,
-    token: Mutex<Weak<Slot>>,
+    /// Its token, which is held while it has unfinished calls.
+    token: Mutex<(Weak<Slot>, Option<Arc<Slot>>)>,
     /// Whether it has crashed, or takes no more calls.
     is_closing: AtomicBool,
     state: Mutex<State>,
@@ -91,22 +87,21 @@ struct State {
 }
 
 impl Host {
-    pub fn start(
+    fn start(
         runtime: Runtime,
         main: &MainThread,
-        spec: &'static ActorSpec,
-        id: ObjectId,
-        name: Arc<str>,
-        is_packed: bool,
+        ActorType { spec, construct }: ActorType,
+        identity: &Identity,
         options: &ActorOptions,
     ) -> Arc<Self> {
-        Arc::new_cyclic(|host| Self {
+        let host = Arc::new_cyclic(|host| Self {
             spec,
-            name,
-            is_packed,
-            mailbox_limit: options.mailbox_limit,
+            name: identity.name.clone(),
+            is_packed: identity.is_packed,
+            mailbox_limit: identity.mailbox_limit,
+            construct,
             runtime,
-            id,
+            id: identity.token,
             token: Mutex::default(),
             is_closing: AtomicBool::new(false),
             state: Mutex::new(State {
@@ -116,112 +111,17 @@ impl Host {
                 suspended: FxHashMap::default(),
                 cancelled: FxHashSet::default(),
             }),
-        })
-    }
-
-    pub fn set_token(&self, token: &Arc<Slot>) {
-        *self.token.lock() = Arc::downgrade(token);
-    }
-
-    /// A handle to this actor, which is always to be had while a call is unfinished.
-    pub fn handle(&self) -> Option<RawHandle> {
-        let slot = match self.runtime.incarnation.get().filter(|_| !self.is_packed) {
-            Some(incarnation) => self.runtime.follow(&incarnation.guardian),
-            None => self.token.lock().upgrade()?,
-        };
-        Some(RawHandle::new(slot, self.mailbox_limit, self.is_packed))
-    }
-
-    pub fn admit(self: &Arc<Self>, job: Box<Job>, overtakes: bool) {
-        let has_objects = job.objects().next().is_some();
-        let own = job.objects().filter(|slot| slot.keeper.id == self.runtime.me.id);
-        let (call, needs) = (job.object, own.map(|slot| slot.call).collect::<Vec<_>>());
-        self.update(|state| {
-            state.mailbox.handle_call(call, self.method(&job), has_objects, overtakes, job);
-            needs.into_iter().for_each(|needed| state.mailbox.handle_need(call, needed));
         });
+        host.state.lock().lanes.open();
+        host
     }
 
-    /// Drops the actor, which has no calls left and gets none.
-    pub fn stop(self: &Arc<Self>, in_good_order: bool) {
-        self.state.lock().lanes.stop(self.clone(), in_good_order);
-    }
-
-    pub fn close(&self) {
-        self.is_closing.store(true, Ordering::Relaxed);
-    }
-
-    pub fn is_closing(&self) -> bool {
-        self.is_closing.load(Ordering::Relaxed)
-    }
-
-    /// A call that waits never starts, and one that runs ends at its next `.await`.
-    pub fn cancel(self: &Arc<Self>, call: ObjectId, upstream: bool) {
-        let (mut job, mut inputs) = (None, Vec::new());
-        self.update(|state| {
-            job = state.mailbox.handle_failure(call);
-            if let Standing::Running = state.mailbox.standing(call) {
-                let awaited = state.awaited.iter().filter(|(key, _)| key.0 == call);
-                inputs.extend(awaited.filter_map(|(_, (_, slot))| slot.upgrade()));
-                state.cancelled.insert(call);
-                state.suspended.remove(&call).into_iter().for_each(Waker::wake);
-            }
-        });
-        inputs.extend(job.iter().flat_map(|job| job.objects()).cloned());
-        inputs.iter().filter(|_| upstream).for_each(|input| input.end(Ending::Unneeded));
-        if let Some(job) = job {
-            self.finish(call, job.caller, Err(Error::Cancelled { object: call }));
+    /// The slot of a handle to this actor, which is always to be had while a call is unfinished.
+    pub fn handle(&self) -> Option<Arc<Slot>> {
+        match self.runtime.incarnation.get().filter(|_| !self.is_packed) {
+            Some(incarnation) => Some(supervision::follow(&self.runtime, &incarnation.guardian)),
+            None => self.token.lock().0.upgrade(),
         }
-    }
-
-    /// Cancels the calls that run, which it returns, and fails the others.
-    pub fn cancel_all(self: &Arc<Self>) -> Vec<ObjectId> {
-        self.fail_waiting(&DeathCause::Stopped);
-        let running = Vec::from_iter(self.state.lock().mailbox.running());
-        running.iter().for_each(|&call| self.cancel(call, false));
-        running
-    }
-
-    /// Nothing more starts, and the calls that have not fail.
-    pub fn fail_waiting(&self, cause: &DeathCause) {
-        let waiting = self.state.lock().mailbox.handle_death();
-        for job in waiting {
-            let error = Error::ended(&self.name, cause.clone(), false);
-            self.finish(job.object, job.caller, Err(error));
-        }
-    }
-
-    /// What an unfinished call waits for.
-    pub fn explain(&self, call: ObjectId) -> Waiting {
-        let state = self.state.lock();
-        let unfinished = |job: &Job| {
-            job.objects().filter(|slot| slot.known().is_none()).map(|slot| slot.object).collect()
-        };
-        let (reason, objects) = match state.mailbox.standing(call) {
-            Standing::Running => {
-                let awaited: Vec<_> =
-                    state.awaited.keys().filter(|key| key.0 == call).map(|key| key.1).collect();
-                (
-                    if awaited.is_empty() { "its method is running" } else { "its method awaits" },
-                    awaited,
-                )
-            }
-            Standing::Arguments(job) => {
-                ("it waits for its arguments to be finished and fetched", unfinished(job))
-            }
-            Standing::Budget => ("its arguments wait for room in fetch_budget_bytes", Vec::new()),
-            Standing::Behind(earlier) => {
-                ("it is behind an earlier call of its caller's", vec![earlier])
-            }
-            Standing::Queued(running) => {
-                ("it is ready, and waits for running calls to end", running)
-            }
-            Standing::Ended => (
-                "its method has returned, and the device work queued before has not ended",
-                Vec::new(),
-            ),
-        };
-        Waiting { reason: reason.to_owned(), objects, query: None }
     }
 
     fn method(&self, job: &Job) -> MethodSpec {
@@ -370,5 +270,103 @@ impl Host {
             Arc::new(envelope)
         });
         self.runtime.submit(Command::Finish { actor: self.id, object, caller, value });
+    }
+}
+
+impl Hosted for Host {
+    fn hold_token(&self, token: Option<Arc<Slot>>) {
+        let mut held = self.token.lock();
+        token.iter().for_each(|token| held.0 = Arc::downgrade(token));
+        held.1 = token;
+    }
+
+    fn admit(self: Arc<Self>, call: Admitted) {
+        let Admitted { object, caller, method, lineage, arguments, overtakes } = call;
+        let (preparing, fetched) = Default::default();
+        let job = Box::new(Job { object, caller, method, lineage, arguments, preparing, fetched });
+        let has_objects = job.objects().next().is_some();
+        let own = job.objects().filter(|slot| slot.keeper.id == self.runtime.me.id);
+        let (call, needs) = (job.object, own.map(|slot| slot.call).collect::<Vec<_>>());
+        self.update(|state| {
+            state.mailbox.handle_call(call, self.method(&job), has_objects, overtakes, job);
+            needs.into_iter().for_each(|needed| state.mailbox.handle_need(call, needed));
+        });
+    }
+
+    fn stop(self: Arc<Self>, in_good_order: bool) {
+        self.state.lock().lanes.stop(self.clone(), in_good_order);
+    }
+
+    fn close(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
+    fn is_closing(&self) -> bool {
+        self.is_closing.load(Ordering::Relaxed)
+    }
+
+    fn cancel(self: Arc<Self>, call: ObjectId, upstream: bool) {
+        let (mut job, mut inputs) = (None, Vec::new());
+        self.update(|state| {
+            job = state.mailbox.handle_failure(call);
+            if let Standing::Running = state.mailbox.standing(call) {
+                let awaited = state.awaited.iter().filter(|(key, _)| key.0 == call);
+                inputs.extend(awaited.filter_map(|(_, (_, slot))| slot.upgrade()));
+                state.cancelled.insert(call);
+                state.suspended.remove(&call).into_iter().for_each(Waker::wake);
+            }
+        });
+        inputs.extend(job.iter().flat_map(|job| job.objects()).cloned());
+        inputs.iter().filter(|_| upstream).for_each(|input| input.end(Ending::Unneeded));
+        if let Some(job) = job {
+            self.finish(call, job.caller, Err(Error::Cancelled { object: call }));
+        }
+    }
+
+    fn cancel_all(self: Arc<Self>) -> Vec<ObjectId> {
+        self.fail_waiting(&DeathCause::Stopped);
+        let running = Vec::from_iter(self.state.lock().mailbox.running());
+        running.iter().for_each(|&call| self.clone().cancel(call, false));
+        running
+    }
+
+    fn fail_waiting(&self, cause: &DeathCause) {
+        let waiting = self.state.lock().mailbox.handle_death();
+        for job in waiting {
+            let error = Error::ended(&self.name, cause.clone(), false);
+            self.finish(job.object, job.caller, Err(error));
+        }
+    }
+
+    fn explain(&self, call: ObjectId) -> Waiting {
+        let state = self.state.lock();
+        let unfinished = |job: &Job| {
+            job.objects().filter(|slot| slot.known().is_none()).map(|slot| slot.object).collect()
+        };
+        let (reason, objects) = match state.mailbox.standing(call) {
+            Standing::Running => {
+                let awaited: Vec<_> =
+                    state.awaited.keys().filter(|key| key.0 == call).map(|key| key.1).collect();
+                (
+                    if awaited.is_empty() { "its method is running" } else { "its method awaits" },
+                    awaited,
+                )
+            }
+            Standing::Arguments(job) => {
+                ("it waits for its arguments to be finished and fetched", unfinished(job))
+            }
+            Standing::Budget => ("its arguments wait for room in fetch_budget_bytes", Vec::new()),
+            Standing::Behind(earlier) => {
+                ("it is behind an earlier call of its caller's", vec![earlier])
+            }
+            Standing::Queued(running) => {
+                ("it is ready, and waits for running calls to end", running)
+            }
+            Standing::Ended => (
+                "its method has returned, and the device work queued before has not ended",
+                Vec::new(),
+            ),
+        };
+        Waiting { reason: reason.to_owned(), objects, query: None }
     }
 }

@@ -7,10 +7,10 @@ use futures::FutureExt;
 use stayput_scheduler::DeathCause;
 
 use super::Host;
+use super::actor::{Constructed, publish};
 use super::call::{SharedInstance, outcome};
 use crate::Error;
-use crate::actor::{Constructed, publish};
-use crate::system::Command;
+use crate::shell::command::Command;
 
 pub(super) async fn run(
     host: Arc<Host>,
@@ -32,7 +32,7 @@ pub(super) async fn run(
         // Its message has been printed.
         Error::Panic { .. } => DeathCause::Panicked(error.to_string()),
         _ => {
-            eprintln!("stayput: {error}");
+            stayput_gpu_objects::log!(ERROR, "{error}");
             DeathCause::Crashed(error.to_string())
         }
     });

@@ -1,21 +1,24 @@
 //! What a running method knows of itself, and tells of what it awaits.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use stayput_gpu_objects::ObjectId;
 
 use super::Host;
-use crate::protocol::Lineage;
-use crate::query::Queried;
-use crate::runtime::Runtime;
-use crate::slot::Slot;
-use crate::system::Command;
+use crate::proto::message::Lineage;
+use crate::shell::command::Command;
+use crate::shell::query::Queried;
+use crate::shell::runtime::Runtime;
+use crate::shell::slot::Slot;
 
 tokio::task_local! {
     /// The call whose method is being polled.
     pub(super) static RUNNING: Running;
 }
+
+/// The actor that this process was started for, if any.
+pub(super) static FIRST: OnceLock<Arc<Host>> = OnceLock::new();
 
 pub(super) struct Running {
     pub host: Arc<Host>,
@@ -44,11 +47,8 @@ pub(crate) fn lineage() -> Option<Lineage> {
 }
 
 /// The actor whose method runs here; on another thread or task, the process's first.
-pub(crate) fn current(runtime: &Runtime) -> Option<Arc<Host>> {
-    RUNNING
-        .try_with(|running| running.host.clone())
-        .ok()
-        .or_else(|| runtime.first_host.get().cloned())
+pub(crate) fn current() -> Option<Arc<Host>> {
+    RUNNING.try_with(|running| running.host.clone()).ok().or_else(|| FIRST.get().cloned())
 }
 
 /// While it lives, a task lends its CPU to those that it may be waiting for.

@@ -83,7 +83,9 @@ async fn map(info: &ShardInfo, reader: Device) -> Result<Option<Shard>> {
     let transport = if info.device == Device::CPU.kind() { "shm" } else { "cuda-ipc" };
     match info.tensor.fetch().transport(transport).await {
         Ok(tensor) => {
-            let warn = |cause: &_| tracing::warn!("a shard's keeper will gather its rows: {cause}");
+            let warn = |cause: &_| {
+                stayput_gpu_objects::log!(WARN, "a shard's keeper will gather its rows: {cause}")
+            };
             Ok(Shard::new(tensor, reader).inspect_err(warn).ok())
         }
         Err(Error::Transfer { .. }) => Ok(None),

@@ -145,7 +145,7 @@ impl Agent {
                     }
                 }
                 match &agent.site {
-                    Site::Embedded(printer) => printer.print(&name, channel, &line).await,
+                    Site::Embedded(printer, _) => printer.print(&name, channel, &line).await,
                     Site::Remote(_, permits) => {
                         if let Ok(permit) = permits.acquire().await {
                             permit.forget();

@@ -57,8 +57,8 @@ pub(crate) enum Ended {
 
 /// What differs between a node inside a driver and one of a cluster.
 pub(crate) enum Site {
-    /// Workers are this binary, and their output is shown here.
-    Embedded(Printer),
+    /// Workers' output is shown here, and they are this executable.
+    Embedded(Printer, PathBuf),
     /// Programs come from the head, and output goes to it, a permit for each line on its way.
     Remote(Box<Downloader>, Arc<Semaphore>),
 }
@@ -187,8 +187,8 @@ impl Agent {
         let Launch { id, name, job, env, spawner, devices } = order;
         let program = match (&job.program, &self.site) {
             (Some(program), Site::Remote(downloader, ..)) => downloader.fetch(program).await?,
-            // This keeps working after the file is rebuilt or deleted.
-            _ => PathBuf::from("/proc/self/exe"),
+            (None, Site::Remote(..)) => return Err("its job has no program".into()),
+            (_, Site::Embedded(_, executable)) => executable.clone(),
         };
         let context = Context {
             node: Some(self.name.clone()),

@@ -30,8 +30,10 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
         let limit = LIMIT_BYTES >> 10;
         return Err(format!("{path} is larger than {limit} KiB; name a file of settings"));
     }
-    let text = decode(bytes).ok_or_else(|| format!("{path} is not text; save it as UTF-8"))?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let (text, _, false) = encoding_rs::UTF_8.decode(bytes) else {
+        return Err(format!("{path} is not text; save it as UTF-8"));
+    };
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let breaks: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
     let line = |offset: usize| breaks.partition_point(|at| *at < offset) + 1;
     let document = DeTable::parse(&text).map_err(|error| {
@@ -100,17 +102,6 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
         }
     }
     Ok(layer)
-}
-
-/// UTF-8, or the UTF-16 that some Windows tools write.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes.to_vec()).ok(),
-    };
-    let units = bytes.chunks(2).map(|pair| pair.try_into().ok().map(unit));
-    String::from_utf16(&units.collect::<Option<Vec<_>>>()?).ok()
 }
 
 /// The value as a flag would give it.

@@ -3,7 +3,7 @@
 //! Invariant: a line is delivered at most once, in order. It outlasts its connection, unless too many
 //! have come behind it, or the head that it was sent to has ended.
 
-use std::collections::VecDeque;
+use stayput_transports::link::Window;
 
 use super::Frame;
 
@@ -12,45 +12,41 @@ const LIMIT_BYTES: usize = 16 << 20;
 
 pub(super) struct Asides<T> {
     /// Each with its weight.
-    unacked: VecDeque<(T, usize)>,
+    lines: Window<(T, usize)>,
     len_bytes: usize,
-    /// The number of the oldest of those, of the next for this connection, and of the next for any.
-    first: u64,
-    next: u64,
-    posted: u64,
     /// The number after that of the last line that has come.
     pub received: u64,
 }
 
 impl<T: Clone> Asides<T> {
     pub fn new() -> Self {
-        Self { unacked: VecDeque::new(), len_bytes: 0, first: 0, next: 0, posted: 0, received: 0 }
+        Self { lines: Window::default(), len_bytes: 0, received: 0 }
     }
 
     pub fn push(&mut self, line: T, text_bytes: usize) {
         let weight = text_bytes + size_of::<T>();
-        self.unacked.push_back((line, weight));
+        self.lines.push((line, weight));
         self.len_bytes += weight;
         while self.len_bytes > LIMIT_BYTES {
-            self.handle_ack(self.first + 1);
+            self.handle_ack(self.lines.position().acked + 1);
         }
     }
 
     pub fn handle_ack(&mut self, ack: u64) {
-        while self.first < ack
-            && let Some((_, weight)) = self.unacked.pop_front()
+        while self.lines.position().acked < ack
+            && let Some((_, weight)) = self.lines.pop()
         {
-            (self.first, self.len_bytes) = (self.first + 1, self.len_bytes - weight);
+            self.len_bytes -= weight;
         }
     }
 
     pub fn handle_new_connection(&mut self) {
-        self.next = self.first;
+        self.lines.handle_new_connection();
     }
 
     /// The other end has forgotten what it has had, and numbers its own lines anew.
     pub fn handle_new_peer(&mut self) {
-        self.handle_ack(self.posted);
+        self.handle_ack(self.lines.posted());
         self.received = 0;
     }
 
@@ -62,9 +58,8 @@ impl<T: Clone> Asides<T> {
     }
 
     pub fn poll_transmit(&mut self) -> Option<Frame<T>> {
-        let number = self.next.max(self.first);
-        let line = self.unacked.get((number - self.first) as usize)?.0.clone();
-        (self.next, self.posted) = (number + 1, self.posted.max(number + 1));
-        Some(Frame::Aside(number, line))
+        self.lines
+            .poll_transmit(u64::MAX)
+            .map(|(number, (line, _))| Frame::Aside(number, line.clone()))
     }
 }

@@ -6,18 +6,17 @@
 
 mod asides;
 mod line;
-mod liveness;
 mod presence;
 mod refusals;
 mod roll;
 mod saving;
 mod tether;
 
-pub use line::{Dismissal, Frame, Position};
-pub use liveness::{SILENT_TICKS, TICKS_PER_DETECTION};
+pub use line::{Dismissal, Frame};
 pub use presence::Presence;
 pub use roll::{Action, Entrant, Roll};
 use serde::{Deserialize, Serialize};
+pub use stayput_transports::link::Position;
 pub use tether::Tether;
 
 pub use crate::head::Timer;

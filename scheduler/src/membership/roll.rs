@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
+use stayput_transports::link::{Liveness, Window};
 
 use super::line::Line;
-use super::liveness::Liveness;
 use super::{Dismissal, Down, Frame, FromNode, Position, Timer, Up};
 use crate::head::{self, Head};
 use crate::placement::{Capacity, NodeId};
@@ -131,20 +131,36 @@ impl Roll {
         self.head.node_name(node)
     }
 
+    pub fn set_detection(&mut self, detection: Duration) {
+        self.head.detection = detection;
+    }
+
+    /// A number for a node in the head's own process, which keeps it when it joins again.
+    pub fn next_node(&mut self) -> NodeId {
+        self.head.next_node()
+    }
+
     pub fn handle_join(&mut self, id: ProcessId, entrant: Entrant) -> Result<(), String> {
         if self.members.contains_key(&id) || self.head.is_known(id) {
             return Err(format!("{id} has joined before"));
         }
+        self.handle_entry(id, entrant, None);
+        Ok(())
+    }
+
+    /// A member with a new id joins. One in the head's own process is the node `home`, or is on it. Such
+    /// a node looks for accelerators only when they are asked for.
+    pub fn handle_entry(&mut self, id: ProcessId, entrant: Entrant, home: Option<NodeId>) {
         let role = match entrant {
             Entrant::Node { capacity, address, former, is_beside_head } => {
                 former.into_iter().for_each(|former| self.handle_exit(former, DeathCause::Stopped));
-                let node = self.head.next_node();
+                let node = home.unwrap_or_else(|| self.head.next_node());
                 self.nodes.insert(node, id);
-                self.head.handle_node(node, capacity, address, false);
+                self.head.handle_node(node, capacity, address, home.is_some());
                 Role::Node { id: node, is_beside_head }
             }
             Entrant::Driver(job) => {
-                self.head.handle_driver(id, job, None);
+                self.head.handle_driver(id, job, home);
                 Role::Driver
             }
             Entrant::Observer => {
@@ -152,13 +168,12 @@ impl Roll {
                 Role::Observer
             }
         };
-        let line = Line::new(Position::default(), VecDeque::new());
+        let line = Line::new(Window::default());
         let (liveness, heard, handed, saved) = Default::default();
         let member = Member { role, line, liveness, is_connected: true, heard, handed, saved };
         self.members.insert(id, member);
         self.touched.insert(id);
         self.settle();
-        Ok(())
     }
 
     /// A member has made a new connection.
@@ -168,7 +183,7 @@ impl Roll {
             let why = if is_known { Dismissal::Silent } else { Dismissal::Unknown };
             return self.actions.push_back(Action::Send(id, Frame::Dismissed(why)));
         };
-        if !member.line.agrees_with(theirs) {
+        if !member.line.letters.agrees_with(theirs) {
             return self.dismiss(id, Dismissal::OutOfStep);
         }
         member.line.handle_new_connection();
@@ -189,9 +204,9 @@ impl Roll {
         // Invariant 2.
         let Some(member) = self.members.get_mut(&id) else { return };
         member.handle_heard();
-        let before = member.line.at;
+        let before = member.line.letters.position();
         let taken = member.line.handle_frame(frame);
-        if member.line.at != before {
+        if member.line.letters.position() != before {
             self.touched.insert(id);
         }
         match (taken, member.role) {
@@ -241,6 +256,12 @@ impl Roll {
             }
         }
         silent.into_iter().for_each(|id| self.dismiss(id, Dismissal::Silent));
+    }
+
+    /// Sends a member a heartbeat out of turn.
+    pub fn acknowledge(&mut self, id: ProcessId) {
+        let beat = self.members.get(&id).map(|it| it.line.beat(it.saved.at.received));
+        self.actions.extend(beat.map(|beat| Action::Send(id, beat)));
     }
 
     pub fn handle_timer(&mut self, timer: Timer) {
@@ -325,7 +346,7 @@ impl Roll {
 
     fn post(&mut self, id: ProcessId, message: Down) {
         if let Some(member) = self.members.get_mut(&id) {
-            member.line.unacked.push_back(message);
+            member.line.letters.push(message);
             self.touched.insert(id);
             if self.head.store_error.is_some() {
                 self.transmit(id);

@@ -2,15 +2,15 @@
 //!
 //! One save is under way at a time, and the next has all that has changed meanwhile.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use stayput_gpu_objects::ProcessId;
+use stayput_transports::link::{Liveness, TICKS_PER_DETECTION, Window};
 
 use super::line::Line;
-use super::liveness::Liveness;
 use super::roll::{Mark, Member, Role};
-use super::{Action, Changes, Down, Frame, Position, Records, Roll, TICKS_PER_DETECTION};
+use super::{Action, Changes, Down, Frame, Position, Records, Roll};
 use crate::DeathCause;
 use crate::head::Head;
 use crate::records::{Sorted, Table, read};
@@ -36,14 +36,21 @@ impl Roll {
             let Some(Member { role, line, handed, .. }) = self.members.get_mut(id) else {
                 continue;
             };
-            let old = std::mem::replace(handed, Mark { at: line.at, len: line.len() });
+            let old = std::mem::replace(
+                handed,
+                Mark { at: line.letters.position(), len: line.letters.given() },
+            );
             // An observer does not return.
             if !is_stored || *role == Role::Observer {
                 continue;
             }
-            changes.set(Table::Members, id, Some((*role, line.at)));
-            for number in (old.at.acked..line.at.acked).chain(old.len..line.len()) {
-                let letter = number.checked_sub(line.at.acked).map(|at| &line.unacked[at as usize]);
+            changes.set(Table::Members, id, Some((*role, line.letters.position())));
+            for number in
+                (old.at.acked..line.letters.position().acked).chain(old.len..line.letters.given())
+            {
+                let letter = number
+                    .checked_sub(line.letters.position().acked)
+                    .map(|at| &line.letters.unacked()[at as usize]);
                 changes.set(Table::Letters, &(id, number), letter);
             }
         }
@@ -104,8 +111,8 @@ impl Roll {
         let mut gone = Vec::new();
         for (id, (role, at)) in members {
             let unacked = (at.acked..).map_while(|number| letters.remove(&(id, number)));
-            let line = Line::new(at, VecDeque::from_iter(unacked));
-            let saved = Mark { at, len: line.len() };
+            let line = Line::new(Window::resume(at, unacked.collect()));
+            let saved = Mark { at, len: line.letters.given() };
             let liveness = Liveness::with_grace((DETECTIONS_TO_RETURN - 1) * TICKS_PER_DETECTION);
             let (is_connected, heard, handed) = (false, 0, saved);
             let member = Member { role, line, liveness, is_connected, heard, handed, saved };

@@ -8,9 +8,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use stayput_gpu_objects::ProcessId;
+use stayput_transports::link::{Liveness, Window};
 
 use super::line::Line;
-use super::liveness::Liveness;
 use super::refusals::{addressed, of_unstored, speech};
 use super::{Dismissal, Down, Frame, FromNode, Position, Up};
 use crate::{FromHead, Query, QueryId, ToHead};
@@ -37,14 +37,14 @@ pub struct Tether {
 impl Default for Tether {
     fn default() -> Self {
         let (liveness, follows, store_error, unstored, deliveries) = Default::default();
-        let line = Line::new(Position::default(), VecDeque::new());
+        let line = Line::new(Window::default());
         Self { line, liveness, follows, store_error, unstored, deliveries }
     }
 }
 
 impl Tether {
     pub fn position(&self) -> Position {
-        self.line.at
+        self.line.letters.position()
     }
 
     pub fn is_head_quiet(&self) -> bool {
@@ -82,11 +82,11 @@ impl Tether {
             }
             Up::Node(FromNode::Exit(worker, _)) => {
                 self.follows.retain(|it| it.0 != Some(*worker));
-                self.line.unacked.extend(self.unstored.remove(worker));
+                self.unstored.remove(worker).into_iter().for_each(|it| self.line.letters.push(it));
             }
             _ => speech(&message).into_iter().for_each(|(worker, said)| self.note(worker, said)),
         }
-        self.line.unacked.push_back(message);
+        self.line.letters.push(message);
     }
 
     /// The head says again on each connection if it cannot write its store.
@@ -121,11 +121,20 @@ impl Tether {
         if !was_hindered {
             self.refuse_follows();
         }
-        self.line.beat(self.line.at.received)
+        self.beat()
+    }
+
+    pub fn beat(&self) -> Frame<Up> {
+        self.line.beat(self.position().received)
+    }
+
+    /// How many of its letters the head has not acknowledged.
+    pub fn unacked(&self) -> usize {
+        self.line.letters.unacked().len()
     }
 
     pub fn poll_transmit(&mut self) -> Option<Frame<Up>> {
-        self.line.poll_transmit(u64::MAX, self.line.at.received)
+        self.line.poll_transmit(u64::MAX, self.line.letters.position().received)
     }
 
     pub fn poll_delivery(&mut self) -> Option<Down> {
@@ -136,10 +145,13 @@ impl Tether {
         match &error {
             // The head has just acknowledged all that it has stored.
             Some(why) => {
-                self.deliveries
-                    .extend(self.line.unacked.iter().filter_map(|it| of_unstored(it, why)));
+                self.deliveries.extend(
+                    self.line.letters.unacked().iter().filter_map(|it| of_unstored(it, why)),
+                );
             }
-            None => self.line.unacked.extend(std::mem::take(&mut self.unstored).into_values()),
+            None => std::mem::take(&mut self.unstored)
+                .into_values()
+                .for_each(|it| self.line.letters.push(it)),
         }
         self.store_error = error;
         self.refuse_follows();

@@ -7,10 +7,10 @@ use futures::future::join_all;
 use stayput_gpu_objects::ProcessId;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::desk::Desk;
 use super::witness::{Finding, ask};
 use crate::DeathCause;
 use crate::agent::after;
+use crate::hub::Hub;
 use crate::membership::Presence;
 
 /// How long an answer is waited for, and the longest time between two questions.
@@ -21,10 +21,10 @@ const NAME_WAIT: Duration = Duration::from_secs(5);
 const NAME_POLL: Duration = Duration::from_millis(20);
 
 /// Notes a witness's address once it has answered there.
-pub(super) async fn meet_witness(desk: Desk, id: ProcessId, address: SocketAddr) {
+pub(super) async fn meet_witness(hub: Hub, id: ProcessId, address: SocketAddr) {
     for _ in 0..INTRODUCTION_TRIES {
         match ask(address, id, 4 * PATIENCE).await {
-            Finding::There => return desk.with(|roll| roll.handle_witness(id, address)),
+            Finding::There => return hub.with(|roll| roll.handle_witness(id, address)),
             Finding::Gone => return,
             Finding::Unknown => sleep(PATIENCE).await,
         }
@@ -32,22 +32,22 @@ pub(super) async fn meet_witness(desk: Desk, id: ProcessId, address: SocketAddr)
 }
 
 /// Asks a member's witness, and ends the membership if that is gone.
-async fn check(desk: &Desk, id: ProcessId) -> Finding {
-    let Some(address) = desk.with(|roll| roll.witness(id)) else { return Finding::Unknown };
+async fn check(hub: &Hub, id: ProcessId) -> Finding {
+    let Some(address) = hub.with(|roll| roll.witness(id)) else { return Finding::Unknown };
     let finding = ask(address, id, PATIENCE).await;
     if finding == Finding::Gone {
-        desk.take_exit(id, DeathCause::Crashed("its process has ended".into()));
+        hub.take_exit(id, DeathCause::Crashed("its process has ended".into()));
     }
     finding
 }
 
 /// Follows a member that has no connection, until it has one, or is gone, or `time` has passed.
-pub(super) async fn follow(desk: Desk, id: ProcessId, time: Duration) {
+pub(super) async fn follow(hub: Hub, id: ProcessId, time: Duration) {
     // A dying process closes its sockets one after the other.
     let (end, mut delay) = (after(time), Duration::from_millis(1));
-    while Instant::now() < end && !desk.with(|roll| roll.is_connected(id)) {
+    while Instant::now() < end && !hub.with(|roll| roll.is_connected(id)) {
         let next = after(delay);
-        if check(&desk, id).await == Finding::Gone {
+        if check(&hub, id).await == Finding::Gone {
             return;
         }
         sleep_until(next).await;
@@ -58,16 +58,16 @@ pub(super) async fn follow(desk: Desk, id: ProcessId, time: Duration) {
 /// Returns once each node that would keep a new one from this name has shown that it lives, or is
 /// gone. It may be what is left of the new one, after a power cut.
 pub(super) async fn settle_name(
-    desk: &Desk,
+    hub: &Hub,
     name: &str,
     former: Option<ProcessId>,
 ) -> Result<(), String> {
-    let namesakes = || desk.with(|roll| roll.namesakes(name));
+    let namesakes = || hub.with(|roll| roll.namesakes(name));
     let (end, mut doubted) = (after(NAME_WAIT), namesakes());
     doubted.retain(|it| Some(it.id) != former);
     loop {
         let doubt =
-            async |it: &Presence| (check(desk, it.id).await == Finding::Unknown).then_some(*it);
+            async |it: &Presence| (check(hub, it.id).await == Finding::Unknown).then_some(*it);
         doubted = join_all(doubted.iter().map(doubt)).await.into_iter().flatten().collect();
         let now = namesakes();
         doubted.retain(|it| now.contains(it));

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::{ProcessId, log};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -22,19 +22,20 @@ use crate::programs::Program;
 use crate::session::{Joined, Session, runtime, sorter};
 use crate::{Context, Control, JobSpec, ToHead};
 
-const OWN_BINARY: &str = "/proc/self/exe";
 /// How long the head may take to put an uploaded binary on its disk.
 const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Session {
-    /// Joins the cluster at `config.address`: with a job as its driver, whose binary the head gets
+    /// Joins the cluster at `config.address`: with a job as its driver, whose workers' executable the head gets
     /// unless it has it, and otherwise as an observer. It must not be called in a tokio runtime.
-    pub fn remote(config: &Config, mut job: Option<JobSpec>) -> Result<(Self, Joined), String> {
+    pub fn remote(
+        config: &Config,
+        mut job: Option<(JobSpec, &Path)>,
+    ) -> Result<(Self, Joined), String> {
         let (id, secret) = (ProcessId::random(), secret::load(&config.secret_file)?);
-        if let Some(job) = &mut job {
-            let program = Program::of(Path::new(OWN_BINARY));
-            job.program =
-                Some(program.map_err(|cause| format!("cannot read this binary: {cause}"))?);
+        if let Some((job, executable)) = &mut job {
+            let unreadable = |cause| format!("cannot read the program {executable:?}: {cause}");
+            job.program = Some(Program::of(executable).map_err(unreadable)?);
         }
         let is_driver = job.is_some();
         let runtime = runtime().map_err(|cause| cause.to_string())?;
@@ -80,7 +81,7 @@ impl Session {
             let (was_asked, ended) =
                 tokio::join!(forward, member.run(&mut outgoing, Up::Client, deliver, || {}));
             if let Some(cause) = ended.err().filter(|_| is_driver && !was_asked) {
-                log!("lost the head: {cause}");
+                log!(WARN, "lost the head: {cause}");
                 if !matches!(cause, Lost::Dismissed(Dismissal::Stopped)) {
                     // Its program runs on, and may have views of other jobs' memory until it exits.
                     std::mem::forget((member.reached, member.witness));
@@ -96,18 +97,19 @@ async fn join(
     config: &Config,
     secret: &Secret,
     id: ProcessId,
-    job: Option<JobSpec>,
+    job: Option<(JobSpec, &Path)>,
 ) -> Result<(Reached, Option<Witness>, Network), Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
     let (network, witness) = listen(config, head, id)?;
     let witness = job.is_some().then_some(witness);
     wire::check_udp(head).await?;
+    let (job, executable) = job.unzip();
     let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
     let hello = Hello::Join(id, entrant, witness.as_ref().map(|it| it.address));
     let mut welcome = introduce(&mut stream, &hello).await?;
-    if let Welcome::SendProgram = welcome {
+    if let (Welcome::SendProgram, Some(executable)) = (&welcome, executable) {
         let mut binary =
-            BufReader::with_capacity(1 << 20, tokio::fs::File::open(OWN_BINARY).await?);
+            BufReader::with_capacity(1 << 20, tokio::fs::File::open(executable).await?);
         let upload = async {
             // If the head gives up halfway, its reason is still to be read.
             let _ = tokio::io::copy_buf(&mut binary, &mut stream).await.and(stream.flush().await);

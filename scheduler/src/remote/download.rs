@@ -8,6 +8,8 @@ use rustc_hash::FxHashMap;
 use stayput_transports::link::Secret;
 use tokio::time::sleep;
 
+use stayput_gpu_objects::log;
+
 use super::node::RETRY_DELAY;
 use super::wire::{self, Failure, Hello, Welcome, introduce};
 use crate::config::Config;
@@ -43,7 +45,7 @@ impl Downloader {
                 Err(Failure::Refused(why)) => return Err(format!("fetching its binary: {why}")),
             }
         };
-        log!("fetched program {program} ({} bytes)", program.len_bytes());
+        log!(INFO, "fetched program {program} ({} bytes)", program.len_bytes());
         Ok(path)
     }
 

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::pin::pin;
 
 use futures::future::OptionFuture;
-use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::{ProcessId, log};
 use stayput_transports::link::Secret;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -102,9 +102,9 @@ impl Member<'_> {
                         self.is_head_away.send_replace(tether.hindrance().is_some());
                         match tether.hindrance().filter(|_| may_return) {
                             Some(_) if is_away => {
-                                log!("the head is away; what needs it waits for its return");
+                                log!(WARN, "the head is away; what needs it waits for its return");
                             }
-                            Some(why) => log!("{why}"),
+                            Some(why) => log!(WARN, "{why}"),
                             None => {}
                         }
                     }
@@ -172,7 +172,7 @@ impl Member<'_> {
             pass(usize::MAX);
             tether.handle_new_connection(reached.terms.run == terms.run);
             self.reached = reached;
-            log!("reached the head again");
+            log!(INFO, "reached the head again");
         }
     }
 }

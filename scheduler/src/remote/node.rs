@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use stayput_gpu_objects::{Kind, ProcessId};
+use stayput_gpu_objects::{Kind, ProcessId, log};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -90,7 +90,7 @@ pub async fn run_node(
                 Err(Failure::Refused(reason)) => return Err(reason),
                 Err(Failure::Absent(reason)) if reason == said => {}
                 Err(Failure::Absent(reason)) => {
-                    log!("waiting for the head: {reason}");
+                    log!(INFO, "waiting for the head: {reason}");
                     tell(Standing::Waiting(&reason));
                     said = reason;
                 }
@@ -193,7 +193,9 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
     let _ = timeout(LEAVE_GRACE, &mut carried).await;
     match carried.take_output() {
         Some(Err(Lost::Dismissed(Dismissal::Stopped))) => return true,
-        Some(Err(cause)) => log!("lost the head, so this node's workers were killed: {cause}"),
+        Some(Err(cause)) => {
+            log!(WARN, "lost the head, so this node's workers were killed: {cause}")
+        }
         _ => {}
     }
     ended == Ended::Stopped

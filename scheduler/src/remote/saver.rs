@@ -4,7 +4,9 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::desk::{Desk, Stage};
+use stayput_gpu_objects::log;
+
+use crate::hub::{Hub, Stage};
 use crate::membership::{Changes, Roll};
 use crate::store::Store;
 
@@ -12,31 +14,31 @@ const RETRY_DELAY: Duration = Duration::from_millis(200);
 /// For this long requests only wait, so that a disk which is full for a moment fails none.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Saves until the desk is closed, and then deletes the store if the cluster has been stopped so.
-pub(super) fn start(desk: &Desk, mut store: Store) -> std::io::Result<JoinHandle<()>> {
-    let ((saver, saves), desk) = (mpsc::channel(), desk.clone());
-    desk.save_by(saver);
+/// Saves until the hub is closed, and then deletes the store if the cluster has been stopped so.
+pub(super) fn start(hub: &Hub, mut store: Store) -> std::io::Result<JoinHandle<()>> {
+    let ((saver, saves), hub) = (mpsc::channel(), hub.clone());
+    hub.save_by(saver);
     thread::Builder::new().name("stayput-store".into()).spawn(move || {
         for changes in saves {
-            if !save(&desk, &mut store, &changes) {
-                log!("the head's store lacks the last changes, as after a crash");
+            if !save(&hub, &mut store, &changes) {
+                log!(WARN, "the head's store lacks the last changes, as after a crash");
                 return;
             }
-            desk.with(Roll::handle_saved);
+            hub.with(Roll::handle_saved);
         }
-        if desk.stage().is_store_doomed()
+        if hub.stage().is_store_doomed()
             && let Err(cause) = store.delete()
         {
-            log!("cannot delete the head's store: {cause}; delete it before the next start");
+            log!(WARN, "cannot delete the head's store: {cause}; delete it before the next start");
         }
     })
 }
 
 /// False if the head has ended first.
-fn save(desk: &Desk, store: &mut Store, changes: &Changes) -> bool {
+fn save(hub: &Hub, store: &mut Store, changes: &Changes) -> bool {
     let (start, mut is_told) = (Instant::now(), false);
     while let Err(cause) = store.save(changes) {
-        match desk.stage() {
+        match hub.stage() {
             stage if stage.is_store_doomed() => return true,
             Stage::Closed { .. } => return false,
             _ if !is_told && start.elapsed() > PATIENCE => {
@@ -45,8 +47,8 @@ fn save(desk: &Desk, store: &mut Store, changes: &Changes) -> bool {
                     "the head cannot write its store at {folder:?} ({cause}), so nothing starts, \
                      restarts or is checkpointed; make room there"
                 );
-                log!("{reason}");
-                desk.with(|roll| roll.handle_store_error(reason));
+                log!(WARN, "{reason}");
+                hub.with(|roll| roll.handle_store_error(reason));
                 is_told = true;
             }
             _ => {}
@@ -54,7 +56,7 @@ fn save(desk: &Desk, store: &mut Store, changes: &Changes) -> bool {
         thread::sleep(RETRY_DELAY);
     }
     if is_told {
-        log!("the head can write its store again");
+        log!(INFO, "the head can write its store again");
     }
     true
 }

@@ -18,7 +18,12 @@ pub fn load(path: &Path) -> Result<Secret, String> {
     read.map_err(|cause| {
         format!("cannot read the cluster's secret at {path:?}: {cause}; copy the head's file there, or set secret_file")
     })?;
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+    let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
+        return Err(format!(
+            "the secret at {path:?} is not text; use base64 or hex for random bytes"
+        ));
+    };
+    let text = text.trim_ascii().as_bytes();
     if !TEXT_BYTES.contains(&text.len()) {
         let (least, most) = TEXT_BYTES.into_inner();
         return Err(format!("the secret at {path:?} must have {least} to {most} characters"));

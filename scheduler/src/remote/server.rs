@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::{ProcessId, log};
 use stayput_transports::link::Secret;
 use stayput_transports::{Door, Place};
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -17,11 +17,11 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use super::desk::{Desk, Stage, take_exit};
 use super::wire::{self, ALPN, ECHO, HANDSHAKE_TIMEOUT, Hello, Stream, Terms, Welcome};
 use super::{absences, saver};
 use crate::DeathCause;
 use crate::config::Config;
+use crate::hub::{Hub, Stage, take_exit};
 use crate::membership::{Dismissal, Entrant, Position, Roll};
 use crate::programs::{Program, Programs};
 use crate::store::Store;
@@ -45,7 +45,7 @@ pub struct HeadServer {
 }
 
 struct Shared {
-    desk: Desk,
+    hub: Hub,
     tls: TlsAcceptor,
     programs: Programs,
     terms: Terms,
@@ -78,7 +78,7 @@ fn open_store(config: &Config, port: u16) -> Result<(Roll, Option<Store>), Strin
     let known = roll.snapshot();
     if !known.nodes.is_empty() || !known.jobs.is_empty() {
         let (nodes, jobs) = (known.nodes.len(), known.jobs.len());
-        log!("picked up the store at {folder:?} (nodes: {nodes}, jobs: {jobs})");
+        log!(INFO, "picked up the store at {folder:?} (nodes: {nodes}, jobs: {jobs})");
     }
     Ok((roll, Some(store)))
 }
@@ -101,11 +101,11 @@ impl HeadServer {
         let (tls, _) = secret.tls(ALPN).map_err(|cause| cause.to_string())?;
         let (programs, (roll, store)) =
             (Programs::open(&config.state_dir.join("head"))?, open_store(config, port)?);
-        let desk = Desk::new(roll);
-        let keep = |store: Store| Ok((store.folder().to_owned(), saver::start(&desk, store)?));
+        let hub = Hub::new(roll, tokio::runtime::Handle::current());
+        let keep = |store: Store| Ok((store.folder().to_owned(), saver::start(&hub, store)?));
         let store = store.map(keep).transpose().map_err(|cause: io::Error| cause.to_string())?;
         let shared = Shared {
-            desk,
+            hub,
             tls: Arc::new(tls).into(),
             programs,
             terms: Terms {
@@ -155,11 +155,11 @@ impl HeadServer {
     /// starvation kills no member.
     pub async fn run(self, stop: impl Future<Output = ()>, is_last: bool) {
         let Self { listener, echo, shared, store, .. } = self;
-        let desk = &shared.desk;
-        for id in desk.with(|roll| roll.member_ids()) {
-            tokio::spawn(absences::follow(desk.clone(), id, shared.terms.detection));
+        let hub = &shared.hub;
+        for id in hub.with(|roll| roll.member_ids()) {
+            tokio::spawn(absences::follow(hub.clone(), id, shared.terms.detection));
         }
-        let jobs = shared.desk.clone();
+        let jobs = shared.hub.clone();
         let in_use =
             move || jobs.with(|roll| roll.job_specs().filter_map(|job| job.program).collect());
         tokio::spawn(shared.programs.clone().keep_pruned(in_use));
@@ -186,20 +186,20 @@ impl HeadServer {
         let stopped = async {
             tokio::select! {
                 biased;
-                () = desk.stopping.cancelled() => {}
+                () = hub.stopping.cancelled() => {}
                 () = stop => match store.is_some() && !is_last {
                     true => {
-                        desk.with(Roll::handle_pause);
+                        hub.with(Roll::handle_pause);
                         return shared.all_saved().await;
                     }
-                    false => desk.with(Roll::handle_stop),
+                    false => hub.with(Roll::handle_stop),
                 },
             }
             shared.nodes.close();
             let _ = timeout(STOP_GRACE, shared.nodes.wait()).await;
             shared.all_saved().await;
             // Then none waits for the head, and the next head waits for none.
-            desk.with(|roll| {
+            hub.with(|roll| {
                 roll.member_ids().into_iter().for_each(|id| roll.dismiss(id, Dismissal::Stopped));
             });
             shared.all_saved().await;
@@ -212,12 +212,15 @@ impl HeadServer {
         }
         tick.abort();
         drop(listener);
-        if let Some((folder, _)) = store.as_ref().filter(|_| !desk.stage().is_store_doomed()) {
-            log!("the head ends, and picks up its store at {folder:?} when it is started again");
+        if let Some((folder, _)) = store.as_ref().filter(|_| !hub.stage().is_store_doomed()) {
+            log!(
+                INFO,
+                "the head ends, and picks up its store at {folder:?} when it is started again"
+            );
         }
-        desk.close();
+        hub.close();
         shared.clients.close();
-        if desk.stopping.is_cancelled() {
+        if hub.stopping.is_cancelled() {
             let _ = timeout(FAREWELL_GRACE, shared.clients.wait()).await;
         }
         let _ = tokio::task::spawn_blocking(move || store.map(|(_, saver)| saver.join())).await;
@@ -227,14 +230,14 @@ impl HeadServer {
 impl Shared {
     async fn tick(self: Arc<Self>) {
         loop {
-            self.desk.with(Roll::handle_tick);
+            self.hub.with(Roll::handle_tick);
             sleep(self.terms.tick()).await;
         }
     }
 
     async fn all_saved(&self) {
         let saved = async {
-            while !self.desk.with(|roll| roll.is_saved()) {
+            while !self.hub.with(|roll| roll.is_saved()) {
                 sleep(SAVE_POLL).await;
             }
         };
@@ -258,7 +261,7 @@ impl Shared {
             Err(cause) => return self.log_refusal(from, &cause),
         };
         if let Err(cause) = served {
-            log!("the connection from {from} ended: {cause}");
+            log!(WARN, "the connection from {from} ended: {cause}");
         }
     }
 
@@ -280,9 +283,9 @@ impl Shared {
         }
         *count = count.saturating_add(1);
         match (*count).cmp(&REFUSALS_LOGGED) {
-            std::cmp::Ordering::Less => log!("refused {from}: {cause}"),
+            std::cmp::Ordering::Less => log!(WARN, "refused {from}: {cause}"),
             std::cmp::Ordering::Equal => {
-                log!("refused {from}; no more are logged this minute")
+                log!(WARN, "refused {from}; no more are logged this minute")
             }
             std::cmp::Ordering::Greater => {}
         }
@@ -301,12 +304,12 @@ impl Shared {
             _ if stage != Stage::Serving => Err(Welcome::Later("the cluster is stopping".into())),
             error => error.map_or(Ok(()), |reason| Err(Welcome::Later(reason.into()))),
         };
-        let stage = self.desk.stage();
-        if let Err(refusal) = self.desk.with(|roll| check(roll, stage)) {
+        let stage = self.hub.stage();
+        if let Err(refusal) = self.hub.with(|roll| check(roll, stage)) {
             return wire::write(&mut stream, &refusal).await;
         }
         if let Entrant::Node { capacity, former, .. } = &entrant
-            && let Err(reason) = absences::settle_name(&self.desk, &capacity.name, *former).await
+            && let Err(reason) = absences::settle_name(&self.hub, &capacity.name, *former).await
         {
             return wire::write(&mut stream, &Welcome::Later(reason)).await;
         }
@@ -319,7 +322,7 @@ impl Shared {
                 let refusal = Welcome::Refused(format!("the head cannot keep the binary: {cause}"));
                 return wire::write(&mut stream, &refusal).await.and(Err(cause));
             }
-            log!("received program {program}");
+            log!(INFO, "received program {program}");
         }
         let greet = |roll: &mut Roll, stage| {
             check(roll, stage)?;
@@ -352,14 +355,18 @@ impl Shared {
         greet: impl FnOnce(&mut Roll, Stage) -> Result<(), Welcome>,
     ) -> io::Result<()> {
         let greet = |roll: &mut Roll, stage| greet(roll, stage).map(|()| roll.node_name(id));
-        let (node, connection, mut frames) = match self.desk.connect(id, greet) {
+        let unless_closed = |roll: &mut Roll, stage| match stage {
+            Stage::Closed { .. } => Err(Welcome::Later("the head is ending".into())),
+            _ => greet(roll, stage),
+        };
+        let (node, connection, mut frames) = match self.hub.connect(id, unless_closed) {
             Ok(connected) => connected,
             Err(refusal) => return wire::write(&mut stream, &refusal).await,
         };
         let _served = if node.is_some() { &self.nodes } else { &self.clients }.token();
-        node.iter().for_each(|name| log!("node {name:?} has {arrival}"));
+        node.iter().for_each(|name| log!(INFO, "node {name:?} has {arrival}"));
         if let Some(address) = witness {
-            tokio::spawn(absences::meet_witness(self.desk.clone(), id, address));
+            tokio::spawn(absences::meet_witness(self.hub.clone(), id, address));
         }
         let served = async {
             let welcome = Welcome::Joined(node.clone().unwrap_or_default(), self.terms);
@@ -380,7 +387,7 @@ impl Shared {
             Err(_) => roll.handle_break(id),
         });
         if served.is_err() && witness.is_some() {
-            tokio::spawn(absences::follow(self.desk.clone(), id, self.terms.detection));
+            tokio::spawn(absences::follow(self.hub.clone(), id, self.terms.detection));
         }
         served.or_else(|cause| if wire::is_closed(&cause) { Ok(()) } else { Err(cause) })
     }

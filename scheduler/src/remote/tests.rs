@@ -128,6 +128,12 @@ fn a_secret_is_the_same_however_its_file_was_saved() {
         std::fs::write(&copy, saved).unwrap();
         assert_eq!(bytes(secret::load(&copy)), original);
     }
+    let utf16 =
+        format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    std::fs::write(&copy, utf16).unwrap();
+    assert_eq!(bytes(secret::load(&copy)), original);
+    std::fs::write(&copy, [0x80; 32]).unwrap();
+    assert!(secret::load(&copy).unwrap_err().contains("is not text"));
     for bad in ["short".to_owned(), "x".repeat(1 << 20)] {
         std::fs::write(&copy, bad).unwrap();
         assert!(secret::load(&copy).unwrap_err().contains("16 to 4096"));

@@ -14,6 +14,7 @@ use futures::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ProcessId, random_bytes};
+use stayput_transports::link::TICKS_PER_DETECTION;
 use stayput_transports::link::{SERVER_NAME, Secret};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
@@ -25,7 +26,7 @@ use tokio_util::codec::{FramedRead, FramedWrite};
 
 use crate::config::Config;
 use crate::control::{MESSAGE_LIMIT_BYTES, codec};
-use crate::membership::{Entrant, Position, TICKS_PER_DETECTION};
+use crate::membership::{Entrant, Position};
 use crate::programs::Program;
 
 /// Raised with every change to any message between processes, on the link too.

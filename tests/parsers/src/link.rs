@@ -23,7 +23,7 @@ fn take_frame<'a>(session: &mut Session, bytes: &'a [u8]) -> Option<&'a [u8]> {
     let header = Header::parse(*header).ok()?;
     let (mut payload, rest) = rest.split_at_checked(header.len_bytes)?;
     while !payload.is_empty() {
-        payload = stayput_actor_core::skip_message(payload)?;
+        payload = stayput_actor_core::proto::message::skip_message(payload)?;
     }
     session.handle_frame(header).ok().map(|_| rest)
 }
@@ -35,7 +35,8 @@ pub fn samples() -> Vec<Vec<u8>> {
     let candidates =
         (0..16).flat_map(|kind| bodies.iter().map(move |it| [&[kind][..], it, &[0; 99]].concat()));
     let frame = |message: Vec<u8>| {
-        let len_bytes = message.len() - stayput_actor_core::skip_message(&message)?.len();
+        let len_bytes =
+            message.len() - stayput_actor_core::proto::message::skip_message(&message)?.len();
         let mut session = Session::default();
         session.handle_message(|frame| [&frame, &message[..len_bytes]].concat());
         session.poll_transmit().map(Vec::from)

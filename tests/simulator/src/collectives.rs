@@ -4,9 +4,9 @@
 //! that disagree on the order hang, as they do in a device library.
 
 use stayput_gpu_objects::ProcessId;
+use stayput_scheduler::ToHead;
+use stayput_transports::group::order::{Company, Order, Ticket};
 
-use crate::links::Message;
-use crate::order::{Company, Order, Ticket};
 use crate::world::{Event, World};
 
 pub struct Operation {
@@ -67,11 +67,12 @@ impl World {
         (turns.parts[at].own, turns.open) = (Some(ticket), turns.open + 1);
         for other in self.operations[operation].members.clone() {
             if other != process {
-                self.send(process, other, &Message::Proposal { operation, ticket });
+                self.tell_head(process, ToHead::Watch(self.processes[other].id));
+                let (latency, (from, to)) = (self.latency(), (process, other));
+                self.schedule.after(latency, Event::Proposal { from, to, operation, ticket });
             }
         }
         self.take_proposal(process, operation, ticket);
-        self.abort_operations(process);
     }
 
     pub fn take_proposal(&mut self, process: usize, operation: usize, ticket: Ticket) {
@@ -85,7 +86,7 @@ impl World {
     }
 
     fn has_lost_a_member(&self, process: usize, operation: usize) -> bool {
-        self.operations[operation].members.iter().any(|&it| self.processes[process].knows_dead(it))
+        self.operations[operation].members.iter().any(|&it| self.knows_dead(process, it))
     }
 
     pub fn abort_operations(&mut self, process: usize) {

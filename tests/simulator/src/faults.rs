@@ -62,6 +62,11 @@ impl World {
         self.note(|| {
             format!("{fault:?}: process {process}, {other}, member {member}, until {until}")
         });
+        {
+            let facts = &mut self.kernel.lock().facts;
+            facts.has_fault = true;
+            facts.has_silence |= !matches!(fault, Crash | CrashMember | BreakPipes | Drain);
+        }
         let mut hold = |time: &mut Time| {
             (*time, self.calm_at) = (until.max(*time), until.max(self.calm_at));
         };
@@ -89,12 +94,12 @@ impl World {
                 self.break_connection(member);
             }
             Partition(is_both_ways) if process != other => {
-                hold(&mut self.processes[process].link(other).cut_until);
-                is_both_ways.then(|| hold(&mut self.processes[other].link(process).cut_until));
+                hold(&mut self.processes[process].way(other).cut_until);
+                is_both_ways.then(|| hold(&mut self.processes[other].way(process).cut_until));
             }
             BreakPipes => (0..self.processes.len()).for_each(|it| self.replace_pipe(process, it)),
-            Drain if !std::mem::replace(&mut self.calls.has_drained, true) => {
-                self.within(DRIVER, |world| world.ask(Query::Drain("node".into())));
+            Drain if !std::mem::replace(&mut self.has_drained, true) => {
+                self.act(DRIVER, |it| it.processes[DRIVER].worker.ask(Query::Drain("node".into())));
             }
             PauseHead => hold(&mut self.head.paused_until),
             KillHead => {
@@ -132,15 +137,16 @@ impl World {
                 self.members[to].frozen_until.max(self.members[to].cut_until[1])
             }
             Event::MemberTick(member) => self.members[member].frozen_until,
-            Event::Frame { from, to, .. } => {
-                let link = self.processes[from].links.get(to);
-                self.frozen_until(to).max(link.map_or(0, |link| link.cut_until))
+            Event::Frame { from, to, .. } | Event::Proposal { from, to, .. } => {
+                let way = self.processes[from].ways.get(to);
+                self.frozen_until(to).max(way.map_or(0, |way| way.cut_until))
             }
             Event::Boot(process)
             | Event::News(process, _)
-            | Event::ProcessTick(process)
+            | Event::Alarm(process, _)
+            | Event::Wake(process, _)
+            | Event::Stir(process)
             | Event::Arrive { process, .. } => self.frozen_until(process),
-            Event::FollowAgain(_) => self.frozen_until(DRIVER),
         }
     }
 }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use stayput_scheduler::DeathCause;
 use stayput_scheduler::membership::{
-    Action, Changes, Dismissal, Entrant, Frame, Position, Records, Roll, SILENT_TICKS,
-    TICKS_PER_DETECTION, Up,
+    Action, Changes, Dismissal, Entrant, Frame, Position, Records, Roll, Up,
 };
+use stayput_transports::link::{SILENT_TICKS, TICKS_PER_DETECTION};
 
 use crate::members::Downward;
 use crate::promises::Promise;

@@ -1,35 +1,26 @@
 //! A whole cluster in one thread, on a clock and a network that a seed decides.
 //!
-//! The state machines are the product's own: the head with its placer, restarts, liveness and
-//! records; each member's tether; and in each process the ledger, the link's sessions, the watch on
-//! silent peers, the order of device operations and the course of retried calls. What stands around
-//! them here is a model of their tokio shells.
+//! Each process runs the product's own system lane, with its fetches, errands and followers, over the
+//! link's real sessions. So does the head, with each member's end of its membership. The simulator
+//! brings only what they get from outside: sockets, threads, the clock, the disk, two transports, and
+//! a program with its actors.
 
-mod calls;
+mod actor;
 mod collectives;
 mod faults;
 mod head;
+mod kernel;
 mod links;
 mod members;
-mod objects;
+mod memory;
 mod processes;
+mod program;
 mod promises;
 mod schedule;
+mod tally;
+mod values;
 mod world;
 
-// These machines are private to their crates, so their files are compiled here too.
-#[path = "../../../actor-core/src/supervision/course.rs"]
-#[allow(dead_code, reason = "its shell uses more of it")]
-mod course;
-#[path = "../../../actor-core/src/system/hearing.rs"]
-#[allow(dead_code, reason = "its shell uses more of it")]
-mod hearing;
-#[path = "../../../transports/src/group/order.rs"]
-#[allow(dead_code, reason = "its shell uses more of it")]
-mod order;
-#[path = "../../../transports/src/link/session.rs"]
-#[allow(dead_code, reason = "its shell uses more of it")]
-mod session;
-
 pub use promises::{Broken, Promise};
-pub use world::{Outcome, Simulation, Tally};
+pub use tally::Tally;
+pub use world::{Outcome, Simulation};

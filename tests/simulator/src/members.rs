@@ -24,6 +24,7 @@ pub enum Downward {
 
 pub struct Member {
     pub id: ProcessId,
+    pub machine: u8,
     pub tether: Tether,
     pub is_alive: bool,
     pub is_given_up: bool,
@@ -69,6 +70,7 @@ impl World {
         let (id, at) = (ProcessId::from_bits(self.rng.u64(..)), self.members.len());
         self.members.push(Member {
             id,
+            machine: u8::from(self.rng.u8(..3) == 0),
             tether: Tether::default(),
             is_alive: true,
             is_given_up: false,
@@ -203,10 +205,8 @@ impl World {
     fn launch(&mut self, node: usize, launch: &Launch) {
         let is_new = self.processes.iter().all(|process| process.id != launch.id);
         self.check(is_new, Promise::OnceInOrder, || format!("{} is started twice", launch.name));
-        let actor =
-            launch.spawner.map(|guardian| self.calls.actor_of(guardian).expect("it is one"));
-        let worker = self.add_process(launch.id, node, actor);
-        let actors = self.processes.iter().filter(|it| it.is_alive && it.actor.is_some());
+        let worker = self.add_process(launch.id, node, launch.spawner);
+        let actors = self.processes.iter().filter(|it| it.is_alive && it.guardian.is_some());
         let fits = actors.filter(|it| it.member == node).count() <= CPUS;
         self.check(fits, Promise::NothingLeaks, || format!("node {node} is over its capacity"));
         self.schedule.after(self.rng.u32(..4), Event::Boot(worker));

@@ -1,85 +1,159 @@
-//! The driver and the workers: what they tell the head, and do about its news.
+//! The driver and the workers: each one's real system lane, and the checks on the head's news.
 
+use std::mem::take;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use rustc_hash::FxHashMap;
+use stayput_actor_core::shell::command::Command;
+use stayput_actor_core::shell::runtime::{Runtime, Setup};
+use stayput_actor_core::shell::system::{Cue, System};
+use stayput_actor_core::shell::turns::{Standing, Turn};
 use stayput_gpu_objects::ProcessId;
-use stayput_gpu_objects::ledger::Ledger;
 use stayput_scheduler::membership::{FromNode, Up};
-use stayput_scheduler::{Death, DeathCause, FromHead, ToHead};
+use stayput_scheduler::{Death, DeathCause, FromHead, Incarnation, Life, Reply, ToHead};
 use stayput_transports::link::Peer;
+use stayput_transports::{Courier, Network};
 
+use crate::actor::Worker;
 use crate::collectives::Turns;
-use crate::hearing::Hearing;
-use crate::links::{Link, Wait};
-use crate::objects::Holds;
+use crate::kernel::{Env, Port, Requests};
+use crate::links::Way;
+use crate::memory::transports;
 use crate::promises::{Promise, Stage};
 use crate::schedule::Time;
-use crate::world::{DRIVER, World};
+use crate::values::CHUNK_BYTES;
+use crate::world::{DETECTION, DRIVER, Event, World};
 
 pub struct Process {
     pub id: ProcessId,
     pub member: usize,
-    /// Which actor it is an incarnation of, and which incarnation.
-    pub actor: Option<usize>,
-    pub incarnation: u32,
+    pub worker: Worker,
+    /// The guardian of the actor that it is an incarnation of.
+    pub guardian: Option<ProcessId>,
     pub is_alive: bool,
     pub is_ready: bool,
-    pub is_retired: bool,
+    is_retired: bool,
     /// Whether it was killed, by a fault or by the head.
     pub was_hit: bool,
     pub frozen_until: Time,
-    pub ledger: Ledger,
-    pub holds: Holds,
     /// By the other process.
-    pub links: Vec<Link>,
-    pub hearing: Hearing,
-    pub is_ticking: bool,
-    pub waits: Vec<(usize, Wait)>,
+    pub ways: Vec<Way>,
     pub turns: Turns,
-    /// The last call that it ran.
-    pub latest_call: Option<usize>,
+    tasks: FuturesUnordered<BoxFuture<'static, ()>>,
+    is_woken: Arc<Woken>,
+    pub alarm: Option<Time>,
+    /// By guardian, the latest incarnation that it has heard of.
+    latest: FxHashMap<ProcessId, u32>,
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Process {
-    pub fn link(&mut self, to: usize) -> &mut Link {
-        if self.links.len() <= to {
-            self.links.resize_with(to + 1, Link::default);
+    pub fn way(&mut self, to: usize) -> &mut Way {
+        if self.ways.len() <= to {
+            self.ways.resize_with(to + 1, Way::default);
         }
-        &mut self.links[to]
+        &mut self.ways[to]
     }
 
-    pub fn knows_dead(&self, other: usize) -> bool {
-        self.links.get(other).is_some_and(|link| link.is_dead)
+    /// Runs its tasks and its lane until neither has work. `None` if the lane has panicked.
+    fn run(&mut self, mut cue: Option<Cue>) -> Option<Standing> {
+        let Worker { env, runtime } = &self.worker;
+        loop {
+            let standing = runtime.take_turn(cue.take())?;
+            let new = take(&mut env.port().requests.tasks);
+            if new.is_empty() && !self.is_woken.0.swap(false, Ordering::Relaxed) {
+                match standing.turn {
+                    Turn::Unfinished => continue,
+                    Turn::Idle | Turn::Done => return Some(standing),
+                }
+            }
+            self.tasks.extend(new);
+            let waker = Waker::from(self.is_woken.clone());
+            let mut context = Context::from_waker(&waker);
+            while let Poll::Ready(Some(())) = self.tasks.poll_next_unpin(&mut context) {}
+        }
     }
 }
 
-pub fn peer(id: ProcessId) -> Arc<Peer> {
-    Arc::new(Peer { id, name: String::new(), address: (Ipv4Addr::LOCALHOST, 1).into() })
+/// Even a dead one keeps its memory until the run is over, as others' mappings would.
+impl Drop for Process {
+    fn drop(&mut self) {
+        let Worker { env, runtime } = &self.worker;
+        runtime.close();
+        self.tasks.clear();
+        drop(runtime.turns.take_system());
+        let mut port = env.port();
+        let left = (take(&mut port.requests), take(&mut port.holdings));
+        drop(port);
+        drop(left);
+    }
 }
 
 impl World {
-    pub fn add_process(&mut self, id: ProcessId, member: usize, actor: Option<usize>) -> usize {
+    pub fn add_process(
+        &mut self,
+        id: ProcessId,
+        member: usize,
+        guardian: Option<ProcessId>,
+    ) -> usize {
+        let at = self.processes.len();
+        let me =
+            Arc::new(Peer { id, name: format!("p{at}"), address: (Ipv4Addr::LOCALHOST, 1).into() });
+        let env = Env { kernel: self.kernel.clone(), me: at };
+        let (peer, machine) = (me.clone(), self.members[member].machine);
+        let (has_ended, end_signs, links, inbox, requests, holdings) = Default::default();
+        let port = Port { peer, machine, has_ended, end_signs, links, inbox, requests, holdings };
+        env.lock().ports.push(port);
+        let runtime = Runtime::new(Setup {
+            me,
+            courier: Courier::with_started(id, transports(&env)),
+            context: stayput_scheduler::Context {
+                node: (member != DRIVER).then(|| member.to_string()),
+                detection: Duration::from_millis(DETECTION.into()),
+                ..Default::default()
+            },
+            local: None,
+            config: Default::default(),
+            network: Network::LOOPBACK,
+            chunk_bytes: CHUNK_BYTES,
+            platform: Box::new(env.clone()),
+        });
+        runtime.turns.install(System::new(runtime.clone(), Box::new(env.clone()), drop));
+        let (is_ready, is_retired, was_hit, frozen_until, ways, tasks, is_woken, alarm, latest) =
+            Default::default();
         self.processes.push(Process {
             id,
             member,
-            actor,
-            incarnation: 0,
+            worker: Worker { env, runtime },
+            guardian,
             is_alive: true,
-            is_ready: false,
-            is_retired: false,
-            was_hit: false,
-            frozen_until: 0,
-            ledger: Ledger::new(id),
-            holds: Holds::default(),
-            links: Vec::new(),
-            hearing: Hearing::default(),
-            is_ticking: false,
-            waits: Vec::new(),
+            is_ready,
+            is_retired,
+            was_hit,
+            frozen_until,
+            ways,
             turns: Turns::new(id),
-            latest_call: None,
+            tasks,
+            is_woken,
+            alarm,
+            latest,
         });
-        self.processes.len() - 1
+        at
     }
 
     pub fn find(&self, id: ProcessId) -> Option<usize> {
@@ -104,24 +178,57 @@ impl World {
     }
 
     /// Takes a step inside a process, and does what follows from it there.
-    pub fn within(&mut self, process: usize, step: impl FnOnce(&mut Self)) {
-        if !self.processes[process].is_alive {
+    pub fn within(&mut self, at: usize, step: impl FnOnce(&mut Self) -> Option<Cue>) {
+        if !self.processes[at].is_alive {
             return;
         }
-        step(self);
-        if process == DRIVER {
-            self.send_listed();
+        self.kernel.lock().now = self.schedule.now;
+        let cue = step(self);
+        let mut standing = self.processes[at].run(cue);
+        while standing.is_some() && self.let_go(at) {
+            standing = self.processes[at].run(None);
         }
-        if self.stage != Stage::Busy || self.processes[process].is_retired {
-            self.drop_refs(process);
+        self.kernel.lock().reuse_buffers(at);
+        let broken = self.kernel.lock().broken.take();
+        broken
+            .into_iter()
+            .for_each(|(promise, how)| self.check(false, promise, || format!("at p{at}: {how}")));
+        let Some(Standing { alarm, may_end, .. }) = standing else {
+            return self
+                .check(false, Promise::NoneDiesOfAnother, || format!("p{at}'s lane panics"));
+        };
+
+        let env = self.processes[at].worker.env.clone();
+        let Requests { sleeps, to_head, redials, .. } = take(&mut env.port().requests);
+        sleeps
+            .into_iter()
+            .for_each(|(delay, waker)| self.schedule.after(delay, Event::Wake(at, waker)));
+        to_head.into_iter().for_each(|message| self.tell_head(at, message));
+        redials.into_iter().for_each(|other| self.replace_pipe(at, self.index(other)));
+        if let Some(alarm) = alarm.map(|alarm| alarm.as_millis() as Time)
+            && self.processes[at].alarm.is_none_or(|earlier| alarm < earlier)
+        {
+            self.processes[at].alarm = Some(alarm);
+            self.schedule.after(alarm.saturating_sub(self.schedule.now), Event::Alarm(at, alarm));
         }
-        self.obey_ledger(process);
-        self.take_turn(process);
-        self.flush(process);
-        let Process { is_retired, ledger, .. } = &self.processes[process];
-        if *is_retired && ledger.is_unneeded(|_| false) {
-            self.end_worker(process, DeathCause::Stopped);
+        self.abort_operations(at);
+        self.take_turn(at);
+        self.flush(at);
+        if may_end && env.port().links.values().all(|it| it.is_dead || it.session.is_flushed()) {
+            self.end_worker(at, DeathCause::Stopped);
         }
+    }
+
+    /// Once its work is over, a program drops all that it gets. True if it had anything.
+    fn let_go(&mut self, at: usize) -> bool {
+        let process = &self.processes[at];
+        if self.stage == Stage::Busy && !process.is_retired {
+            return false;
+        }
+        let holdings = &mut process.worker.env.port().holdings;
+        let keeps_actors = at == DRIVER && !matches!(self.stage, Stage::Ending(_));
+        let actors = if keeps_actors { Vec::new() } else { take(&mut holdings.actors) };
+        actors.len() + take(&mut holdings.refs).len() + take(&mut holdings.tensors).len() > 0
     }
 
     pub fn tell_head(&mut self, from: usize, message: ToHead) {
@@ -132,54 +239,113 @@ impl World {
         }
     }
 
-    pub fn boot(&mut self, process: usize) {
-        self.processes[process].is_ready = true;
-        self.tell_head(process, ToHead::Ready(peer(self.processes[process].id)));
-        if process == DRIVER {
-            self.spawn_actors();
+    pub fn boot(&mut self, at: usize) {
+        let Process { worker, guardian, is_ready, .. } = &mut self.processes[at];
+        *is_ready = true;
+        if at == DRIVER {
+            worker.runtime.submit(Command::Head(ToHead::Ready(worker.runtime.me.clone())));
+            worker.spawn_actors(self.guardians, self.is_gang);
+        } else {
+            worker
+                .runtime
+                .submit(Command::Ready { spawner: *guardian, main: Box::new(worker.clone()) });
+        }
+    }
+
+    /// The kernel tells those who have asked.
+    pub fn end_process(&mut self, at: usize) {
+        self.processes[at].is_alive = false;
+        let mut port = self.processes[at].worker.env.port();
+        port.has_ended = true;
+        if !take(&mut port.end_signs).is_empty() {
+            (0..self.processes.len()).for_each(|it| self.schedule.after(0, Event::Stir(it)));
         }
     }
 
     pub fn take_news(&mut self, to: usize, news: FromHead) {
-        match news {
-            FromHead::Died(id, death) => match (self.calls.actor_of(id), self.find(id)) {
-                (Some(actor), _) => self.lose_actor(actor, &death.cause),
-                (None, Some(dead)) => self.take_death(to, dead, &death),
-                // Its node was lost before it was started.
-                (None, None) => {}
-            },
-            FromHead::Incarnate(incarnation) => self.incarnate(to, &incarnation),
-            FromHead::Assemble(_) => self.tell_head(to, ToHead::Assembled),
-            FromHead::Reply(query, reply) if to == DRIVER => self.take_reply(query, reply),
-            FromHead::Reply(query, reply) => self.note_checkpoint(to, query, reply.is_ok()),
-            FromHead::Retire => {
-                self.processes[to].is_retired = true;
-                self.tell_head(to, ToHead::Idle);
+        let mut serving = None;
+        match &news {
+            _ if !self.processes[to].is_alive => return,
+            FromHead::Died(id, death) => self.check_death(*id, death),
+            FromHead::Incarnate(incarnation) => self.check_start(to, incarnation),
+            FromHead::Reply(_, Ok(Reply::Life(Life::Serving { peer, incarnation, .. }))) => {
+                serving = Some((self.index(peer.id), *incarnation));
             }
-            FromHead::Finished => self.end_member(DRIVER, true),
-            FromHead::Output(..) | FromHead::JobEnded => {}
-            FromHead::Started(_) | FromHead::Killed | FromHead::RunHooks | FromHead::CutShort => {
-                unreachable!("nothing here asks for that")
-            }
+            FromHead::Retire => self.processes[to].is_retired = true,
+            // Forming a group needs devices' libraries, and is left to the tests on real processes.
+            FromHead::Assemble(_) => return self.tell_head(to, ToHead::Assembled),
+            FromHead::Finished => return self.end_member(DRIVER, true),
+            _ => {}
+        }
+        self.within(to, |_| Some(Cue::News(news)));
+        serving.into_iter().for_each(|(at, number)| self.check_succession(to, at, number));
+    }
+
+    fn check_death(&mut self, id: ProcessId, death: &Death) {
+        if let Some(dead) = self.find(id) {
+            let is_right =
+                !self.processes[dead].is_alive || (!death.is_reaped && self.is_cut_off(dead));
+            self.check(is_right, Promise::RightBytes, || format!("p{dead} runs, and is {death:?}"));
+        } else if self.guardians.contains(&id) {
+            let is_wanted = matches!(self.stage, Stage::Ending(_)) || self.is_cut_off(DRIVER);
+            let shares_fate = |guardian| guardian == id || self.is_gang;
+            let was_hit = self.members.iter().any(|member| member.is_given_up)
+                || self
+                    .processes
+                    .iter()
+                    .any(|it| it.was_hit && it.guardian.is_some_and(shares_fate));
+            // The first incarnation waits for no node, and the nodes may be slow to join.
+            let had_no_node = death.cause.to_string().contains("no node") || self.has_drained;
+            self.check(is_wanted || was_hit || had_no_node, Promise::NoneDiesOfAnother, || {
+                format!("an actor: {}", death.cause)
+            });
         }
     }
 
-    pub fn take_death(&mut self, to: usize, dead: usize, death: &Death) {
-        let runs = self.processes[dead].is_alive;
-        let is_right = !runs || (!death.is_reaped && self.is_cut_off(dead));
-        self.check(is_right, Promise::RightBytes, || {
-            format!("process {dead} runs, and is {death:?}")
+    fn check_start(&mut self, worker: usize, incarnation: &Incarnation) {
+        let saved = incarnation.checkpoint.as_deref().and_then(|bytes| bytes.try_into().ok());
+        let confirmed = self.kernel.lock().facts.checkpoints.get(&incarnation.guardian.id).copied();
+        let is_latest = saved.map(u64::from_le_bytes) >= confirmed;
+        self.check(is_latest || self.is_cut_off(worker), Promise::OnceInOrder, || {
+            "an incarnation starts from an older checkpoint than was confirmed".into()
         });
-        let was_known = std::mem::replace(&mut self.processes[to].link(dead).is_dead, true);
-        if !was_known {
-            self.keep_for_reader(to, dead);
-            let id = self.processes[dead].id;
-            self.processes[to].ledger.handle_death(id);
-            if to == DRIVER {
-                self.calls.close(dead);
-            }
-            self.end_waits(to, dead, true);
-            self.abort_operations(to);
-        }
+        self.tally.actor_restarts += u64::from(incarnation.number > 0);
+    }
+
+    /// Whoever knows of an incarnation must take nothing more from an earlier one that still serves.
+    fn check_succession(&mut self, at: usize, serving: usize, incarnation: u32) {
+        let guardian = self.processes[serving].guardian.expect("it is an incarnation");
+        let latest = self.processes[at].latest.insert(guardian, incarnation);
+        let is_rival = |&other: &usize| {
+            let it = &self.processes[other];
+            let is_earlier = (0..incarnation).any(|n| guardian.derive(n.into()) == it.id);
+            other != at
+                && it.is_alive
+                && !it.is_retired
+                && is_earlier
+                && !self.knows_dead(at, other)
+        };
+        // A reply to a query that has been ended counts for nothing.
+        let has_handle = self.processes[at]
+            .worker
+            .env
+            .port()
+            .holdings
+            .actors
+            .iter()
+            .any(|it| it.keeper.id == guardian);
+        let rival = (0..self.processes.len()).find(is_rival).filter(|_| has_handle && at == DRIVER);
+        self.check(latest <= Some(incarnation) && rival.is_none(), Promise::OnceInOrder, || {
+            format!("incarnation {incarnation} serves after {latest:?}; not fenced: {rival:?}")
+        });
+    }
+
+    pub fn judge_kill(&mut self, worker: usize) {
+        let is_over = matches!(self.stage, Stage::Ending(_)) || self.is_cut_off(DRIVER);
+        let process = &mut self.processes[worker];
+        let is_deserved =
+            is_over || !process.is_alive || (self.is_gang && process.guardian.is_some());
+        process.was_hit = true;
+        self.check(is_deserved, Promise::NoneDiesOfAnother, || format!("p{worker} is killed"));
     }
 }

@@ -1,7 +1,12 @@
 //! The five promises, and the checks that wait for the end of the faults.
 
 use std::fmt;
+use std::sync::Arc;
 
+use futures::FutureExt;
+use stayput_actor_core::Error;
+use stayput_actor_core::proto::request::Stats;
+use stayput_actor_core::shell::slot::Slot;
 use stayput_scheduler::{ProcessState, ToHead};
 
 use crate::schedule::Time;
@@ -73,8 +78,7 @@ impl World {
         let (since, unmet) = match self.stage {
             Stage::Busy if now >= self.calm_at => {
                 self.stage = Stage::Settling(now);
-                return (0..self.processes.len())
-                    .for_each(|p| self.within(p, |it| it.drop_refs(p)));
+                return (0..self.processes.len()).for_each(|process| self.act(process, |_| {}));
             }
             Stage::Settling(since) => (since, self.unsettled()),
             Stage::Ending(since) => (since, self.left_over()),
@@ -86,28 +90,43 @@ impl World {
             }
             (None, Stage::Settling(_)) => {
                 self.stage = Stage::Ending(now);
-                self.within(DRIVER, |world| world.tell_head(DRIVER, ToHead::Finish));
+                self.act(DRIVER, |_| {});
+                self.act(DRIVER, |world| world.tell_head(DRIVER, ToHead::Finish));
             }
             (None, _) => self.stage = Stage::Over,
         }
     }
 
-    fn unsettled(&self) -> Unmet {
+    fn unsettled(&mut self) -> Unmet {
         use Promise::{NothingLeaks, WaitsEnd};
         let live = || self.processes.iter().filter(|process| process.is_alive);
-        let has_driver = self.processes[DRIVER].is_alive;
-        unless(live().all(|it| it.waits.is_empty()), WaitsEnd, "a call or a fetch has not ended")
+        let has_steps = live().any(|it| it.worker.env.port().holdings.steps > 0);
+        let is_zombie = live().any(|it| self.members[it.member].is_given_up);
+        let has_buffers = live().any(|it| !it.worker.env.port().holdings.buffers.is_empty());
+        unless(!has_steps, WaitsEnd, "a call, a fetch or a query has not ended")
             .or(unless(live().all(|it| it.turns.is_idle()), WaitsEnd, "a collective has not ended"))
+            .or(unless(!is_zombie, NothingLeaks, "a process that was given up runs on"))
+            .or(unless(!has_buffers, NothingLeaks, "memory outlives its refs"))
             .or_else(|| {
-                let is_zombie = live().any(|it| self.members[it.member].is_given_up);
-                unless(!is_zombie, NothingLeaks, "a process that was given up runs on")
-            })
-            .or_else(|| self.calls.unsettled().filter(|_| has_driver).map(|how| (WaitsEnd, how)))
-            .or_else(|| {
-                let is_freed =
-                    live().all(|it| it.ledger.is_unneeded(|_| false) && it.holds.is_empty());
+                let is_freed = (0..self.processes.len()).all(|process| self.is_empty(process));
                 unless(is_freed, NothingLeaks, "an object outlives its refs")
             })
+            .or_else(|| {
+                let actors = self.processes[DRIVER].worker.env.port().holdings.actors.clone();
+                let is_known = |actor: &Arc<Slot>| match actor.process().now_or_never() {
+                    Some(Ok(_) | Err(Error::Died { .. })) => true,
+                    _ => !self.processes[DRIVER].is_alive,
+                };
+                unless(actors.iter().all(is_known), WaitsEnd, "an actor neither serves nor is dead")
+            })
+    }
+
+    fn is_empty(&mut self, process: usize) -> bool {
+        let runtime = &self.processes[process].worker.runtime;
+        let mut asked = runtime.ask(&runtime.me, Stats {});
+        self.act(process, |_| {});
+        let stats = asked.reply().now_or_never().and_then(Result::ok);
+        stats.is_none_or(|it| it.objects + it.views + it.fetches == 0)
     }
 
     fn left_over(&self) -> Unmet {

@@ -3,21 +3,29 @@
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use fastrand::Rng;
+use futures::channel::oneshot;
+use parking_lot::Mutex;
 use rustc_hash::FxHasher;
+use stayput_actor_core::shell::system::Cue;
+use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::budget::{self, Budget};
 use stayput_scheduler::FromHead;
-use stayput_scheduler::membership::{TICKS_PER_DETECTION, Timer};
+use stayput_scheduler::membership::Timer;
+use stayput_transports::group::order::Ticket;
+use stayput_transports::link::TICKS_PER_DETECTION;
 
-use crate::calls::Calls;
 use crate::collectives::Operation;
 use crate::head::{Head, Upward};
+use crate::kernel::Kernel;
 use crate::members::{Downward, Member};
-use crate::objects::Objects;
 use crate::processes::Process;
 use crate::promises::{Broken, Promise, Stage};
 use crate::schedule::{Schedule, Time};
+use crate::tally::Tally;
 
 pub const TICK: Time = 10;
 pub const DETECTION: Time = 10 * TICK;
@@ -51,44 +59,22 @@ pub enum Event {
         pipe: u32,
         bytes: Bytes,
     },
-    ProcessTick(usize),
+    /// A lane's timer, and the time that it was set for.
+    Alarm(usize, Time),
+    /// The end of a task's sleep.
+    Wake(usize, oneshot::Sender<()>),
+    /// One of its tasks may have been woken.
+    Stir(usize),
     Arrive {
         process: usize,
         operation: usize,
     },
-    FollowAgain(usize),
-}
-
-/// What happened in a run, or in many.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each is a count of what it names")]
-pub struct Tally {
-    pub events: u64,
-    pub faults: u64,
-    pub head_restarts: u64,
-    pub members_given_up: u64,
-    pub actor_restarts: u64,
-    pub calls: u64,
-    pub retries: u64,
-    pub fetches: u64,
-    /// Those that came when their consumer had gone, or their keeper had been hit or given up.
-    pub late_fetches: u64,
-    pub collectives: u64,
-}
-
-impl std::ops::AddAssign for Tally {
-    fn add_assign(&mut self, more: Self) {
-        self.events += more.events;
-        self.faults += more.faults;
-        self.head_restarts += more.head_restarts;
-        self.members_given_up += more.members_given_up;
-        self.actor_restarts += more.actor_restarts;
-        self.calls += more.calls;
-        self.retries += more.retries;
-        self.fetches += more.fetches;
-        self.late_fetches += more.late_fetches;
-        self.collectives += more.collectives;
-    }
+    Proposal {
+        from: usize,
+        to: usize,
+        operation: usize,
+        ticket: Ticket,
+    },
 }
 
 /// How a run ended.
@@ -113,12 +99,14 @@ impl Simulation {
         let mut rng = Rng::with_seed(seed);
         Self(World {
             head: Head::new(rng.u8(..4) == 0),
+            kernel: Arc::new(Mutex::new(Kernel::new(rng.fork()))),
+            guardians: [(); 2].map(|()| ProcessId::from_bits(rng.u64(..))),
+            is_gang: rng.u8(..4) == 0,
+            has_drained: false,
             rng,
             schedule: Schedule::new(),
             members: Vec::new(),
             processes: Vec::new(),
-            calls: Calls::default(),
-            objects: Objects::default(),
             operations: Vec::new(),
             stage: Stage::Busy,
             calm_at: BUSY,
@@ -145,13 +133,26 @@ impl Simulation {
 
     /// Runs until the program and all its processes are gone, or a promise is broken.
     pub fn run(self) -> Outcome {
-        let mut world = self.0;
+        /// The lanes want to be in one. Nothing drives it, so its timers never fire.
+        static TOKIO: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+            budget::configure(Budget {
+                spill_dir: Some(std::env::temp_dir()),
+                ..Budget::default()
+            });
+            tokio::runtime::Builder::new_current_thread()
+                .enable_time()
+                .build()
+                .expect("it opens nothing")
+        });
+        let (_inside, mut world) = (TOKIO.enter(), self.0);
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| world.run())) {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
             world.check(false, Promise::NoneDiesOfAnother, || format!("a panic: {text}"));
         }
-        let World { broken, tally, digest, trace, .. } = world;
+        let World { broken, mut tally, digest, trace, kernel, processes, .. } = world;
+        drop(processes);
+        tally += kernel.lock().tally;
         Outcome { broken, tally, digest: digest.finish(), trace: trace.unwrap_or_default() }
     }
 }
@@ -163,8 +164,11 @@ pub struct World {
     /// A node that joins anew is another member, and a restarted actor another process.
     pub members: Vec<Member>,
     pub processes: Vec<Process>,
-    pub calls: Calls,
-    pub objects: Objects,
+    pub kernel: Arc<Mutex<Kernel>>,
+    /// Those of the two actors.
+    pub guardians: [ProcessId; 2],
+    pub is_gang: bool,
+    pub has_drained: bool,
     pub operations: Vec<Operation>,
     pub stage: Stage,
     /// When the last fault is over.
@@ -182,7 +186,7 @@ impl World {
         self.start_head();
         self.start_driver();
         (0..self.rng.u8(2..=3)).for_each(|_| self.start_node(None));
-        for (is_work, count) in [(true, self.rng.u8(8..28)), (false, self.rng.u8(1..=4))] {
+        for (is_work, count) in [(true, self.rng.u8(12..48)), (false, self.rng.u8(1..=4))] {
             for _ in 0..count {
                 let event = if is_work { Event::Work } else { Event::Fault };
                 self.schedule.after(self.rng.u32(TICK..BUSY), event);
@@ -228,34 +232,44 @@ impl World {
             Event::ToMember(member, connection, it) => self.reach_member(member, connection, it),
             Event::MemberTick(member) => self.tick_member(member),
             Event::NodeStart => self.start_node(None),
-            Event::Boot(p) => self.within(p, |world| world.boot(p)),
-            Event::News(p, news) => self.within(p, |world| world.take_news(p, news)),
+            Event::Boot(p) => self.act(p, |world| world.boot(p)),
+            Event::News(p, news) => self.take_news(p, news),
             Event::Frame { from, to, pipe, bytes } => {
-                self.within(to, |world| world.take_frame(from, to, pipe, &bytes));
+                self.act(to, |world| world.take_frame(from, to, pipe, &bytes));
             }
-            Event::ProcessTick(p) => self.within(p, |world| world.tick_process(p)),
+            Event::Alarm(p, at) => {
+                if self.processes[p].alarm.take_if(|alarm| *alarm == at).is_some() {
+                    self.within(p, |_| Some(Cue::Alarm));
+                }
+            }
+            Event::Wake(p, waker) => self.act(p, |_| drop(waker)),
+            Event::Stir(p) => self.act(p, |_| {}),
             Event::Arrive { process, operation } => {
-                self.within(process, |world| world.arrive(process, operation));
+                self.act(process, |world| world.arrive(process, operation));
             }
-            Event::FollowAgain(actor) => self.within(DRIVER, |world| world.follow(actor)),
+            Event::Proposal { from, to, .. } if self.knows_dead(to, from) => {}
+            Event::Proposal { to, operation, ticket, .. } => {
+                self.act(to, |world| world.take_proposal(to, operation, ticket));
+            }
         }
+    }
+
+    /// A step [within](Self::within) a process that gives its lane no cue.
+    pub fn act(&mut self, process: usize, step: impl FnOnce(&mut Self)) {
+        self.within(process, |world| {
+            step(world);
+            None
+        });
     }
 
     /// One step of the user's program.
     fn work(&mut self) {
         let Some(process) = self.pick_process() else { return };
-        let process = if self.rng.bool() { DRIVER } else { process };
-        let choice = self.rng.u8(..20);
-        let process = if choice < 9 { DRIVER } else { process };
-        if self.frozen_until(process) <= self.schedule.now {
-            self.within(process, |world| match choice {
-                0..8 => world.call(),
-                8 => world.ask_something(),
-                9..13 => world.pass_ref(process),
-                13..16 => world.fetch(process),
-                16..18 => world.drop_ref(process),
-                _ => world.begin_operations(),
-            });
+        let process = if self.rng.u8(..3) == 0 { DRIVER } else { process };
+        if self.rng.u8(..24) == 0 {
+            self.begin_operations();
+        } else if self.frozen_until(process) <= self.schedule.now {
+            self.act(process, |world| world.processes[process].worker.step());
         }
     }
 }

@@ -12,20 +12,11 @@ fn a_thousand_seeds_break_no_promise() {
         assert_eq!(outcome.broken, None, "see it with `simulate --seed {seed}`");
         tally += outcome.tally;
     }
+    assert!(tally.least() >= 10, "the seeds exercise too little: {tally:#?}");
     let Tally { head_restarts, members_given_up, actor_restarts, retries, fetches, .. } = tally;
     let counts =
         [head_restarts, members_given_up, actor_restarts, retries, fetches, tally.collectives];
     assert!(counts.iter().all(|&count| count >= 100), "the seeds exercise too little: {tally:#?}");
-}
-
-#[test]
-fn a_late_fetch_is_no_loss_once_its_consumer_or_its_keeper_is_gone() {
-    let late = |seed| {
-        let outcome = Simulation::new(seed).run();
-        assert_eq!(outcome.broken, None, "seed {seed}");
-        outcome.tally.late_fetches > 0
-    };
-    assert_eq!((0..10_000).filter(|&seed| late(seed)).take(3).count(), 3);
 }
 
 #[test]

@@ -13,8 +13,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use path::Instance;
-pub use path::Path;
+pub use path::{Instance, Path};
 use peers::Known;
 pub use peers::PathChoice;
 use rustc_hash::FxHashMap;
@@ -23,7 +22,7 @@ use stayput_gpu_objects::{Device, ProcessId};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::OnceCell;
 
-use crate::group::{Groups, transfer as nccl};
+use crate::group::{self, Groups};
 use crate::link::Secret;
 use crate::pick::unknown;
 use crate::transport::Starter;
@@ -68,8 +67,13 @@ impl Courier {
         secret: Secret,
         stall_timeout: Duration,
     ) -> Result<Self, String> {
-        let mut specs =
-            vec![shm::SPEC, crate::cuda_ipc::SPEC, crate::nixl::SPEC, nccl::SPEC, stream::SPEC];
+        let mut specs = vec![
+            shm::SPEC,
+            crate::cuda_ipc::SPEC,
+            crate::nixl::SPEC,
+            group::transfer::SPEC,
+            stream::SPEC,
+        ];
         for spec in crate::STAYPUT_TRANSPORTS {
             if specs.iter().any(|other| other.name.eq_ignore_ascii_case(spec.name)) {
                 return Err(format!(
@@ -93,6 +97,16 @@ impl Courier {
             Setup { process, network, secret, stall_timeout, groups: Arc::default() },
             Vec::new(),
         )
+    }
+
+    /// One whose transports the caller has started, and whose threads are the current runtime's.
+    pub fn with_started(process: ProcessId, started: Vec<(TransportSpec, Instance)>) -> Self {
+        let mut courier = Self::without_transports(process);
+        let entry = |(spec, instance)| Entry { spec, instance: OnceCell::from(Ok(instance)) };
+        courier.entries = started.into_iter().map(entry).collect();
+        courier.setup.stall_timeout = Duration::MAX;
+        courier.handle = Handle::current().into();
+        courier
     }
 
     fn with(setup: Setup, specs: Vec<TransportSpec>) -> Self {
@@ -236,7 +250,7 @@ impl Courier {
     async fn start(&self, index: usize) -> Result<Instance, String> {
         let Entry { spec, instance } = &self.entries[index];
         let starter = spec.starter;
-        if let Starter::Mapping(_) = starter {
+        if let (Starter::Mapping(_), false) = (starter, instance.initialized()) {
             self.show_presence()?;
         }
         let start = move |setup: &Setup| match starter {

@@ -15,18 +15,21 @@ use crate::{Remote, Transfer, TransferId, Transport, TransportSpec};
 const DESCRIPTION_LIMIT_BYTES: usize = 64 << 20;
 const PANICKED: &str = "the transport panicked";
 
+/// A transport that has been started.
 #[derive(Clone)]
-pub(super) struct Instance {
+pub struct Instance {
+    /// The transport.
     pub transport: Arc<dyn Transport>,
+    /// The same, if it can map.
     pub mapper: Option<Arc<dyn Mapper>>,
 }
 
 impl Instance {
-    pub fn contact(&self) -> Result<Vec<u8>, String> {
+    pub(super) fn contact(&self) -> Result<Vec<u8>, String> {
         metadata(|| Ok(self.transport.contact()))
     }
 
-    pub fn forget(&self, process: ProcessId) {
+    pub(super) fn forget(&self, process: ProcessId) {
         let _ = catch_unwind(AssertUnwindSafe(|| self.transport.forget(process)));
     }
 }

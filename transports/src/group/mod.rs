@@ -16,7 +16,8 @@ mod library;
 mod mail;
 mod membership;
 mod note;
-mod order;
+#[doc(hidden)]
+pub mod order;
 mod p2p;
 mod reduce;
 mod sequencer;

@@ -30,18 +30,18 @@ struct Stamp(u64, ProcessId);
 
 /// One process's proposal for one operation.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Ticket {
+pub struct Ticket {
     stamp: Stamp,
     met_previous: bool,
     met_next: bool,
 }
 
 /// Names, within one process, the operations that may leave together.
-pub(super) type BatchId = u64;
+pub type BatchId = u64;
 
 /// What an operation may leave with.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Company {
+pub enum Company {
     Alone,
     /// Those of its batch that follow it. Other processes may split the batch otherwise.
     Batch(BatchId),
@@ -55,7 +55,7 @@ struct Entry<T> {
     settled: Option<(T, Vec<Ticket>)>,
 }
 
-pub(super) struct Order<T> {
+pub struct Order<T> {
     me: ProcessId,
     clock: u64,
     entries: BTreeMap<Stamp, Entry<T>>,

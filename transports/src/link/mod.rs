@@ -8,14 +8,17 @@ mod carry;
 mod channels;
 mod dial;
 mod impairment;
+mod liveness;
 mod mesh;
 mod quic;
 mod ring;
 mod secret;
-mod session;
+#[doc(hidden)]
+pub mod session;
 mod shortcut;
 mod socket;
 mod tls;
+mod window;
 
 use std::any::Any;
 use std::io;
@@ -25,6 +28,7 @@ use async_trait::async_trait;
 pub use channels::Inbox;
 use futures::future::LocalBoxFuture;
 pub use impairment::Impairment;
+pub use liveness::{Liveness, SILENT_TICKS, TICKS_PER_DETECTION};
 pub use mesh::{Lookout, Mail, Mesh, Urgency};
 pub use quic::QuicLink;
 pub use secret::{SERVER_NAME, Secret};
@@ -32,6 +36,7 @@ use serde::{Deserialize, Serialize};
 pub use socket::watch_for_reading;
 use stayput_gpu_objects::ProcessId;
 use tokio::io::{AsyncRead, AsyncWrite};
+pub use window::{OutOfStep, Position, Window};
 
 /// A process, and how to reach it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,26 +1,19 @@
-//! Sequence numbers and acknowledgements between two processes, with no I/O.
-//!
-//! Messages are batched into frames. A frame is kept until it is acknowledged, and a new pipe
-//! starts again from the oldest that is not.
-//!
-//! Invariants:
-//! 1. Every frame is delivered once, in order, however often pipes are replaced.
-//! 2. Each pipe carries consecutive frames, starting no later than the receiver's next. So a gap is
-//!    a peer's fault.
+//! The frames between two processes, with no I/O: messages in batches, over a [`Window`].
 
-use std::collections::VecDeque;
 use std::{io, mem};
 
 use bytes::{Buf, BufMut, Bytes};
 
-pub(super) const HEADER_BYTES: usize = 20;
+use super::Window;
+
+pub const HEADER_BYTES: usize = 20;
 /// The largest frame. The limits on a value's tensors and refs keep every message below it.
 const FRAME_LIMIT_BYTES: usize = 256 << 20;
 /// A frame takes no more messages once it is this large.
 const BATCH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header {
+pub struct Header {
     /// The size of the messages that follow. With none, the frame only acknowledges.
     pub len_bytes: usize,
     sequence: u64,
@@ -44,15 +37,10 @@ impl Header {
 }
 
 #[derive(Default)]
-pub(super) struct Session {
+pub struct Session {
     /// The frame being filled: empty, or room for a header and some messages.
     open: Vec<u8>,
-    unacked: VecDeque<Bytes>,
-    /// How many frames the peer has acknowledged.
-    acked: u64,
-    /// How many of `unacked` are on the current pipe.
-    written: usize,
-    received: u64,
+    frames: Window<Bytes>,
     /// The highest acknowledgement that is on the current pipe or queued for it.
     ack_sent: u64,
 }
@@ -73,50 +61,36 @@ impl Session {
 
     /// Whether the frame's messages are new, and so to be delivered.
     pub fn handle_frame(&mut self, header: Header) -> io::Result<bool> {
-        let newly_acked = header.ack.saturating_sub(self.acked) as usize;
-        if newly_acked > self.unacked.len() {
-            return Err(fault("a frame acknowledges more than was sent"));
-        }
-        self.unacked.drain(..newly_acked);
-        self.acked += newly_acked as u64;
-        self.written = self.written.saturating_sub(newly_acked);
-        if header.len_bytes == 0 || header.sequence < self.received {
-            return Ok(false);
-        }
-        if header.sequence > self.received {
-            return Err(fault("a frame is missing"));
-        }
-        self.received += 1;
-        Ok(true)
+        let number = (header.len_bytes > 0).then_some(header.sequence);
+        self.frames.handle_frame(header.ack, number).map_err(|cause| fault(&cause.to_string()))
     }
 
     /// From now on frames go to another pipe.
     pub fn handle_new_pipe(&mut self) {
-        self.written = 0;
+        self.frames.handle_new_connection();
         self.ack_sent = 0;
     }
 
     /// The next bytes to write to the current pipe.
     pub fn poll_transmit(&mut self) -> Option<Bytes> {
-        if self.written == self.unacked.len() && !self.open.is_empty() {
+        if self.frames.has_sent_all() && !self.open.is_empty() {
             self.seal();
         }
-        if let Some(frame) = self.unacked.get(self.written) {
-            self.written += 1;
+        if let Some((_, frame)) = self.frames.poll_transmit(u64::MAX) {
             return Some(frame.clone());
         }
-        (self.ack_sent < self.received).then(|| self.stamp(vec![0; HEADER_BYTES]))
+        (self.ack_sent < self.frames.position().received).then(|| self.stamp(vec![0; HEADER_BYTES]))
     }
 
     /// Whether the peer has everything that was queued.
     pub fn is_flushed(&self) -> bool {
-        self.open.is_empty() && self.unacked.is_empty()
+        self.open.is_empty() && self.frames.unacked().is_empty()
     }
 
     fn seal(&mut self) {
         let open = mem::take(&mut self.open);
         let frame = self.stamp(open);
-        self.unacked.push_back(frame);
+        self.frames.push(frame);
     }
 
     fn stamp(&mut self, mut frame: Vec<u8>) -> Bytes {
@@ -124,15 +98,17 @@ impl Session {
         assert!(len_bytes <= FRAME_LIMIT_BYTES, "a message is over the frame limit");
         let mut header = &mut frame[..HEADER_BYTES];
         header.put_u32_le(len_bytes as u32);
-        header.put_u64_le(self.acked + self.unacked.len() as u64);
-        header.put_u64_le(self.received);
-        self.ack_sent = self.received;
+        header.put_u64_le(self.frames.given());
+        header.put_u64_le(self.frames.position().received);
+        self.ack_sent = self.frames.position().received;
         frame.into()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

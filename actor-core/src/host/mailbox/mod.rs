@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
-use crate::actor::{LaneSpec, MethodSpec};
+use crate::proto::spec::{LaneSpec, MethodSpec};
 
 /// What the shell must do.
 #[derive(Debug, PartialEq, Eq)]

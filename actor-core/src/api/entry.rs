@@ -1,0 +1,69 @@
+//! What `#[stayput::main]` and `#[stayput::test]` run: a worker, or a driver in its cluster.
+
+use std::process::Termination;
+use std::sync::Once;
+
+use stayput_scheduler::was_cut_short;
+
+use super::driver::{Cluster, Driver, Launch, serve_if_worker};
+use crate::host::actor::ActorType;
+
+/// The program's actor types.
+#[linkme::distributed_slice]
+pub static STAYPUT_ACTORS: [ActorType];
+
+/// What every process of the program runs first.
+#[linkme::distributed_slice]
+pub static STAYPUT_START_HOOKS: [fn()];
+
+fn run_start_hooks() {
+    static RAN: Once = Once::new();
+    RAN.call_once(|| STAYPUT_START_HOOKS.iter().for_each(|hook| hook()));
+}
+
+/// A worker never returns from this.
+fn start_program() {
+    let find = |key: &str| STAYPUT_ACTORS.iter().copied().find(|it| it.spec.key == key);
+    serve_if_worker(Box::new(find), run_start_hooks);
+    run_start_hooks();
+}
+
+/// Runs a program's `main`, unless this process is one of its workers.
+pub fn run_main<F: Future<Output: Termination>>(main: impl FnOnce() -> F) -> F::Output {
+    start_program();
+    let driver = Driver::start(Launch::this_program(Vec::new()), Cluster::Configured)
+        .unwrap_or_else(|cause| {
+            eprintln!("stayput: cannot start: {cause}");
+            std::process::exit(2);
+        });
+    driver.serve_all_threads();
+    let output = driver.block_on(async { main().await });
+    drop(driver);
+    if was_cut_short() {
+        output.report();
+        std::process::exit(1);
+    }
+    output
+}
+
+/// Runs the test at `path` on a cluster of its own, unless this process is one of its workers.
+///
+/// The test harness owns `main`, so a worker gets here by being asked to run this one test.
+pub fn run_test<F: Future>(path: &str, test: impl FnOnce() -> F) -> F::Output {
+    run_in_harness(path, test, Cluster::OfTest)
+}
+
+/// Like [`run_test`], but on the cluster that a program's `main` would use.
+pub fn run_test_as_main<F: Future>(path: &str, test: impl FnOnce() -> F) -> F::Output {
+    run_in_harness(path, test, Cluster::Configured)
+}
+
+fn run_in_harness<F: Future>(path: &str, test: impl FnOnce() -> F, cluster: Cluster) -> F::Output {
+    start_program();
+    let name = path.split_once("::").map_or(path, |(_crate, name)| name);
+    let args = [name, "--exact", "--include-ignored", "--nocapture", "--test-threads=1"];
+    match Driver::start(Launch::this_program(args.map(str::to_owned).into()), cluster) {
+        Ok(driver) => driver.block_on(async { test().await }),
+        Err(cause) => panic!("stayput: cannot start: {cause}"),
+    }
+}

@@ -1,0 +1,30 @@
+//! What users touch: handles, refs, spawning, tasks, streams and groups.
+
+pub mod argument;
+pub mod chaos;
+pub mod checkpoint;
+pub mod cluster;
+pub mod console;
+pub mod driver;
+pub mod entry;
+pub mod fetch;
+pub mod gang;
+pub mod generated;
+pub mod group;
+pub mod handle;
+pub mod internal;
+pub mod names;
+pub mod needs;
+pub mod object_ref;
+pub mod offload;
+pub mod outline;
+pub mod placement_group;
+pub mod pool;
+pub mod replica;
+pub mod service;
+pub mod spawn;
+pub mod stats;
+pub mod stopping;
+pub mod stream;
+pub mod task;
+pub mod wait;

@@ -1,0 +1,87 @@
+//! Finding an actor by its name, from any job.
+
+use std::time::Duration;
+
+use stayput_scheduler::{Name, Named, Query, Reply, ToHead, is_guardian};
+
+use super::handle::RawHandle;
+use super::wait::expiry;
+use crate::host::note_blocked;
+use crate::proto::request::{Attach, Attached};
+use crate::proto::spec::ActorSpec;
+use crate::shell::command::Command;
+use crate::shell::query::Queried;
+use crate::shell::runtime::Runtime;
+use crate::shell::supervision::follow;
+use crate::{ActorHandle, Error, Result};
+
+/// When a lookup says that it waits, since two constructors that look each other up never end.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Between lookups of a restartable actor that is ending.
+const RESTART_PAUSE: Duration = Duration::from_millis(5);
+const NAME_BYTES: std::ops::RangeInclusive<usize> = 1..=256;
+
+/// A handle to the actor with this name in this job's namespace, or `None`. If one is being
+/// started under the name, it waits for that.
+///
+/// The actor may be another program's, if both have the same methods with the same types. Cancel
+/// safe.
+pub async fn named<H: ActorHandle>(name: &str) -> Result<Option<H>> {
+    named_in(&Runtime::current()?.context.namespace, name).await
+}
+
+/// Like [`named`], in any namespace. Cancel safe.
+pub async fn named_in<H: ActorHandle>(namespace: &str, name: &str) -> Result<Option<H>> {
+    let (runtime, name) = (Runtime::current()?, checked(namespace, name).map_err(Error::usage)?);
+    let _blocked = note_blocked(&runtime);
+    Ok(look_up(&runtime, H::__spec(), &name, false).await?.ok().map(H::__from_raw))
+}
+
+pub(crate) fn checked(namespace: &str, name: &str) -> Result<Name, String> {
+    if [namespace, name].iter().all(|text| NAME_BYTES.contains(&text.len())) {
+        return Ok(Name { namespace: namespace.to_owned(), name: name.to_owned() });
+    }
+    Err(format!("a name, and a namespace, have 1 to {} bytes", NAME_BYTES.end()))
+}
+
+/// The actor; or else the query, which with `claim` keeps the name for this process.
+pub(crate) async fn look_up(
+    runtime: &Runtime,
+    spec: &ActorSpec,
+    name: &Name,
+    claim: bool,
+) -> Result<Result<RawHandle, Queried>> {
+    let mut unreached = None;
+    loop {
+        let mut query = Queried::new(runtime, Query::Name { name: name.clone(), claim });
+        let reply = tokio::select! {
+            reply = query.reply() => reply,
+            () = expiry(Some(PATIENCE)) => {
+                stayput_gpu_objects::log!(WARN, "still waiting for the actor {:?} to be placed and constructed", name.name);
+                query.reply().await
+            }
+        };
+        let Reply::Named(Named { peer, actor }) = reply? else { return Ok(Err(query)) };
+        let followed = is_guardian(&peer).then(|| follow(runtime, &peer));
+        let attach = async {
+            let process = if let Some(slot) = &followed { slot.process().await? } else { peer };
+            let attach = Attach { actor, interface: spec.interface.to_owned() };
+            runtime.ask(&process, attach).reply_and_refs().await
+        };
+        match attach.await {
+            Ok((Some(Attached { mailbox_limit, is_packed }), mut token)) => {
+                let slot = followed.unwrap_or_else(|| token.remove(0));
+                return Ok(Ok(RawHandle::new(slot, mailbox_limit, is_packed)));
+            }
+            // The next incarnation will answer, or else the name is free.
+            Ok((None, _)) | Err(Error::Died { .. }) if followed.is_some() => {
+                expiry(Some(RESTART_PAUSE)).await
+            }
+            // The head has yet to hear of that.
+            Ok((None, _)) => runtime.submit(Command::Head(ToHead::Unregister(name.clone(), actor))),
+            // The head forgets a dead process's names.
+            Err(Error::Died { .. }) if unreached.replace(actor) != Some(actor) => {}
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Tasks: functions that run on any worker, near their inputs.
+
+use super::argument::Arguments;
+use crate::proto::spec::ActorSpec;
+use crate::shell::errand::task;
+use crate::shell::runtime::Runtime;
+use crate::{Needs, ObjectRef, host};
+
+/// The body of a task's generated `call_with`.
+pub fn run_task<T>(
+    spec: &'static ActorSpec,
+    Needs(needs): Needs,
+    arguments: Arguments,
+) -> ObjectRef<T> {
+    let runtime = match Runtime::current() {
+        Ok(runtime) => runtime,
+        Err(error) => return ObjectRef::refused(&Runtime::dormant(), error),
+    };
+    let start = |arguments| task::start(&runtime, spec, needs, host::lineage(), arguments);
+    let started = arguments.prepare(&runtime).and_then(start);
+    started.map_or_else(|error| ObjectRef::refused(&runtime, error), ObjectRef::new)
+}

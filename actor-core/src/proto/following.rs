@@ -1,0 +1,119 @@
+//! The restartable actors that this process has handles to, and the head's news of them.
+//!
+//! The ledger takes a guardian for the keeper of a handle. Its notes to one become a query: acquiring
+//! opens it, the first reply settles that, and releasing ends it.
+//!
+//! Invariants:
+//! 1. While an actor is followed, the head has a query for it. One that it has refused is ended only
+//!    after its replacement has been asked.
+//! 2. One refusal may be the news of the guardian's death. Only a second in a row fails what waits.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use stayput_gpu_objects::ProcessId;
+use stayput_scheduler::{Life, Query, QueryId, Reply, ToHead};
+use stayput_transports::link::Peer;
+
+use crate::Error;
+
+pub enum Action<F> {
+    Tell(ToHead),
+    /// Take nothing more from an incarnation that has a successor, and may still be running.
+    Fence(ProcessId),
+    /// This incarnation serves, if any. The head has this process's hold.
+    Life {
+        guardian: ProcessId,
+        follower: F,
+        serving: Option<Arc<Peer>>,
+    },
+    /// Fail what waits for an incarnation, until there is news of one.
+    Refused(F, Error),
+    /// After a tick, replace this query.
+    AskLater(QueryId),
+}
+
+struct Followed<F> {
+    follower: F,
+    query: QueryId,
+    was_refused: bool,
+}
+
+/// With `F` what sends this process's calls to one actor.
+pub struct Following<F> {
+    actors: FxHashMap<ProcessId, Followed<F>>,
+    guardians: FxHashMap<QueryId, ProcessId>,
+    actions: VecDeque<Action<F>>,
+}
+
+impl<F> Default for Following<F> {
+    fn default() -> Self {
+        let (actors, guardians, actions) = Default::default();
+        Self { actors, guardians, actions }
+    }
+}
+
+impl<F: Clone> Following<F> {
+    pub fn poll_action(&mut self) -> Option<Action<F>> {
+        self.actions.pop_front()
+    }
+
+    pub fn followers(&self) -> impl Iterator<Item = &F> {
+        self.actors.values().map(|followed| &followed.follower)
+    }
+
+    pub fn has_asked(&self, query: QueryId) -> bool {
+        self.guardians.contains_key(&query)
+    }
+
+    /// `query` is an id that has not been used.
+    pub fn handle_acquire(&mut self, guardian: ProcessId, follower: F, query: QueryId) {
+        self.actors.insert(guardian, Followed { follower, query, was_refused: false });
+        self.ask(guardian, query);
+    }
+
+    /// The last handle here has gone, or the guardian is dead.
+    pub fn handle_release(&mut self, guardian: ProcessId) {
+        self.actors.remove(&guardian).into_iter().for_each(|followed| self.end(followed.query));
+    }
+
+    pub fn handle_retry(&mut self, refused: QueryId, query: QueryId) {
+        if let Some(&guardian) = self.guardians.get(&refused) {
+            self.ask(guardian, query);
+            self.actors.entry(guardian).and_modify(|followed| followed.query = query);
+            self.end(refused);
+        }
+    }
+
+    /// The query is one that this [has asked](Self::has_asked).
+    pub fn handle_reply(&mut self, query: QueryId, reply: Result<Reply, String>) {
+        let guardian = self.guardians[&query];
+        let followed = self.actors.get_mut(&guardian).expect("its query is open");
+        let follower = followed.follower.clone();
+        let was_refused = std::mem::replace(&mut followed.was_refused, reply.is_err());
+        let serving = match reply {
+            Ok(Reply::Life(Life::Serving { peer, fenced, .. })) => {
+                self.actions.extend(fenced.into_iter().map(Action::Fence));
+                Some(peer)
+            }
+            Ok(_) => None,
+            Err(reason) => {
+                let refusal = Action::Refused(follower, Error::Refused { reason });
+                self.actions.extend(was_refused.then_some(refusal));
+                return self.actions.push_back(Action::AskLater(query));
+            }
+        };
+        self.actions.push_back(Action::Life { guardian, follower, serving });
+    }
+
+    fn ask(&mut self, guardian: ProcessId, query: QueryId) {
+        self.guardians.insert(query, guardian);
+        self.actions.push_back(Action::Tell(ToHead::Ask(query, Query::Follow(guardian).into())));
+    }
+
+    fn end(&mut self, query: QueryId) {
+        self.guardians.remove(&query);
+        self.actions.push_back(Action::Tell(ToHead::End(query)));
+    }
+}

@@ -1,0 +1,249 @@
+//! Errands: calls whose keeper is not known when they are made. Those are tasks, and calls to a
+//! restartable actor that may be retried or must wait for it.
+//!
+//! A ref must name its keeper from the start, so the caller keeps the result's object. Each *attempt*
+//! is an ordinary call. A small value is copied into the caller's object; for any other that only
+//! holds a ref to the attempt's, to which it sends each fetch on. Every holder gets the attempt as a
+//! spare, so the result outlives the caller.
+
+mod plan;
+pub(super) mod results;
+pub mod task;
+
+use std::sync::Arc;
+
+use futures::future::Either;
+use parking_lot::Mutex;
+pub use plan::{Derivation, Plan, Runner};
+use rustc_hash::FxHashMap;
+use stayput_gpu_objects::{Envelope, Hold, ObjectId};
+use tokio::sync::SetOnce;
+
+use crate::proto::inspection::Waiting;
+use crate::proto::message::Ending;
+use crate::shell::calls::Source;
+use crate::shell::command::Command;
+use crate::shell::room::Seat;
+use crate::shell::runtime::Runtime;
+use crate::shell::slot::{Outcome, Slot};
+use crate::shell::supervision::Ticket;
+use crate::{Error, Result};
+
+/// How many unfinished errands one process may have.
+pub const ERRANDS_LIMIT: usize = 100_000;
+
+pub struct Errand {
+    /// What is called.
+    pub name: String,
+    pub waiting: Mutex<Waiting>,
+    state: Mutex<State>,
+    /// Whether the cancellation is to go upstream.
+    cancelled: SetOnce<bool>,
+}
+
+struct State {
+    attempt: Option<Arc<Slot>>,
+    derivation: Option<Arc<Derivation>>,
+    rebuilds_left: u32,
+}
+
+/// One run of an errand, to its first result.
+pub struct Run {
+    pub runtime: Runtime,
+    pub errand: Arc<Errand>,
+    pub object: ObjectId,
+    pub plan: Plan,
+    pub arguments: Vec<Source>,
+}
+
+/// Starts an errand, and gives its result.
+pub fn start(
+    runtime: &Runtime,
+    plan: Plan,
+    arguments: Vec<Source>,
+    seat: Option<Seat>,
+) -> Result<Arc<Slot>> {
+    let turn = take_turn(runtime)?;
+    let name = match &plan.runner {
+        Runner::Task(_) => format!("task {}", plan.spec.name),
+        Runner::Actor(actor) => {
+            format!("{}.{}", actor.keeper.name, plan.spec.methods[plan.header.method as usize].name)
+        }
+    };
+    let derivation = plan.rebuilds.then(|| Derivation::new(&plan, &arguments));
+    let state = Mutex::new(State { attempt: None, derivation, rebuilds_left: plan.retries });
+    let errand =
+        Arc::new(Errand { name, waiting: Mutex::default(), state, cancelled: SetOnce::new() });
+    let slot = runtime.submit_births(1, |object| {
+        let mut slot = Slot::new(runtime, object, runtime.me.clone());
+        slot.errand = Some(errand.clone());
+        (Command::Errand { object, errand: errand.clone() }, Arc::new(slot))
+    });
+    Run { runtime: runtime.clone(), errand, object: slot.object, plan, arguments }
+        .spawn((turn, seat));
+    Ok(slot)
+}
+
+fn take_turn(runtime: &Runtime) -> Result<tokio::sync::OwnedSemaphorePermit> {
+    runtime.errand_turns.clone().try_acquire_owned().map_err(|_| {
+        Error::usage(format!(
+            "this process has {ERRANDS_LIMIT} unfinished tasks and retried calls; await some before \
+             calling more"
+        ))
+    })
+}
+
+impl Errand {
+    pub fn attempt(&self) -> Option<Arc<Slot>> {
+        self.state.lock().attempt.clone()
+    }
+
+    /// Only the system lane may, once it has sent the call: from then on it lends the attempt.
+    pub fn set_attempt(&self, attempt: Arc<Slot>) {
+        let earlier = self.state.lock().attempt.replace(attempt);
+        drop(earlier);
+    }
+
+    pub fn derivation(&self) -> Option<Arc<Derivation>> {
+        self.state.lock().derivation.clone()
+    }
+
+    pub fn cancel(&self, upstream: bool) {
+        let _ = self.cancelled.set(upstream);
+    }
+
+    /// Lets go of all that could give the value again.
+    pub fn forget(&self) {
+        let mut state = self.state.lock();
+        let forgotten = (state.attempt.take(), state.derivation.take());
+        drop(state);
+        drop(forgotten);
+    }
+
+    /// Makes the result again, if it may be. It is `Published` as the first was.
+    pub fn rebuild(self: &Arc<Self>, runtime: &Runtime, object: ObjectId) -> Option<()> {
+        let derivation = {
+            let mut state = self.state.lock();
+            state.rebuilds_left = state.rebuilds_left.checked_sub(1)?;
+            state.derivation.clone()?
+        };
+        let arguments = arguments_of(runtime, &derivation, &mut FxHashMap::default()).ok()?;
+        let (turn, plan) = (take_turn(runtime).ok()?, derivation.plan.clone());
+        Run { runtime: runtime.clone(), errand: self.clone(), object, plan, arguments }.spawn(turn);
+        Some(())
+    }
+}
+
+fn arguments_of(
+    runtime: &Runtime,
+    derivation: &Derivation,
+    remade: &mut FxHashMap<*const Derivation, Arc<Slot>>,
+) -> Result<Vec<Source>> {
+    derivation.arguments(&mut |earlier| {
+        if let Some(slot) = remade.get(&Arc::as_ptr(earlier)) {
+            return Ok(slot.clone());
+        }
+        let slot =
+            start(runtime, earlier.plan.clone(), arguments_of(runtime, earlier, remade)?, None)?;
+        remade.insert(Arc::as_ptr(earlier), slot.clone());
+        Ok(slot)
+    })
+}
+
+/// How one attempt ended.
+pub enum Attempted {
+    Value(Result<Arc<Envelope>>),
+    /// Its process is gone, or took no more calls.
+    Lost {
+        error: Error,
+        may_have_run: bool,
+    },
+    Cancelled,
+}
+
+impl Run {
+    /// `room` is kept until there is a result.
+    fn spawn(self, room: impl Send + 'static) {
+        // A call takes its place in its caller's order now.
+        let way = match &self.plan.runner {
+            Runner::Task(needs) => Either::Left(needs.clone()),
+            Runner::Actor(actor) => {
+                let follower = actor.follower.as_ref().expect("the actor is restartable");
+                let (header, arguments) = (self.plan.header.clone(), self.arguments.clone());
+                Either::Right(follower.list(header, arguments, self.plan.retries))
+            }
+        };
+        self.runtime.clone().spawn(async move {
+            let value = match way {
+                Either::Left(needs) => task::run(&self, &needs).await,
+                Either::Right(ticket) => self.call_actor(ticket).await,
+            };
+            let Self { runtime, object, .. } = self;
+            // First, since a process that is ending looks at the turns when it takes the command.
+            drop(room);
+            runtime.submit(Command::Published { object, value });
+        });
+    }
+
+    async fn call_actor(&self, mut ticket: Ticket) -> Result<Arc<Envelope>> {
+        loop {
+            self.note("it waits for its actor to restart", Vec::new());
+            let Some(attempt) = self.unless_cancelled(ticket.attempt()).await else {
+                ticket.withdraw().iter().for_each(|attempt| self.cancel(attempt));
+                return Err(self.cancelled());
+            };
+            match self.follow(attempt?).await {
+                Attempted::Value(value) => return value,
+                Attempted::Cancelled => return Err(self.cancelled()),
+                Attempted::Lost { may_have_run, .. } if ticket.retry(may_have_run) => {}
+                Attempted::Lost { error, .. } => return Err(error),
+            }
+        }
+    }
+
+    pub fn note(&self, reason: &str, objects: Vec<ObjectId>) {
+        *self.errand.waiting.lock() = Waiting { reason: reason.to_owned(), objects, query: None };
+    }
+
+    /// What the system lane has told the holders already.
+    pub fn cancelled(&self) -> Error {
+        Error::Cancelled { object: self.object }
+    }
+
+    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            &upstream = self.errand.cancelled.wait() => {
+                let inputs = self.arguments.iter().filter_map(Source::slot).filter(|_| upstream);
+                inputs.for_each(|input| input.end(Ending::Unneeded));
+                None
+            }
+            done = work => Some(done),
+        }
+    }
+
+    fn cancel(&self, attempt: &Arc<Slot>) {
+        attempt.end(Ending::Cancel { upstream: self.errand.cancelled.get() == Some(&true) });
+    }
+
+    /// Waits for an attempt's end.
+    pub async fn follow(&self, attempt: Arc<Slot>) -> Attempted {
+        self.note(&format!("it runs on {}", attempt.keeper.name), vec![attempt.object]);
+        self.runtime.submit(Command::Attempted(self.object, attempt.clone()));
+        match self.unless_cancelled(attempt.finished()).await {
+            None => {
+                self.cancel(&attempt);
+                Attempted::Cancelled
+            }
+            Some(Outcome::Here(envelope)) => Attempted::Value(Ok(envelope)),
+            Some(Outcome::Stored { len_bytes, home }) => {
+                Attempted::Value(Ok(Arc::new(Envelope::moved(Hold::new(attempt), len_bytes, home))))
+            }
+            Some(Outcome::Unheard(error)) => match *error {
+                Error::Died { may_have_run, .. } => Attempted::Lost { error: *error, may_have_run },
+                error => Attempted::Value(Err(error)),
+            },
+            Some(Outcome::Failed(error)) => Attempted::Value(Err(*error)),
+        }
+    }
+}

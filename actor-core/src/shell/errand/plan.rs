@@ -1,0 +1,86 @@
+//! What an errand runs, and what it takes to run it again.
+//!
+//! A derivation keeps the inputs that could not be made again. Of the others it keeps only their own
+//! derivations, so a chain of results does not pin every link.
+
+use std::sync::{Arc, Weak};
+
+use crate::proto::message::CallHeader;
+use crate::proto::spec::ActorSpec;
+use crate::shell::calls::Source;
+use crate::shell::needs::Requirements;
+use crate::shell::slot::Slot;
+use crate::{Error, Result};
+
+/// How many calls back a result can be rebuilt from.
+const DEPTH_LIMIT: usize = 64;
+
+#[derive(Clone)]
+pub enum Runner {
+    Task(Requirements),
+    /// A restartable actor, by its handle's slot.
+    Actor(Arc<Slot>),
+}
+
+#[derive(Clone)]
+pub struct Plan {
+    pub spec: &'static ActorSpec,
+    pub runner: Runner,
+    /// A task's `actor` is filled in for each attempt.
+    pub header: CallHeader,
+    pub retries: u32,
+    /// Whether a result that is lost is made again.
+    pub rebuilds: bool,
+}
+
+enum Input {
+    Kept(Source),
+    Derived(Weak<Slot>, Option<Arc<Derivation>>),
+}
+
+pub struct Derivation {
+    pub plan: Plan,
+    inputs: Vec<Input>,
+    depth: usize,
+}
+
+impl Derivation {
+    pub fn new(plan: &Plan, arguments: &[Source]) -> Arc<Self> {
+        let mut depth = 0;
+        let input = |source: &Source| {
+            let derived = source.slot().and_then(|s| Some((s, s.errand.as_ref()?.derivation()?)));
+            let Some((slot, derivation)) = derived else { return Input::Kept(source.clone()) };
+            let derivation = Some(derivation).filter(|earlier| earlier.depth < DEPTH_LIMIT);
+            depth = depth.max(derivation.as_ref().map_or(0, |earlier| earlier.depth + 1));
+            Input::Derived(Arc::downgrade(slot), derivation)
+        };
+        let (inputs, mut plan) = (arguments.iter().map(input).collect(), plan.clone());
+        plan.header.is_rebuild = true;
+        if let Runner::Task(needs) = &mut plan.runner {
+            needs.loosen();
+        }
+        Arc::new(Self { plan, inputs, depth })
+    }
+
+    /// The arguments. Those that have been freed are made again by errands of their own, once each.
+    pub fn arguments(
+        &self,
+        remake: &mut impl FnMut(&Arc<Self>) -> Result<Arc<Slot>>,
+    ) -> Result<Vec<Source>> {
+        let argument = |input: &Input| match input {
+            Input::Kept(source) => Ok(source.clone()),
+            Input::Derived(slot, derivation) => {
+                Ok(Source::Object(match (slot.upgrade(), derivation) {
+                    (Some(slot), _) => slot,
+                    (None, Some(derivation)) => remake(derivation)?,
+                    (None, None) => {
+                        return Err(Error::usage(format!(
+                            "its inputs were freed, and made more than {DEPTH_LIMIT} calls back"
+                        )));
+                    }
+                }))
+            }
+        };
+        self.inputs.iter().map(argument).collect()
+    }
+}

@@ -1,0 +1,90 @@
+//! A task is an errand. On its worker, which the head lends, it is a packed actor with one call.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use stayput_gpu_objects::{Envelope, ObjectId};
+use stayput_scheduler::{Place, ToHead};
+use stayput_transports::link::Peer;
+
+use super::{Attempted, Plan, Run, Runner};
+use crate::proto::message::{ActorOptions, CallHeader, Lineage};
+use crate::proto::request::Stop;
+use crate::proto::spec::ActorSpec;
+use crate::shell::calls::{Source, construct, send_call};
+use crate::shell::command::Command;
+use crate::shell::needs::{CPU, Placement, Requirements};
+use crate::shell::query::{self, Queried};
+use crate::shell::runtime::Runtime;
+use crate::shell::slot::Slot;
+use crate::{Error, Result};
+
+pub fn start(
+    runtime: &Runtime,
+    spec: &'static ActorSpec,
+    mut needs: Requirements,
+    lineage: Option<Lineage>,
+    arguments: Vec<Source>,
+) -> Result<Arc<Slot>> {
+    needs.resources.entry(CPU.to_owned()).or_insert(1.0);
+    let header = CallHeader::new(spec.interface_id, ObjectId::new(runtime.me.id, 0), 0, lineage);
+    let retries = spec.methods[0].retries;
+    let plan = Plan { spec, runner: Runner::Task(needs), header, retries, rebuilds: retries > 0 };
+    super::start(runtime, plan, arguments, None)
+}
+
+pub async fn run(run: &Run, needs: &Requirements) -> Result<Arc<Envelope>> {
+    let Run { runtime, plan, arguments, .. } = run;
+    let mut retries_left = plan.retries;
+    // A worker that is about to end must get no other task.
+    let retire = |worker: &Peer, error: &Error| {
+        runtime.submit(Command::Head(ToHead::Abandon(worker.id, error.as_cause(&worker.name))))
+    };
+    loop {
+        let leased = run.unless_cancelled(lease(run, needs)).await;
+        let (lease, worker) = leased.ok_or_else(|| run.cancelled())??;
+        let actor = construct(runtime, &worker, ActorOptions::new(plan.spec, None), Vec::new());
+        let header = CallHeader { actor: actor.object, ..plan.header.clone() };
+        match run.follow(send_call(runtime, &worker, header, arguments.clone(), None)).await {
+            // The task says so itself if its device has failed, which ends its worker.
+            Attempted::Value(Err(error)) if matches!(&error, Error::Died { actor, .. } if *actor == plan.spec.task_name(&worker)) =>
+            {
+                retire(&worker, &error);
+                return Err(error);
+            }
+            Attempted::Value(value) => return value,
+            Attempted::Lost { error, may_have_run } => {
+                retire(&worker, &error);
+                retries_left = retries_left.checked_sub(may_have_run.into()).ok_or(error)?;
+            }
+            Attempted::Cancelled => {
+                // The function may run on, and its worker is not free until it returns.
+                runtime.ask(&worker, Stop { actor: actor.object }).failure().await;
+                drop(lease);
+                return Err(run.cancelled());
+            }
+        }
+    }
+}
+
+async fn lease(run: &Run, needs: &Requirements) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
+    let (mut needs, name) = (needs.clone(), run.plan.spec.name);
+    // A task that took its worker first could keep the one that makes its argument from running.
+    let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
+    run.note("it waits for its arguments", inputs.iter().map(|slot| slot.object).collect());
+    let homes = join_all(inputs.iter().map(|slot| slot.home())).await;
+    inputs.iter().filter_map(|slot| slot.known()).try_for_each(|known| known.map(drop))?;
+    if let Some((1.., home)) = homes.into_iter().max() {
+        needs.placement.get_or_insert(Placement::Fixed(Place::Near(home)));
+    }
+
+    let refused = |cause| Error::Spawn { actor: format!("task {name}"), cause };
+    let mut lease = query::worker(&run.runtime, needs.claim(name).await.map_err(refused)?);
+    run.note("it waits for a worker", Vec::new());
+    run.errand.waiting.lock().query = Some(lease.id);
+    match lease.reply().await {
+        Ok(worker) => Ok((lease, worker)),
+        Err(Error::Refused { reason }) => Err(refused(reason)),
+        Err(error) => Err(error),
+    }
+}

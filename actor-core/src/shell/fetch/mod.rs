@@ -1,0 +1,52 @@
+//! Getting an object's value into this process.
+//!
+//! A fetch is a plain future, so dropping it cancels it. Whoever awaits it drives it as far as
+//! mapping memory, which takes no time; copies run on the courier's threads.
+
+mod chunks;
+mod incoming;
+mod into_buffers;
+mod relay;
+mod sources;
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+pub use into_buffers::into_buffers;
+pub use relay::{CHUNK_BYTES, Relay};
+pub use sources::{is_loss, own_value};
+use stayput_gpu_objects::Envelope;
+
+use super::slot::Slot;
+use crate::Result;
+
+/// The value or the error, if it comes with no fetch.
+async fn without_fetch(slot: &Arc<Slot>) -> Option<Result<Arc<Envelope>>> {
+    // A small value rides in the reply that is on its way anyway.
+    if slot.is_subscribed() {
+        slot.finished().await;
+    }
+    slot.known()
+}
+
+/// The object's value, by a fetch that all who wait for it share. A failed one is not remembered.
+pub async fn value(slot: &Arc<Slot>, transport: Option<&str>) -> Result<Arc<Envelope>> {
+    if let Some(known) = without_fetch(slot).await {
+        return known;
+    }
+    let shared = {
+        let mut fetching = slot.fetching.lock();
+        if let Some(known) = slot.known() {
+            return known;
+        }
+        let under_way = fetching.as_ref().and_then(|weak| weak.upgrade());
+        under_way.filter(|shared| shared.peek().is_none()).unwrap_or_else(|| {
+            let (slot, transport) = (slot.clone(), transport.map(str::to_owned));
+            let fetch = async move { sources::obtain(&slot, transport.as_deref()).await };
+            let shared = fetch.boxed().shared();
+            *fetching = shared.downgrade();
+            shared
+        })
+    };
+    shared.await
+}

@@ -1,0 +1,191 @@
+//! One process's way to a restartable actor: the shell around its [`Course`].
+//!
+//! Calls are submitted under the course's lock, so they reach the link in the course's order.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use stayput_gpu_objects::ProcessId;
+use stayput_transports::link::Peer;
+use tokio::sync::{Notify, mpsc};
+
+use crate::proto::message::CallHeader;
+use crate::proto::retries::Course;
+use crate::shell::calls::Source;
+use crate::shell::calls::send_call;
+use crate::shell::runtime::{Runtime, WeakRuntime};
+use crate::shell::slot::Slot;
+use crate::{Error, Result};
+
+struct Call {
+    header: CallHeader,
+    arguments: Vec<Source>,
+    attempts: mpsc::UnboundedSender<Result<Arc<Slot>>>,
+}
+
+#[derive(Default)]
+struct State {
+    course: Course<Arc<Peer>, Call>,
+    /// Why no incarnation can be expected.
+    despair: Option<Error>,
+    /// Whether that is for good.
+    has_ended: bool,
+    /// Whether this process is the actor. It then never turns to another incarnation.
+    is_self: bool,
+}
+
+pub struct Follower {
+    guardian: ProcessId,
+    runtime: WeakRuntime,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+impl Follower {
+    /// The one follower of a guardian's actor.
+    pub fn of(runtime: &Runtime, guardian: &Peer) -> Arc<Self> {
+        let mut followers = runtime.followers.lock();
+        let known = followers.entry(guardian.id).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let (guardian, runtime) = (guardian.id, runtime.downgrade());
+            let (state, changed) = Default::default();
+            let follower = Arc::new(Follower { guardian, runtime, state, changed });
+            *known = Arc::downgrade(&follower);
+            follower
+        })
+    }
+
+    /// Has `send` make a call that needs no listing, or else gives `call` back.
+    pub fn send_directly<C, R>(
+        &self,
+        call: C,
+        has_retries: bool,
+        send: impl FnOnce(&Arc<Peer>, C) -> R,
+    ) -> Result<R, C> {
+        let state = self.state.lock();
+        match state.course.direct().filter(|_| !has_retries || state.is_self) {
+            Some(process) => Ok(send(process, call)),
+            None => Err(call),
+        }
+    }
+
+    /// Lists a call, behind all that were made before.
+    pub fn list(
+        self: &Arc<Self>,
+        header: CallHeader,
+        arguments: Vec<Source>,
+        retries: u32,
+    ) -> Ticket {
+        let (sender, attempts) = mpsc::unbounded_channel();
+        let call = Call { header, arguments, attempts: sender };
+        let number = self.update(|state| state.course.handle_call(call, retries));
+        Ticket { follower: self.clone(), number, attempts }
+    }
+
+    /// The incarnation that serves, once every listed call has gone to it. Cancel safe.
+    pub async fn serving(&self) -> Result<Arc<Peer>> {
+        loop {
+            let mut changed = pin!(self.changed.notified());
+            changed.as_mut().enable();
+            let known = {
+                let state = self.state.lock();
+                state.course.direct().cloned().map(Ok).or_else(|| state.despair.clone().map(Err))
+            };
+            match known {
+                Some(known) => return known,
+                None => changed.await,
+            }
+        }
+    }
+
+    pub fn become_self(&self, me: Arc<Peer>) {
+        self.handle_life(Some(me));
+        self.state.lock().is_self = true;
+    }
+
+    pub fn handle_life(&self, serving: Option<Arc<Peer>>) {
+        self.update(|state| {
+            if !state.is_self && !state.has_ended {
+                state.despair = None;
+                state.course.handle_life(serving);
+            }
+        });
+    }
+
+    pub fn handle_closing(&self, process: ProcessId) {
+        self.state.lock().course.handle_closing(|serving| serving.id == process);
+    }
+
+    /// Fails what waits for an incarnation: for good, or until there is news of one.
+    pub fn despair(&self, error: Error, for_good: bool) {
+        self.update(|state| {
+            if !state.has_ended {
+                (state.despair, state.has_ended) = (Some(error), for_good);
+            }
+            if for_good {
+                state.course.handle_life(None);
+            }
+        });
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let runtime = self.runtime.upgrade();
+        while let Some((runtime, (process, call))) = runtime.as_ref().zip(state.course.poll_send())
+        {
+            let Call { header, arguments, attempts } = call;
+            let attempt = send_call(runtime, process, header.clone(), arguments.clone(), None);
+            let _ = attempts.send(Ok(attempt));
+        }
+        let refused = state.despair.clone().map(|error| (error, state.course.take_unsent()));
+        drop(state);
+        if let Some((error, calls)) = refused {
+            calls.into_iter().for_each(|call| drop(call.attempts.send(Err(error.clone()))));
+        }
+        self.changed.notify_waiters();
+        result
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        let Some(runtime) = self.runtime.upgrade() else { return };
+        let mut followers = runtime.followers.lock();
+        if followers.get(&self.guardian).is_some_and(|known| known.strong_count() == 0) {
+            followers.remove(&self.guardian);
+        }
+    }
+}
+
+/// A listed call. Dropping this takes it off the list.
+pub struct Ticket {
+    follower: Arc<Follower>,
+    number: u64,
+    attempts: mpsc::UnboundedReceiver<Result<Arc<Slot>>>,
+}
+
+impl Ticket {
+    /// The call's result at the next incarnation that gets it. Cancel safe.
+    pub async fn attempt(&mut self) -> Result<Arc<Slot>> {
+        self.attempts.recv().await.unwrap_or(Err(Error::Shutdown))
+    }
+
+    /// The last attempt was lost. True if another will be made.
+    pub fn retry(&self, may_have_run: bool) -> bool {
+        self.follower.update(|state| state.course.handle_loss(self.number, may_have_run))
+    }
+
+    /// Takes the call off the list, and gives an attempt that was made and not yet taken.
+    pub fn withdraw(mut self) -> Option<Arc<Slot>> {
+        self.follower.update(|state| state.course.handle_end(self.number));
+        self.attempts.try_recv().ok()?.ok()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.follower.update(|state| state.course.handle_end(self.number));
+    }
+}

@@ -1,0 +1,137 @@
+//! A process's main thread *lingers* before it sleeps: for a moment it polls for messages and takes
+//! the turns that they call for. So the thread that wants an answer is the one that finds it.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use futures::task::AtomicWaker;
+
+use super::crowd::Crowd;
+use crate::shell::runtime::Runtime;
+
+/// How long a thread lingers after the lane's last work: longer than a peer takes to wake.
+const WINDOW: Duration = Duration::from_micros(100);
+/// How long a shared executor's other tasks, sockets and timers may be kept waiting.
+const SLICE: Duration = Duration::from_micros(20);
+
+/// What polls the future that lingers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Executor {
+    /// One that has nothing else to do, and is cheap to return to.
+    Alone,
+    /// A tokio runtime on this thread, which takes system calls to wake.
+    Shared,
+}
+
+const POLLED: u8 = 0;
+const WOKEN: u8 = 1;
+const PARKED: u8 = 2;
+
+/// Wakes the executor only if the thread has gone back to it.
+#[derive(Default)]
+struct Alert {
+    state: AtomicU8,
+    executor: AtomicWaker,
+}
+
+impl Wake for Alert {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.state.swap(WOKEN, Ordering::AcqRel) == PARKED {
+            self.executor.wake();
+        }
+    }
+}
+
+impl Alert {
+    fn is_woken(&self) -> bool {
+        self.state.load(Ordering::Acquire) == WOKEN
+    }
+
+    fn park(&self, executor: &Waker) {
+        self.executor.register(executor);
+        if self.state.swap(PARKED, Ordering::AcqRel) == WOKEN {
+            executor.wake_by_ref();
+        }
+    }
+}
+
+struct Lingerer<'a> {
+    runtime: &'a Runtime,
+    /// The count of turns that it last saw, and when that had changed.
+    worked: (u64, Instant),
+    crowd: Crowd,
+}
+
+enum Lingered {
+    Woken,
+    /// The slice is over, and the window is not.
+    Paused,
+    InVain,
+}
+
+impl Lingerer<'_> {
+    fn linger(&mut self, alert: &Alert, pause_at: Option<Instant>) -> Lingered {
+        let (turns, mut now, mut lookout) = (&self.runtime.turns, Instant::now(), None);
+        let Some(mesh) = turns.polled.get() else { return Lingered::InVain };
+        loop {
+            if turns.worked() != self.worked.0 {
+                self.worked = (turns.worked(), now);
+            }
+            let must_pause = pause_at.is_some_and(|pause_at| now >= pause_at);
+            match (alert.is_woken(), must_pause) {
+                (false, _) if now - self.worked.1 > WINDOW => return Lingered::InVain,
+                (_, true) => return Lingered::Paused,
+                (true, false) => return Lingered::Woken,
+                (false, false) => {}
+            }
+            lookout.get_or_insert_with(|| mesh.look_out());
+            if (turns.has_backlog() || mesh.has_mail()) && self.runtime.try_to_help().is_some() {
+                now = Instant::now();
+            } else {
+                let Some(later) = self.crowd.yield_core(now) else { return Lingered::InVain };
+                now = later;
+            }
+        }
+    }
+}
+
+/// Runs all that a thread is to do, and lingers whenever that waits.
+pub async fn lingering<F: Future>(runtime: &Runtime, executor: Executor, work: F) -> F::Output {
+    let (mut work, alert) = (pin!(work), Arc::<Alert>::default());
+    let waker = Waker::from(alert.clone());
+    let mut lingerer = Lingerer { runtime, worked: (0, Instant::now()), crowd: Crowd::default() };
+    poll_fn(|context| {
+        let pause_at = (executor == Executor::Shared).then(|| Instant::now() + SLICE);
+        loop {
+            alert.state.swap(POLLED, Ordering::AcqRel);
+            let poll = || work.as_mut().poll(&mut Context::from_waker(&waker));
+            if let Poll::Ready(output) = super::batch::batching(runtime, poll) {
+                return Poll::Ready(output);
+            }
+            let lingered = lingerer.linger(&alert, pause_at);
+            if runtime.turns.is_napping() {
+                if matches!(lingered, Lingered::InVain) {
+                    runtime.turns.rouse.notify_waiters();
+                }
+            } else if runtime.turns.has_backlog() {
+                runtime.wake_control();
+            }
+            match lingered {
+                Lingered::Woken if executor == Executor::Shared => continue,
+                Lingered::Woken | Lingered::InVain => alert.park(context.waker()),
+                // This has the runtime poll it again after all else.
+                Lingered::Paused => drop(pin!(tokio::task::yield_now()).poll(context)),
+            }
+            return Poll::Pending;
+        }
+    })
+    .await
+}
