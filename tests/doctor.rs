@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use stayput::{Device, Error};
 
-use crate::support::{RDMA_CARD, after_mounts, skip};
+use crate::support::{RDMA_CARD, after_mounts, skip, skip_on_this_machine};
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -251,7 +251,7 @@ impl Plain {
 #[stayput::test]
 async fn with_no_driver_there_are_no_gpus_and_host_programs_run() {
     if !Device::discover("cuda").is_err_and(|error| error.to_string().contains("no CUDA driver")) {
-        return skip("this machine has a CUDA driver");
+        return skip_on_this_machine("this machine has a CUDA driver");
     }
     let text = Machine::new(&[]).text(&["--no-transfers"], &[]);
     assert!(text.contains("\ncuda: none: no CUDA driver"), "{text}");

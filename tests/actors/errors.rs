@@ -67,11 +67,10 @@ async fn a_panic_flows_on_to_the_calls_that_wait_for_its_result() {
 async fn an_error_that_a_method_passes_up_keeps_its_first_cause_in_the_text() {
     let (log, relay) = (Log::spawn().await.unwrap(), Relay::spawn().await.unwrap());
     stayput::kill(&log).await;
+    // This one may be sent before the relay has heard, and its error then names its result too.
+    promptly(relay.push(&log, 1)).await.unwrap_err();
     let error = promptly(relay.push(&log, 1)).await.unwrap_err();
-    // Between the two it names the call's result, if that was sent before the relay heard.
-    let text = error.to_string();
-    assert!(text.starts_with("Relay#0.push failed: Log#0 is gone"), "{text}");
-    assert!(text.ends_with(": it was killed on request"), "{text}");
+    assert_eq!(error.to_string(), "Relay#0.push failed: Log#0 is gone: it was killed on request");
 }
 
 #[derive(Default)]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use stayput::prelude::*;
 
 use crate::cast::{Log, LogHandle};
-use crate::support::{Gate, PATIENCE, eventually, promptly, skip, stats};
+use crate::support::{Gate, PATIENCE, eventually, promptly, skip_on_this_machine, stats};
 
 /// Enough for both ends to go over to batches.
 const FLOOD: u32 = 3000;
@@ -130,7 +130,7 @@ async fn an_actor_falls_wholly_asleep_after_a_flood_whether_it_may_spin_or_not()
         let pid = stats(&log).await.pid;
         promptly(flood(&log, FLOOD).pop().unwrap()).await.unwrap();
         if cpu_nanos(pid) == 0 {
-            return skip("this kernel keeps no schedstat");
+            return skip_on_this_machine("this kernel keeps no schedstat");
         }
         let mut last = (0, Instant::now());
         eventually("it has not run for a while", async || {

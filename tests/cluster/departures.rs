@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use stayput::{DeathCause, Error};
 
 use crate::harness::{Cluster, Machine, Process, assert_has, hear};
-use crate::support::{eventually, signal, skip};
+use crate::support::{eventually, signal, skip, skip_on_this_machine};
 use crate::tally::Tally;
 
 program! {
@@ -105,7 +105,9 @@ fn a_kill_that_the_cgroup_has_counted_is_told_from_another() {
 #[test]
 fn the_kernels_out_of_memory_killer_is_told_from_another_kill() {
     let Some(parent) = std::env::var_os("STAYPUT_TEST_CGROUP") else {
-        return skip("STAYPUT_TEST_CGROUP names no memory cgroup in which this test may make one");
+        return skip_on_this_machine(
+            "STAYPUT_TEST_CGROUP names no memory cgroup in which this test may make one",
+        );
     };
     let group = Path::new(&parent).join(format!("stayput-test-{}", std::process::id()));
     fs::create_dir(&group).unwrap();

@@ -71,6 +71,18 @@ impl Member {
             .map(|sum| sum.to_vec::<f32>().unwrap()[LEN - 1]),))
     }
 
+    /// It makes the file once its sum has been issued.
+    fn sum_and_say(
+        &self,
+        group: Group,
+        issued: std::path::PathBuf,
+    ) -> Result<(Result<f32, GroupError>,)> {
+        let one = Tensor::full(&[LEN], 1f32)?.to_device(Device::current())?;
+        let sum = group.all_reduce(&one, ReduceOp::Sum);
+        std::fs::write(issued, "").unwrap();
+        Ok((sum.wait().map(|sum| sum.to_vec::<f32>().unwrap()[LEN - 1]),))
+    }
+
     /// Issues `count` small sums, and as many small messages to rank 1, while the device is held up
     /// in an earlier sum. It checks each result, and gives the number of NCCL groups that they took.
     fn queue_up(&self, group: Group, count: usize) -> Result<u64> {
@@ -241,7 +253,10 @@ async fn members_get_objects_by_nccl_while_their_code_is_in_an_all_reduce() {
         return;
     }
     let (members, group) = apart(2, 30_000).await;
-    let waiting = members[0].sum(&group);
+    let folder = tempfile::tempdir().unwrap();
+    let issued = folder.path().join("issued");
+    let waiting = members[0].sum_and_say(&group, &issued);
+    eventually("rank 0 is in its sum", async || issued.exists()).await;
     assert_eq!(promptly(members[1].is_ramp(members[0].make(1), 1)).await, Ok(true));
     assert_eq!(received_by(&members[1], "nccl").await, 4 * LEN as u64);
     assert_eq!((members[1].sum(&group).await, waiting.await), (Ok((Ok(2.0),)), Ok((Ok(2.0),))));

@@ -11,7 +11,8 @@ use stayput_conformance::Sample;
 
 use crate::node::{LEN_BYTES, Node, nodes};
 use crate::support::{
-    eventually, finished, promptly, size_bytes, skip, stats, status_bytes, until_empty, until_stats,
+    eventually, finished, promptly, size_bytes, skip_on_this_machine, stats, status_bytes,
+    until_empty, until_stats,
 };
 
 const ROW_BYTES: usize = 1 << 20;
@@ -44,7 +45,9 @@ async fn a_tensor_over_4_gib_arrives_whole() {
     let needed_bytes = 5 * (ROWS * ROW_BYTES) as u64 / 2;
     let available_bytes = status_bytes("/proc/meminfo", "MemAvailable:");
     if available_bytes < needed_bytes {
-        return skip(&format!("it needs {needed_bytes} bytes, and {available_bytes} are free"));
+        return skip_on_this_machine(&format!(
+            "it needs {needed_bytes} bytes, and {available_bytes} are free"
+        ));
     }
     let is_short = || status_bytes("/proc/meminfo", "MemAvailable:") < (ROWS * ROW_BYTES) as u64;
     let producer = Giant::spawn().await.unwrap();
@@ -53,7 +56,7 @@ async fn a_tensor_over_4_gib_arrives_whole() {
         let consumer = Giant::spawn().transport(path).await.unwrap();
         match consumer.right_rows(&object).await {
             Err(error) if error.to_string().contains("out of memory") && is_short() => {
-                return skip(&format!("over {path}: {error}"));
+                return skip_on_this_machine(&format!("over {path}: {error}"));
             }
             rows => assert_eq!(rows, Ok(ROWS)),
         }

@@ -6,8 +6,15 @@ use std::sync::LazyLock;
 use stayput_scheduler::config::Config;
 use stayput_transports::NixlStatus;
 
-/// Says that the running test checks nothing, or less, and why. It shows although the test passes.
+/// Says that the running test checks nothing, or less, and why. It shows although the test passes. In
+/// CI it is a failure.
 pub fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI must run this test: {reason}");
+    skip_on_this_machine(reason);
+}
+
+/// Likewise for what no package or setting can give a machine, so that CI may lack it too.
+pub fn skip_on_this_machine(reason: &str) {
     let thread = std::thread::current();
     let line = format!("skipped {}: {reason}\n", thread.name().unwrap_or("a test"));
     // The harness captures `eprintln!`, but not this.
@@ -25,7 +32,6 @@ pub fn nixl_status() -> Result<NixlStatus, String> {
 pub fn has_nixl() -> bool {
     static LACK: LazyLock<Option<String>> = LazyLock::new(|| nixl_status().err());
     let Some(reason) = &*LACK else { return true };
-    assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {reason}");
     skip(reason);
     false
 }

@@ -40,6 +40,7 @@ use super::streams::Streams;
 use super::supervision::Follower;
 use super::traps::Traps;
 use super::turns::Turns;
+use super::turns::wake::Attention;
 use crate::{Error, Result};
 
 /// How many commands may be queued before a thread that makes objects has to pause, and how long.
@@ -110,10 +111,7 @@ struct Queue {
     closed: bool,
     /// Whether some thread is dropping the commands of the closed queue.
     discarding: bool,
-    /// Whether the control thread has been woken for the commands.
-    announced: bool,
-    /// Whether it will look here soon in any case.
-    attended: bool,
+    attention: Attention,
 }
 
 /// Empties a closed queue. Dropping a command may submit another, so this loops and never recurses.
@@ -271,9 +269,7 @@ impl Runtime {
             discard(queue);
             return result;
         }
-        let is_covered = (queue.attended && command.can_wait()) || self.is_on_duty();
-        let wake = !queue.announced && !is_covered;
-        queue.announced |= wake;
+        let wake = queue.attention.handle_command(command.can_wait(), self.is_on_duty());
         queue.commands.push_back(command);
         drop(queue);
         if wake {
@@ -323,15 +319,15 @@ impl Runtime {
     pub fn take_commands(&self, batch: &mut VecDeque<Command>) {
         let mut queue = self.lock_queue();
         mem::swap(&mut queue.commands, batch);
-        queue.announced = false;
+        queue.attention.handle_taken();
     }
 
     /// If the control thread `will_look` soon, it is woken only for commands that cannot wait. True
     /// if it will not, and some are waiting.
     pub fn promise_look(&self, will_look: bool) -> bool {
         let mut queue = self.lock_queue();
-        queue.attended = will_look;
-        !will_look && !queue.commands.is_empty()
+        let has_commands = !queue.commands.is_empty();
+        queue.attention.handle_sleep(will_look, has_commands)
     }
 
     /// Fails what is queued, and all that comes later.

@@ -2,11 +2,11 @@
 
 use std::io::{self, BufWriter, Write};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures_timer::Delay;
 use serde::Serialize;
 use stayput_actor_core::console::Console;
-use stayput_scheduler::{Channel, Query, Reply, plain};
+use stayput_scheduler::{Channel, plain};
 
 use super::{Format, POLL, Scope};
 use crate::actors;

@@ -14,7 +14,7 @@ use serde_json::json;
 use stayput_actor_core::console::{Console, Wanted};
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Config;
-use stayput_scheduler::{Channel, Query, Reply, plain};
+use stayput_scheduler::{Channel, plain};
 use tokio::sync::oneshot;
 
 use super::history::History;

@@ -5,14 +5,16 @@ use stayput::UnifiedTensor;
 use stayput::prelude::*;
 
 use super::table::rows_of;
-use crate::support::{skip, stats, status_bytes};
+use crate::support::{skip_on_this_machine, stats, status_bytes};
 
 const GIB: usize = 1 << 30;
 
 fn has_memory(needed_bytes: usize) -> bool {
     let available_bytes = status_bytes("/proc/meminfo", "MemAvailable:");
     if available_bytes < needed_bytes as u64 {
-        skip(&format!("it needs {needed_bytes} bytes, and {available_bytes} are free"));
+        skip_on_this_machine(&format!(
+            "it needs {needed_bytes} bytes, and {available_bytes} are free"
+        ));
     }
     available_bytes >= needed_bytes as u64
 }

@@ -4,9 +4,6 @@ mod config;
 mod envelope;
 mod head;
 mod link;
-#[path = "../../../transports/src/link/session.rs"]
-#[allow(dead_code, reason = "its shell uses more of it")]
-mod session;
 
 use std::path::Path;
 

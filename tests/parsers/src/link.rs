@@ -3,7 +3,7 @@
 use stayput_gpu_objects::ledger::Note;
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
-use crate::session::{HEADER_BYTES, Header, Session};
+use stayput_transports::link::session::{HEADER_BYTES, Header, Session};
 
 pub fn run(mut bytes: &[u8]) -> bool {
     let mut session = Session::default();

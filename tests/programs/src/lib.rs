@@ -3,7 +3,7 @@
 #[path = "../../support/skip.rs"]
 mod skip;
 
-pub use skip::{has_nixl, nixl_status, skip};
+pub use skip::{has_nixl, nixl_status, skip, skip_on_this_machine};
 
 /// Whether the test may download GPT-2. If not, it is skipped.
 pub fn has_models() -> bool {

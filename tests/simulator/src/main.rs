@@ -9,6 +9,9 @@ use stayput_simulator::{Simulation, Tally};
 const USAGE: &str = "usage: simulate --seeds N [--from FIRST], or simulate --seed SEED";
 
 fn main() -> ExitCode {
+    // The runs would show the warnings that their faults cause.
+    tracing::subscriber::set_global_default(tracing_subscriber::registry())
+        .expect("it is the first");
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let arguments: Vec<_> =
         arguments.iter().map(|each| each.to_str().unwrap_or_default()).collect();

@@ -281,13 +281,19 @@ impl World {
         serving.into_iter().for_each(|(at, number)| self.check_succession(to, at, number));
     }
 
+    /// Whether the driver may have let go of one.
+    fn are_actors_over(&self) -> bool {
+        let has_failed_spawn = self.kernel.lock().facts.has_failed_spawn;
+        matches!(self.stage, Stage::Ending(_)) || self.is_cut_off(DRIVER) || has_failed_spawn
+    }
+
     fn check_death(&mut self, id: ProcessId, death: &Death) {
         if let Some(dead) = self.find(id) {
             let is_right =
                 !self.processes[dead].is_alive || (!death.is_reaped && self.is_cut_off(dead));
             self.check(is_right, Promise::RightBytes, || format!("p{dead} runs, and is {death:?}"));
         } else if self.guardians.contains(&id) {
-            let is_wanted = matches!(self.stage, Stage::Ending(_)) || self.is_cut_off(DRIVER);
+            let is_wanted = self.are_actors_over();
             let shares_fate = |guardian| guardian == id || self.is_gang;
             let was_hit = self.members.iter().any(|member| member.is_given_up)
                 || self
@@ -341,7 +347,7 @@ impl World {
     }
 
     pub fn judge_kill(&mut self, worker: usize) {
-        let is_over = matches!(self.stage, Stage::Ending(_)) || self.is_cut_off(DRIVER);
+        let is_over = self.are_actors_over();
         let process = &mut self.processes[worker];
         let is_deserved =
             is_over || !process.is_alive || (self.is_gang && process.guardian.is_some());

@@ -80,8 +80,9 @@ impl Worker {
             self.env.lock().facts.meanings.insert(handle_object(guardian), Meaning::Actor);
             self.begin(|Self { env, runtime }| async move {
                 let options = ActorOptions::new(&ACTOR, None);
-                if let Ok(actor) = supervise(&runtime, policy, spec, options, Vec::new()).await {
-                    env.port().holdings.actors.push(actor);
+                match supervise(&runtime, policy, spec, options, Vec::new()).await {
+                    Ok(actor) => env.port().holdings.actors.push(actor),
+                    Err(_) => env.lock().facts.has_failed_spawn = true,
                 }
             });
         }

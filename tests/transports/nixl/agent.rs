@@ -8,8 +8,8 @@ use stayput::{DeathCause, Error};
 use super::end::{MIB, Peer, PeerHandle, counts, hand_over, pair, peer, read};
 use super::has_nixl;
 use crate::support::{
-    Gate, eventually, freeze, promptly, signal, skip, stats, until_all_threads, until_empty,
-    until_gone, until_stats,
+    Gate, eventually, freeze, promptly, signal, skip_on_this_machine, stats, until_all_threads,
+    until_empty, until_gone, until_stats,
 };
 
 const LIBRARY: &str = "STAYPUT_NIXL_LIBRARY";
@@ -148,7 +148,9 @@ async fn a_process_with_an_agent_ends_as_any_other_does() {
     // Under `nohup` every process ignores a hang-up, and the agent must not change that either.
     assert_eq!(ignores_hang_ups(pid), ignores_hang_ups(std::process::id()));
     if ignores_hang_ups(pid) {
-        return skip("the hang-up is not sent, since this process was started to ignore them");
+        return skip_on_this_machine(
+            "the hang-up is not sent, since this process was started to ignore them",
+        );
     }
     signal(pid, Signal::HUP);
     until_gone(pid).await;

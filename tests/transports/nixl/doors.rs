@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::end::{MIB, Peer, PeerHandle, hand_over, pair};
 use super::has_nixl;
-use crate::support::{nixl_status, promptly, skip, stats, until_all_threads};
+use crate::support::{nixl_status, promptly, skip, skip_on_this_machine, stats, until_all_threads};
 
 /// The addresses, in the kernel's notation, on which a process listens for TCP.
 fn listeners(pid: u32) -> Vec<String> {
@@ -76,7 +76,7 @@ async fn within_a_host_an_agent_has_no_listener_and_private_segments_and_sleeps_
 async fn with_no_rdma_it_is_not_started_unasked_even_on_a_named_network() {
     for net_devices in ["", "lo"] {
         if net_devices.is_empty() && nixl_status().is_ok_and(|it| !it.rdma_ports.is_empty()) {
-            skip("this machine has RDMA, so it is checked only with `lo` named");
+            skip_on_this_machine("this machine has RDMA, so it is checked only with `lo` named");
             continue;
         }
         let ends = apart(net_devices).await;

@@ -10,6 +10,8 @@ mod dial;
 mod impairment;
 mod liveness;
 mod mesh;
+#[doc(hidden)]
+pub mod positions;
 mod quic;
 mod ring;
 mod secret;

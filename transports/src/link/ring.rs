@@ -1,40 +1,25 @@
 //! Two queues of bytes, one each way, in memory that two processes of one host share.
 //!
-//! Invariants:
-//! 1. Each end keeps its own two positions in private memory and checks the other's before use. So
-//!    whatever the other end writes, no access leaves the mapping.
-//! 2. The file is sealed against shrinking before it is mapped, so no access can raise SIGBUS.
-//! 3. An end that asks for a signal looks again afterwards, and one that moves a position looks at
-//!    the request afterwards, all in one total order. So no signal is missed.
+//! Invariant: the file is sealed against shrinking before it is mapped, so no access can raise SIGBUS.
 
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::positions::Positions;
 
 /// Each way. It holds a thousand small calls; a larger frame passes in pieces.
 const CAPACITY_BYTES: usize = 64 << 10;
 const STATES_BYTES: usize = size_of::<[State; 2]>();
 const FILE_BYTES: usize = STATES_BYTES + 2 * CAPACITY_BYTES;
 
-/// Keeps what different ends write out of one cache line, and of the pair that a core prefetches.
-#[repr(C, align(128))]
-struct Apart<T>(T);
-
-/// One direction.
-#[repr(C)]
-struct State {
-    written: Apart<AtomicU64>,
-    read: Apart<AtomicU64>,
-    reader_wants_signal: Apart<AtomicU32>,
-    writer_wants_signal: Apart<AtomicU32>,
-}
+type State = Positions<AtomicU64, CAPACITY_BYTES>;
 
 /// One end.
 pub(super) struct Ring {
@@ -50,21 +35,10 @@ pub(super) struct Ring {
 // SAFETY: the mapping belongs to no thread.
 unsafe impl Send for Ring {}
 
-/// How far `later` is ahead of `earlier`, one of which is the other end's word.
-fn lead_bytes(earlier: u64, later: u64) -> io::Result<usize> {
-    let lead = usize::try_from(later.wrapping_sub(earlier)).ok();
-    let fault = || io::Error::new(io::ErrorKind::InvalidData, "a ring's position is impossible");
-    lead.filter(|&lead| lead <= CAPACITY_BYTES).ok_or_else(fault)
-}
-
 /// Where `len_bytes` from `position` start, and how many of them lie before the wrap.
 fn place(position: u64, len_bytes: usize) -> (usize, usize) {
     let start = (position % CAPACITY_BYTES as u64) as usize;
     (start, len_bytes.min(CAPACITY_BYTES - start))
-}
-
-fn take(request: &AtomicU32) -> bool {
-    request.load(SeqCst) != 0 && request.swap(0, SeqCst) != 0
 }
 
 impl Ring {
@@ -115,14 +89,9 @@ impl Ring {
 
     /// Writes as much as there is room for. If that is not all, the reader is to signal more room.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if CAPACITY_BYTES - lead_bytes(self.taken, self.written)? < bytes.len() {
-            self.taken = self.outgoing().read.0.load(Acquire);
-        }
-        if CAPACITY_BYTES - lead_bytes(self.taken, self.written)? < bytes.len() {
-            self.outgoing().writer_wants_signal.0.store(1, SeqCst);
-            self.taken = self.outgoing().read.0.load(SeqCst);
-        }
-        let len_bytes = bytes.len().min(CAPACITY_BYTES - lead_bytes(self.taken, self.written)?);
+        let mut taken = self.taken;
+        let len_bytes = self.outgoing().room(self.written, &mut taken, bytes.len())?;
+        self.taken = taken;
         let (start, first_bytes) = place(self.written, len_bytes);
         let (first, rest) = bytes[..len_bytes].split_at(first_bytes);
         // SAFETY: both pieces lie in this direction's bytes, where the reader is done. No reference
@@ -132,13 +101,13 @@ impl Ring {
             ptr::copy_nonoverlapping(rest.as_ptr(), self.bytes(self.side), rest.len());
         }
         self.written += len_bytes as u64;
-        self.outgoing().written.0.store(self.written, SeqCst);
+        self.outgoing().note_written(self.written);
         Ok(len_bytes)
     }
 
     /// Appends all that has been written, and says how much that was.
     pub fn read(&mut self, into: &mut Vec<u8>) -> io::Result<usize> {
-        let len_bytes = lead_bytes(self.read, self.incoming().written.0.load(Acquire))?;
+        let len_bytes = self.incoming().ready(self.read)?;
         if len_bytes == 0 {
             return Ok(0);
         }
@@ -154,33 +123,32 @@ impl Ring {
             into.set_len(into.len() + len_bytes);
         }
         self.read += len_bytes as u64;
-        self.incoming().read.0.store(self.read, SeqCst);
+        self.incoming().note_read(self.read);
         Ok(len_bytes)
     }
 
     #[inline]
     pub fn has_bytes(&self) -> bool {
-        self.incoming().written.0.load(SeqCst) != self.read
+        self.incoming().has_bytes(self.read)
     }
 
     /// Asks the writer to signal its next write. True if there are bytes already.
     pub fn arm(&self) -> bool {
-        self.incoming().reader_wants_signal.0.store(1, SeqCst);
-        self.has_bytes()
+        self.incoming().arm(self.read)
     }
 
     pub fn disarm(&self) {
-        self.incoming().reader_wants_signal.0.store(0, Relaxed);
+        self.incoming().disarm();
     }
 
     /// After a write, whether the other end has asked to be told.
     pub fn must_signal_write(&self) -> bool {
-        take(&self.outgoing().reader_wants_signal.0)
+        self.outgoing().must_signal_write()
     }
 
     /// After a read, likewise.
     pub fn must_signal_read(&self) -> bool {
-        take(&self.incoming().writer_wants_signal.0)
+        self.incoming().must_signal_read()
     }
 }
 
@@ -253,8 +221,8 @@ mod tests {
         #[test]
         fn an_impossible_position_is_an_error(position in CAPACITY_BYTES as u64 + 1..u64::MAX / 2) {
             let [mut ours, theirs] = ends();
-            theirs.outgoing().written.0.store(position, SeqCst);
-            theirs.incoming().read.0.store(position, SeqCst);
+            theirs.outgoing().note_written(position);
+            theirs.incoming().note_read(position);
             prop_assert!(ours.read(&mut Vec::new()).is_err());
             prop_assert!(ours.write(&[0; CAPACITY_BYTES + 1]).is_err());
         }

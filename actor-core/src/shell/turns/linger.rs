@@ -4,13 +4,14 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use futures::task::AtomicWaker;
 
 use super::crowd::Crowd;
+use super::wake::Alert;
 use crate::shell::runtime::Runtime;
 
 /// How long a thread lingers after the lane's last work: longer than a peer takes to wake.
@@ -27,37 +28,28 @@ pub enum Executor {
     Shared,
 }
 
-const POLLED: u8 = 0;
-const WOKEN: u8 = 1;
-const PARKED: u8 = 2;
-
-/// Wakes the executor only if the thread has gone back to it.
 #[derive(Default)]
-struct Alert {
-    state: AtomicU8,
+struct Signal {
+    alert: Alert<AtomicU64>,
     executor: AtomicWaker,
 }
 
-impl Wake for Alert {
+impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.state.swap(WOKEN, Ordering::AcqRel) == PARKED {
+        if self.alert.handle_wake() {
             self.executor.wake();
         }
     }
 }
 
-impl Alert {
-    fn is_woken(&self) -> bool {
-        self.state.load(Ordering::Acquire) == WOKEN
-    }
-
+impl Signal {
     fn park(&self, executor: &Waker) {
         self.executor.register(executor);
-        if self.state.swap(PARKED, Ordering::AcqRel) == WOKEN {
+        if self.alert.handle_park() {
             executor.wake_by_ref();
         }
     }
@@ -78,7 +70,7 @@ enum Lingered {
 }
 
 impl Lingerer<'_> {
-    fn linger(&mut self, alert: &Alert, pause_at: Option<Instant>) -> Lingered {
+    fn linger(&mut self, alert: &Alert<AtomicU64>, pause_at: Option<Instant>) -> Lingered {
         let (turns, mut now, mut lookout) = (&self.runtime.turns, Instant::now(), None);
         let Some(mesh) = turns.polled.get() else { return Lingered::InVain };
         loop {
@@ -105,18 +97,18 @@ impl Lingerer<'_> {
 
 /// Runs all that a thread is to do, and lingers whenever that waits.
 pub async fn lingering<F: Future>(runtime: &Runtime, executor: Executor, work: F) -> F::Output {
-    let (mut work, alert) = (pin!(work), Arc::<Alert>::default());
-    let waker = Waker::from(alert.clone());
+    let (mut work, signal) = (pin!(work), Arc::<Signal>::default());
+    let waker = Waker::from(signal.clone());
     let mut lingerer = Lingerer { runtime, worked: (0, Instant::now()), crowd: Crowd::default() };
     poll_fn(|context| {
         let pause_at = (executor == Executor::Shared).then(|| Instant::now() + SLICE);
         loop {
-            alert.state.swap(POLLED, Ordering::AcqRel);
+            signal.alert.handle_poll();
             let poll = || work.as_mut().poll(&mut Context::from_waker(&waker));
             if let Poll::Ready(output) = super::batch::batching(runtime, poll) {
                 return Poll::Ready(output);
             }
-            let lingered = lingerer.linger(&alert, pause_at);
+            let lingered = lingerer.linger(&signal.alert, pause_at);
             if runtime.turns.is_napping() {
                 if matches!(lingered, Lingered::InVain) {
                     runtime.turns.rouse.notify_waiters();
@@ -126,7 +118,7 @@ pub async fn lingering<F: Future>(runtime: &Runtime, executor: Executor, work: F
             }
             match lingered {
                 Lingered::Woken if executor == Executor::Shared => continue,
-                Lingered::Woken | Lingered::InVain => alert.park(context.waker()),
+                Lingered::Woken | Lingered::InVain => signal.park(context.waker()),
                 // This has the runtime poll it again after all else.
                 Lingered::Paused => drop(pin!(tokio::task::yield_now()).poll(context)),
             }

@@ -15,6 +15,7 @@ mod batch;
 mod crowd;
 mod linger;
 mod spin;
+pub mod wake;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -28,6 +29,8 @@ pub(super) use spin::Spinner;
 use stayput_transports::link::Mesh;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::Notify;
+use wake::Naps;
+pub use wake::Turn;
 
 use super::command::Command;
 use super::runtime::Runtime;
@@ -64,8 +67,7 @@ pub struct Turns {
     system: Mutex<Option<Box<System>>>,
     /// The mesh, if threads may poll it while they wait.
     pub(super) polled: OnceLock<Mesh<Message>>,
-    /// Whether the control thread is sure to look within two naps.
-    pub(super) is_napping: AtomicBool,
+    naps: Naps<AtomicU64>,
     /// Ends the naps.
     pub(super) rouse: Notify,
     /// Whether the last turn was cut short.
@@ -89,7 +91,7 @@ impl Turns {
     }
 
     pub(super) fn is_napping(&self) -> bool {
-        self.is_napping.load(Ordering::SeqCst)
+        self.naps.are_on()
     }
 
     pub(super) fn has_backlog(&self) -> bool {
@@ -126,14 +128,6 @@ fn may_this_thread_help() -> bool {
     !std::thread::panicking()
         && Handle::try_current()
             .map_or_else(|error| !error.is_thread_local_destroyed(), |runtime| !is_worker(runtime))
-}
-
-/// What a turn has come to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
-    Idle,
-    Done,
-    Unfinished,
 }
 
 /// What the control thread must know after its turn.
@@ -225,10 +219,8 @@ impl Runtime {
 
     /// Takes a turn, or else has the control thread take it.
     pub(super) fn help(&self) {
-        match self.try_to_help() {
-            Some(Turn::Idle | Turn::Done) => {}
-            Some(Turn::Unfinished) if self.turns.is_napping() => {}
-            Some(Turn::Unfinished) | None => self.wake_control(),
+        if self.turns.naps.must_wake(self.try_to_help()) {
+            self.wake_control();
         }
     }
 

@@ -13,7 +13,6 @@ use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::time::{
@@ -188,13 +187,12 @@ impl Spinner {
             }
         };
         let roused = turns.rouse.notified();
-        turns.is_napping.store(true, Ordering::SeqCst);
+        turns.naps.begin();
         tokio::select! {
             () = naps => {}
             () = link_work => {}
             () = roused => {}
         }
-        turns.is_napping.store(false, Ordering::SeqCst);
-        self.runtime.wake_control();
+        turns.naps.end(|| self.runtime.wake_control());
     }
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use crate::support::{has_nixl, skip};
+use crate::support::{has_nixl, skip, skip_on_this_machine};
 
 const CHAOS: &str = env!("CARGO_BIN_EXE_chaos-example");
 
@@ -11,7 +11,9 @@ fn keeps_its_promises(command: &mut Command) -> String {
     // Several at once would keep each other's processes silent.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    let output = command.output().unwrap();
+    let mut command = tokio::process::Command::from(std::mem::replace(command, Command::new("")));
+    let output = crate::example::run_to_its_end(&mut command);
+    let output = tokio::runtime::Runtime::new().unwrap().block_on(output);
     let (report, errors) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && report.contains("no promise was broken"), "{errors}");
@@ -73,7 +75,7 @@ fn the_promises_hold_on_hosts_whose_cables_connections_and_head_fail() {
     let report = keeps_its_promises(command.args(["--seed", "4", "--seconds", "0"]));
     assert!(report.contains("CableOut") && report.contains("HeadRestart"), "{report}");
     if !report.contains("NodeReset") {
-        skip("this kernel cannot destroy a socket, so no connection was reset");
+        skip_on_this_machine("this kernel cannot destroy a socket, so no connection was reset");
     }
 }
 

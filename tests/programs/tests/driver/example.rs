@@ -9,7 +9,11 @@ use tokio::process::Command;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 async fn run(program: &str, arguments: &[&str]) -> Output {
-    let output = Command::new(program).args(arguments).kill_on_drop(true).output();
+    run_to_its_end(Command::new(program).args(arguments)).await
+}
+
+pub async fn run_to_its_end(command: &mut Command) -> Output {
+    let output = command.kill_on_drop(true).output();
     tokio::time::timeout(PATIENCE, output).await.expect("it hangs").unwrap()
 }
 

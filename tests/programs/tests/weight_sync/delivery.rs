@@ -120,11 +120,13 @@ async fn with_nodes_the_generators_share_no_memory_with_the_trainer() {
     assert!(report.contains("\ntransport: shm\n"), "{report}");
 }
 
-#[test]
-fn the_multi_node_example_reaches_every_node() {
+#[tokio::test]
+async fn the_multi_node_example_reaches_every_node() {
     let example = Example::new();
-    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_multi-node-example"));
-    let output = command.arg("--model").arg(example.path("model.safetensors")).output().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_multi-node-example"));
+    let output =
+        command.arg("--model").arg(example.path("model.safetensors")).kill_on_drop(true).output();
+    let output = promptly(output).await.unwrap();
     let report = str::from_utf8(&output.stdout).unwrap();
     assert!(
         output.status.success() && report.matches("the same weights").count() == 2,
