@@ -43,7 +43,7 @@ impl Actor {
         self.name() == text
             || self.id() == text
             || (self.packed().is_none()
-                && self.process.guardian.is_some_and(|id| id.to_string() == text))
+                && self.process.supervisor.is_some_and(|id| id.to_string() == text))
             || self.registered.as_ref().is_some_and(|name| is_spelled(name, text))
     }
 
@@ -68,7 +68,7 @@ pub fn every_actor() -> Wanted {
 pub fn list(survey: &Survey) -> Vec<Actor> {
     let names: HashMap<_, _> =
         survey.snapshot.names.iter().map(|(name, named)| (named.actor, name)).collect();
-    let by_guardian: HashMap<_, _> =
+    let by_supervisor: HashMap<_, _> =
         survey.snapshot.names.iter().map(|(name, named)| (named.peer.id, name)).collect();
     let mut actors = Vec::new();
     for process in survey.snapshot.processes.iter().filter(|each| each.role != Role::Driver) {
@@ -80,8 +80,8 @@ pub fn list(survey: &Survey) -> Vec<Actor> {
         let hosted = survey.answer(process.id).map_or(&[][..], |answer| &answer.actors);
         let (own, guests): (Vec<_>, Vec<_>) = hosted.iter().partition(|a| a.name == process.name);
         let mut first = actor(own.first().copied());
-        if let Some(guardian) = process.guardian.filter(|_| !process.is_former) {
-            first.registered = by_guardian.get(&guardian).map(|&name| name.clone());
+        if let Some(supervisor) = process.supervisor.filter(|_| !process.is_former) {
+            first.registered = by_supervisor.get(&supervisor).map(|&name| name.clone());
         }
         actors.push(first);
         actors.extend(guests.into_iter().map(|guest| actor(Some(guest))));
@@ -113,11 +113,11 @@ pub async fn find(
         found.retain(|actor| !actor.is_dead());
     }
     // The incarnations of one actor are no different actors. The head lists the dead as they ended.
-    let guardian = |actor: &Actor| actor.process.guardian.filter(|_| actor.packed().is_none());
+    let supervisor = |actor: &Actor| actor.process.supervisor.filter(|_| actor.packed().is_none());
     if let Some(&latest) = found.iter().max_by_key(|actor| !actor.process.is_former)
         && found
             .iter()
-            .all(|actor| guardian(actor).is_some() && guardian(actor) == guardian(latest))
+            .all(|actor| supervisor(actor).is_some() && supervisor(actor) == supervisor(latest))
     {
         found = vec![latest];
     }

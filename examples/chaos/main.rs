@@ -48,6 +48,9 @@ struct Options {
     /// Have the workers fetch with this transport alone: stream or nixl [default: the best]
     #[arg(long)]
     transport: Option<String>,
+    /// The machine has no other work, so no job may fail between the storms, even for a silence
+    #[arg(long)]
+    quiet_machine: bool,
     /// The file with the head's process id, which the script on-hosts gives
     #[arg(long)]
     head_pid: Option<PathBuf>,
@@ -75,7 +78,7 @@ async fn run(options: &Options) -> Result<()> {
     let (mut seeds, mut tally) = (fastrand::Rng::with_seed(options.seed), Tally::default());
     let start = Instant::now();
     loop {
-        round::run(&stage, seeds.fork(), &mut tally).await?;
+        round::run(&stage, seeds.fork(), &mut tally, options.quiet_machine).await?;
         if start.elapsed().as_secs() >= options.seconds && tally.faults() >= options.faults {
             println!("{tally}");
             return Ok(());

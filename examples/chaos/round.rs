@@ -62,7 +62,8 @@ struct Round<'a> {
     faults: RefCell<Vec<Fault>>,
 }
 
-pub async fn run(stage: &Stage, mut rng: Rng, tally: &mut Tally) -> Result<()> {
+/// `is_quiet` says that the machine has no other work.
+pub async fn run(stage: &Stage, mut rng: Rng, tally: &mut Tally, is_quiet: bool) -> Result<()> {
     let first = 1 + tally.rounds * VICTIMS;
     tally.rounds += 1;
     let mut workers = try_join_all((first..first + VICTIMS).map(|n| stage.worker(n))).await?;
@@ -76,13 +77,17 @@ pub async fn run(stage: &Stage, mut rng: Rng, tally: &mut Tally) -> Result<()> {
 
     let errors = round.sweep(&mut rng).await?;
     // A machine that is overloaded can keep a process silent.
-    let unexplained = errors.iter().find(|error| !matches!(error, Error::Unreachable { .. }));
+    let unexplained = errors.iter().find(|error| is_quiet || !matches!(error, Error::Unreachable { .. }));
     ensure!(unexplained.is_none(), "a job failed with no fault: {unexplained:?}");
     if stage.wires.is_some() {
         round.drizzle(&mut rng).await?;
     }
     round.storm(&mut rng).await?;
     round.recover(&mut rng).await?;
+    if is_quiet {
+        let errors = round.sweep(&mut rng).await?;
+        ensure!(errors.is_empty(), "a job failed after the last fault: {errors:?}");
+    }
     check::stores_empty(stage, &workers).await?;
 
     let (calls, faults) = (round.workload.calls.take(), round.faults.take());

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Device, witness};
+use crate::{DType, Device, memory_owner};
 
 /// An error from making, viewing, writing, loading or saving a tensor.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
@@ -105,7 +105,7 @@ impl TensorError {
         used_bytes: u64,
         cause: String,
     ) -> Self {
-        let (holders, asked_bytes) = (witness::holders_on(device), asked_bytes as u64);
+        let (holders, asked_bytes) = (memory_owner::holders_on(device), asked_bytes as u64);
         Self::OutOfMemory { device: device.to_string(), asked_bytes, used_bytes, holders, cause }
     }
 

@@ -21,6 +21,7 @@ mod layout;
 pub mod ledger;
 pub mod logging;
 mod manifest;
+mod memory_owner;
 mod native;
 mod paged;
 mod region;
@@ -30,7 +31,6 @@ mod span;
 mod storage;
 mod store;
 mod tensor;
-mod witness;
 
 pub use codec::{CodecError, Structure, serialize_as_member};
 pub use device::{
@@ -45,6 +45,7 @@ pub use hold::{Held, Hold};
 pub use ids::{ObjectId, ProcessId, random_bytes};
 pub use landing::{Buffers, Landing};
 pub use manifest::{Manifest, StoredManifest};
+pub use memory_owner::{HoldersReply, MemoryOwner, Subject, add_memory_owner};
 pub use native::{LibraryPaths, NativeLibrary};
 pub use paged::Paged;
 pub use region::{Region, RegionMut};
@@ -53,4 +54,3 @@ pub use span::{Pinned, Span, SpanId, Wanted};
 pub use storage::{StorageId, copies_on_write};
 pub use store::{Store, Stored};
 pub use tensor::{Tensor, TensorKey};
-pub use witness::{Subject, Testimony, Witness, add_witness};

@@ -3,7 +3,7 @@
 //! So a page is held, published and written like any tensor, whatever happens to the others.
 //!
 //! Invariants:
-//! 1. Each index is either free or has one lease, which its page's memory owns.
+//! 1. Each index is either free or has one checkout, which its page's memory owns.
 //! 2. The whole allocation is reached only through pages.
 
 use std::ops::Range;
@@ -35,7 +35,7 @@ struct Shared {
 }
 
 /// The right to one page, given back on drop.
-pub(crate) struct Lease {
+pub(crate) struct Checkout {
     pool: Arc<Shared>,
     index: usize,
 }
@@ -79,36 +79,36 @@ impl Paged {
     /// Pages with their indices, if that many are free and nobody waits for them.
     pub fn try_take(&self, count: u32) -> Option<Result<Vec<(usize, Tensor)>, TensorError>> {
         self.0.turns.try_acquire_many(count).ok()?.forget();
-        Some(self.lease(count))
+        Some(self.checkout(count))
     }
 
     /// Waits its turn for pages. Cancel safe.
     pub async fn take(&self, count: u32) -> Result<Vec<(usize, Tensor)>, TensorError> {
         self.0.turns.acquire_many(count).await.expect("it is never closed").forget();
-        self.lease(count)
+        self.checkout(count)
     }
 
-    fn lease(&self, count: u32) -> Result<Vec<(usize, Tensor)>, TensorError> {
-        let leases: Vec<_> = {
+    fn checkout(&self, count: u32) -> Result<Vec<(usize, Tensor)>, TensorError> {
+        let checkouts: Vec<_> = {
             let mut free = self.0.free.lock();
             let index = |_| free.pop().expect("there is a page for each permit");
-            (0..count).map(index).map(|index| Lease { pool: self.0.clone(), index }).collect()
+            (0..count).map(index).map(|index| Checkout { pool: self.0.clone(), index }).collect()
         };
         let Shared { whole, dtype, layout, page_bytes, .. } = &*self.0;
-        let page = |lease: Lease| {
-            let index = lease.index;
+        let page = |checkout: Checkout| {
+            let index = checkout.index;
             let storage = match whole.device().is_cpu() {
-                true => Storage::from_block(Block::of_page(lease)),
-                false => Storage::from_device(cuda::page(lease)?, *page_bytes),
+                true => Storage::from_block(Block::of_page(checkout)),
+                false => Storage::from_device(cuda::page(checkout)?, *page_bytes),
             };
             let region = Region { storage, range: 0..*page_bytes };
             Ok((index, Tensor::from_region(region, *dtype, layout.clone())?))
         };
-        leases.into_iter().map(page).collect()
+        checkouts.into_iter().map(page).collect()
     }
 }
 
-impl Lease {
+impl Checkout {
     pub fn whole(&self) -> &Region {
         &self.pool.whole
     }
@@ -125,7 +125,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Checkout {
     fn drop(&mut self) {
         self.pool.free.lock().push(self.index);
         self.pool.turns.add_permits(1);

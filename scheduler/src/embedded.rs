@@ -19,7 +19,7 @@ use crate::DeathCause;
 use crate::agent::{Agent, Detection, Ended, Site, after};
 use crate::config::Config;
 use crate::hub::{Connection, Hub};
-use crate::membership::{Dismissal, Down, Entrant, Frame, Roll, Tether, Up};
+use crate::membership::{Dismissal, Down, Entrant, Frame, Roll, Up, Uplink};
 use crate::output::Printer;
 use crate::placement::{Capacity, NodeId};
 use crate::protocol::{FromNode, ToNode};
@@ -29,7 +29,7 @@ const UNACKED_LIMIT: usize = 64;
 /// A member's end of its connection.
 pub(crate) struct Inside {
     id: ProcessId,
-    tether: Tether,
+    uplink: Uplink,
     connection: Connection,
     frames: UnboundedReceiver<Frame<Down>>,
 }
@@ -47,16 +47,16 @@ impl Inside {
             Ok::<_, Infallible>(roll.node_name(id))
         };
         let Ok((name, connection, frames)) = hub.connect(id, greet);
-        (Self { id, tether: Tether::default(), connection, frames }, name)
+        (Self { id, uplink: Uplink::default(), connection, frames }, name)
     }
 
     pub fn say(&mut self, message: Up) {
-        self.tether.handle_message(message);
-        while let Some(frame) = self.tether.poll_transmit() {
+        self.uplink.handle_message(message);
+        while let Some(frame) = self.uplink.poll_transmit() {
             self.connection.with(|roll| roll.handle_frame(self.id, frame));
         }
         // The head acknowledges with its letters, and may have none.
-        if self.tether.unacked() >= UNACKED_LIMIT {
+        if self.uplink.unacked() >= UNACKED_LIMIT {
             self.connection.with(|roll| roll.acknowledge(self.id));
         }
     }
@@ -64,15 +64,15 @@ impl Inside {
     /// What the head says next. Cancel safe.
     pub async fn next(&mut self) -> Down {
         loop {
-            if let Some(message) = self.tether.poll_delivery() {
+            if let Some(message) = self.uplink.poll_delivery() {
                 return message;
             }
             let Some(frame) = self.frames.recv().await else { return std::future::pending().await };
             self.connection.note_written(&frame);
             let is_beat = matches!(frame, Frame::Beat { .. });
             // Only a node that has been dismissed gets an error, and it knows.
-            if self.tether.handle_frame(frame).is_ok() && !is_beat && self.frames.is_empty() {
-                self.connection.with(|roll| roll.handle_frame(self.id, self.tether.beat()));
+            if self.uplink.handle_frame(frame).is_ok() && !is_beat && self.frames.is_empty() {
+                self.connection.with(|roll| roll.handle_frame(self.id, self.uplink.beat()));
             }
         }
     }

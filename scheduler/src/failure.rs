@@ -15,12 +15,12 @@ pub const KEPT_LIMIT_BYTES: usize = 16 << 20;
 
 /// An actor that the head restarts.
 ///
-/// Its *guardian* is an identity that lasts through all its incarnations. It can be watched, killed
+/// Its *supervisor* is an identity that lasts through all its incarnations. It can be watched, killed
 /// and named as a process can, and dies when no incarnation will follow.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Supervision {
-    /// Its guardian.
-    pub guardian: ProcessId,
+    /// Its supervisor.
+    pub supervisor: ProcessId,
     /// The worker of each incarnation.
     pub spec: SpawnSpec,
     /// What a worker makes the actor from. The head does not read it.
@@ -29,14 +29,14 @@ pub struct Supervision {
     pub max_restarts: u32,
     /// The wait before the second restart in a row. It doubles from there.
     pub backoff: Duration,
-    /// The guardians, by rank, of all the actors that start and restart with it, its own too. It is
+    /// The supervisors, by rank, of all the actors that start and restart with it, its own too. It is
     /// empty if there are none.
     pub gang: Vec<ProcessId>,
-    /// The guardians of the actors to which its recipe has handles. It follows them while it lives.
+    /// The supervisors of the actors to which its recipe has handles. It follows them while it lives.
     pub follows: Vec<ProcessId>,
 }
 
-/// What a restartable actor is doing. Its end is its guardian's death.
+/// What a restartable actor is doing. Its end is its supervisor's death.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Life {
     /// It takes no calls now: it is starting, backing off or moving.
@@ -55,8 +55,8 @@ pub enum Life {
 /// What a worker is to become.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Incarnation {
-    /// The actor's guardian.
-    pub guardian: Arc<Peer>,
+    /// The actor's supervisor.
+    pub supervisor: Arc<Peer>,
     /// How many incarnations there were before.
     pub number: u32,
     /// See [`Supervision::recipe`].
@@ -65,19 +65,19 @@ pub struct Incarnation {
     pub checkpoint: Option<Arc<[u8]>>,
 }
 
-/// A guardian as a peer. Nothing listens at its address.
-pub fn guardian_peer(id: ProcessId, name: String) -> Arc<Peer> {
+/// A supervisor as a peer. Nothing listens at its address.
+pub fn supervisor_peer(id: ProcessId, name: String) -> Arc<Peer> {
     Arc::new(Peer { id, name, address: (Ipv4Addr::UNSPECIFIED, 0).into() })
 }
 
-/// Whether a peer is a guardian.
-pub fn is_guardian(peer: &Peer) -> bool {
+/// Whether a peer is a supervisor.
+pub fn is_supervisor(peer: &Peer) -> bool {
     peer.address.port() == 0 && peer.address.ip().is_unspecified()
 }
 
 /// One process's part in finding copies of a dead keeper's objects.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Salvage {
+pub struct CopySearch {
     /// The dead process.
     pub keeper: ProcessId,
     /// Its objects of which the asker has a copy.

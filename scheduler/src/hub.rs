@@ -58,7 +58,7 @@ pub(crate) struct Connection {
 
 fn weight_bytes(frame: &Frame<Down>) -> usize {
     match frame {
-        Frame::Aside(_, Down::Client(FromHead::Output(name, _, line))) => {
+        Frame::OutputLine(_, Down::Client(FromHead::Output(name, _, line))) => {
             name.len() + line.len() + size_of_val(frame)
         }
         _ => 0,

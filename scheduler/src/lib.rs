@@ -28,14 +28,15 @@ mod worker;
 
 pub use control::Control;
 pub use failure::{
-    Fault, Incarnation, KEPT_LIMIT_BYTES, Life, Salvage, Supervision, guardian_peer, is_guardian,
+    CopySearch, Fault, Incarnation, KEPT_LIMIT_BYTES, Life, Supervision, is_supervisor,
+    supervisor_peer,
 };
 pub use local::LocalCluster;
 pub use output::plain;
 pub use programs::Program;
 pub use protocol::{
-    Boot, Channel, Checkpoints, Chore, Claim, Context, Death, DeathCause, FromHead, JobSpec, Name,
-    Named, Place, Query, QueryId, Reply, SpawnSpec, Stopped, ToHead,
+    Boot, Channel, Checkpoints, Claim, Cleanup, Context, Death, DeathCause, FromHead, JobSpec,
+    Name, Named, Place, Query, QueryId, Reply, SpawnSpec, Stopped, ToHead,
 };
 pub use remote::{HeadServer, Standing, run_node, secret};
 pub use session::{Joined, Session, was_cut_short};

@@ -11,7 +11,7 @@ use stayput_transports::Network;
 use stayput_transports::link::{Peer, Secret};
 
 use crate::config::ProcessConfig;
-use crate::failure::{Fault, Incarnation, Life, Salvage, Supervision};
+use crate::failure::{CopySearch, Fault, Incarnation, Life, Supervision};
 use crate::placement::{Demand, Packing, ReservationId};
 use crate::programs::Program;
 use crate::snapshot::{JobId, Log, Snapshot};
@@ -144,7 +144,7 @@ pub struct Boot {
     pub network: Network,
     /// Its other settings.
     pub config: ProcessConfig,
-    /// The process that is to construct its actor, or the actor's guardian. With none, it runs tasks
+    /// The process that is to construct its actor, or the actor's supervisor. With none, it runs tasks
     /// until it is retired.
     pub spawner: Option<ProcessId>,
     /// The kind of accelerator that it was given, and how many it can see.
@@ -203,7 +203,7 @@ pub enum Query {
     /// A placement group. The reply names each bundle's node.
     Reserve(ReservationId, Vec<Demand>, Packing),
     /// A worker that runs one task.
-    Lease(Claim),
+    Booking(Claim),
     /// The state of the cluster.
     Snapshot,
     /// A process's output, from this line number on.
@@ -220,8 +220,8 @@ pub enum Query {
     StopNode(String),
     /// End every node and the head.
     Stop(Checkpoints),
-    /// Keep the actor with this guardian alive. The reply is its `Life`, at once and again at each
-    /// change; or an error, once the guardian is dead.
+    /// Keep the actor with this supervisor alive. The reply is its `Life`, at once and again at each
+    /// change; or an error, once the supervisor is dead.
     Follow(ProcessId),
     /// Like `Follow`, for an actor that this makes. The first reply is `Supervised`.
     Supervise(Box<Supervision>),
@@ -230,12 +230,12 @@ pub enum Query {
     Checkpoint(Arc<[u8]>),
     /// The reply is `Copies`, once each watcher of the dead process has asked this too, or has had
     /// its time to.
-    Salvage(Salvage),
+    CopySearch(CopySearch),
     /// The reply comes when the fault has begun.
     Fault(Fault),
     /// Like `StopNode`, or with no name `Stop`, once the actors there have run their hooks. The reply
     /// is `Stopped`.
-    Farewell(Option<String>, Checkpoints),
+    OrderlyStop(Option<String>, Checkpoints),
 }
 
 /// How the actors of a node, or of the cluster, have stopped.
@@ -267,11 +267,11 @@ pub enum Reply {
     Done,
     Named(Named),
     Reserved(Vec<String>),
-    Leased(Arc<Peer>),
+    Booked(Arc<Peer>),
     Snapshot(Box<Snapshot>),
     Log(Log),
     Records(Vec<Arc<[u8]>>),
-    /// The guardian, under the actor's name.
+    /// The supervisor, under the actor's name.
     Supervised(Arc<Peer>),
     Life(Life),
     /// Each live process that has a copy of a wanted object.
@@ -288,17 +288,17 @@ pub enum ToHead {
     Ready(Arc<Peer>),
     /// Report a process's death, even if it has already happened.
     Watch(ProcessId),
-    /// End a worker at once; or a guardian's actor, with no restart.
+    /// End a worker at once; or a supervisor's actor, with no restart.
     Kill(ProcessId),
     /// Like `Kill`, for one that is of no more use for this reason, which is then its cause of death.
     Abandon(ProcessId, DeathCause),
-    /// End a guardian's actor in good order, with no restart.
+    /// End a supervisor's actor in good order, with no restart.
     Stop(ProcessId),
     /// This worker has constructed its incarnation.
     Constructed,
     /// This worker, rank 0 of its gang, has formed the gang's group.
     Assembled,
-    /// This worker's actor is not to be restarted. The cause is its guardian's too.
+    /// This worker's actor is not to be restarted. The cause is its supervisor's too.
     GiveUp(DeathCause),
     /// This worker is about to exit, for this reason.
     Exiting(DeathCause),
@@ -321,12 +321,12 @@ pub enum ToHead {
     /// Tell the job's user how it could be faster, unless they have been told.
     Advise(String),
     /// What this worker has left to do when its job ends, if anything, and how long it may take.
-    Chores(Option<(Chore, Duration)>),
+    Cleanups(Option<(Cleanup, Duration)>),
 }
 
 /// What keeps the workers of a job that has ended from being killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Chore {
+pub enum Cleanup {
     /// An actor that has not been stopped has an `on_stop` hook.
     Hook,
     /// An actor's hook or drop is under way.
@@ -354,11 +354,11 @@ pub enum FromHead {
     Killed,
     /// The driver's workers are gone, except detached ones.
     Finished,
-    /// This worker's job has ended, or its node is to stop. From now on it reports every chore.
+    /// This worker's job has ended, or its node is to stop. From now on it reports every cleanup.
     JobEnded,
     /// This worker is to cancel the calls of its actors that have an `on_stop` hook, and stop those.
     RunHooks,
-    /// A worker of this driver's was killed before it had done its chores.
+    /// A worker of this driver's was killed before it had done its cleanups.
     CutShort,
 }
 

@@ -33,7 +33,7 @@ pub(crate) enum Table {
     Claims = 18,
     Reservations = 19,
     Drained = 20,
-    Witnesses = 21,
+    Beacons = 21,
 }
 
 /// All that is stored.

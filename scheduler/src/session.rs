@@ -86,7 +86,7 @@ pub(crate) fn sorter(
         FromHead::Output(name, channel, line) => printer.offer(&name, channel, &line),
         FromHead::Finished => drop(finish.take()),
         FromHead::CutShort => IS_CUT_SHORT.store(true, Ordering::Relaxed),
-        // Its views of other jobs' memory must be gone before its witness closes.
+        // Its views of other jobs' memory must be gone before its beacon closes.
         FromHead::Killed => {
             let _ = io::Write::write_all(&mut io::stderr(), b"stayput: this job was killed\n");
             std::process::exit(KILLED);

@@ -128,8 +128,8 @@ pub struct ProcessInfo {
     pub is_detached: bool,
     /// For an actor that may be restarted, how often it was before this process.
     pub restarts: Option<u32>,
-    /// For such an actor, its guardian.
-    pub guardian: Option<ProcessId>,
+    /// For such an actor, its supervisor.
+    pub supervisor: Option<ProcessId>,
     /// Whether the actor has left this process, for another or for good.
     pub is_former: bool,
     /// How to reach it, while it runs.

@@ -178,6 +178,16 @@ async fn a_task_runs_though_its_ref_is_dropped_and_its_caller_stops() {
 }
 
 #[stayput::test]
+async fn an_actor_that_has_stopped_leaves_its_cpu_to_its_unfinished_tasks() {
+    LocalNode::new("tiny").cpus(1.0).start().unwrap();
+    let (caller, gate) = (Caller::spawn().cpus(1.0).on_node("tiny").await.unwrap(), Gate::new());
+    caller.occupy(gate.path()).await.unwrap();
+    drop(caller);
+    gate.until_reached().await;
+    gate.open();
+}
+
+#[stayput::test]
 async fn a_task_keeps_its_cpu_after_its_callers_death_until_it_ends() {
     LocalNode::new("tiny").cpus(1.0).start().unwrap();
     let (caller, gate) = (Caller::spawn().await.unwrap(), Gate::new());

@@ -5,7 +5,7 @@ use std::time::Duration;
 use stayput::chaos::Process;
 use stayput::{Error, kill};
 
-use crate::node::{Frozen, Node, Parcel, block, neighbours, nodes, sample};
+use crate::node::{Attachment, Frozen, Node, block, neighbours, nodes, sample};
 use crate::support::{finished, promptly, stats, until_empty, until_stats};
 
 const FOR_GOOD: Duration = Duration::from_secs(3600);
@@ -57,7 +57,7 @@ async fn a_call_that_takes_such_a_ref_waits_too_and_keeps_its_place() {
     let frozen = Frozen::new(&producer).await;
     let unpacked = caller.order_for(&producer, &holder, 1);
     promptly(caller.scribble()).await.unwrap();
-    assert_eq!(holder.has_parcel().await, Ok(false));
+    assert_eq!(holder.has_attachment().await, Ok(false));
     frozen.thaw();
     assert_eq!(promptly(unpacked).await.unwrap().await, Ok(vec![sample(1)]));
 }
@@ -80,7 +80,7 @@ async fn a_ref_outlives_a_sender_that_dies_while_it_is_in_flight(path: &str) {
     sender.order(&receiver, 0).await.unwrap().await.unwrap();
     let object = producer.make(1);
     finished(&object).await;
-    sender.hold(Parcel::of(object)).await.unwrap();
+    sender.hold(Attachment::of(object)).await.unwrap();
     let sender_name = stats(&sender).await.name;
     until_stats(&producer, |s| s.holders.keys().eq([&sender_name])).await;
 
@@ -101,7 +101,7 @@ async fn a_ref_that_has_arrived_outlives_its_sender_though_its_keeper_hears_of_t
     let [producer, sender, receiver] = nodes("auto").await;
     let [keeper, late] = [&producer, &receiver].map(Process::of);
     keeper.cut_from(&late, Duration::from_secs(1)).await.unwrap();
-    sender.hold(Parcel::of(producer.make(1))).await.unwrap();
+    sender.hold(Attachment::of(producer.make(1))).await.unwrap();
     sender.pass_on(&receiver).await.unwrap().await.unwrap();
     Process::of(&sender).crash().await.unwrap();
     assert_eq!(promptly(receiver.unpack()).await, Ok(vec![sample(1)]));
@@ -121,7 +121,7 @@ async fn a_ref_outlives_a_sender_of_which_its_keeper_has_not_heard() {
     to.cut_from(&from, FOR_GOOD).await.unwrap();
 
     let frozen = Frozen::new(&receiver).await;
-    sender.hold(Parcel::of(object)).await.unwrap();
+    sender.hold(Attachment::of(object)).await.unwrap();
     let delivery = sender.pass_on(&receiver).await.unwrap();
     from.crash().await.unwrap();
     until_stats(&producer, |s| !s.holders.contains_key("driver")).await;
@@ -137,9 +137,9 @@ async fn a_killed_holder_loses_its_holds_and_nobody_elses(path: &str) {
     let [producer, doomed, survivor] = nodes(path).await;
     let shared = producer.make(1);
     let contents = vec![shared.clone(), producer.make(2)];
-    doomed.hold(Parcel { label: String::new(), contents }).await.unwrap();
+    doomed.hold(Attachment { label: String::new(), contents }).await.unwrap();
     doomed.keep(producer.make(3)).await.unwrap();
-    survivor.hold(Parcel::of(shared)).await.unwrap();
+    survivor.hold(Attachment::of(shared)).await.unwrap();
     let name = stats(&survivor).await.name;
     until_stats(&producer, |s| s.objects == 2 && !s.holders.contains_key("driver")).await;
 

@@ -18,7 +18,7 @@ pub fn sample(seed: u64) -> Tensor {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct Attachment {
     pub label: String,
     pub contents: Vec<ObjectRef<Tensor>>,
 }
@@ -26,7 +26,7 @@ pub struct Parcel {
 #[derive(Default)]
 pub struct Node {
     tensor: Option<Tensor>,
-    parcel: Option<Parcel>,
+    attachment: Option<Attachment>,
 }
 
 #[stayput::actor]
@@ -102,17 +102,17 @@ impl Node {
         self.tensor.as_mut().unwrap().unique(timeout).await.err()
     }
 
-    pub fn hold(&mut self, parcel: Parcel) {
-        self.parcel = Some(parcel);
+    pub fn hold(&mut self, attachment: Attachment) {
+        self.attachment = Some(attachment);
     }
 
-    /// Hands the parcel on, and lets go of it without waiting for it to arrive.
+    /// Hands the attachment on, and lets go of it without waiting for it to arrive.
     pub fn pass_on(&mut self, to: NodeHandle) -> ObjectRef<()> {
-        to.hold(self.parcel.take().unwrap())
+        to.hold(self.attachment.take().unwrap())
     }
 
     pub async fn unpack(&self) -> Result<Vec<Tensor>> {
-        let contents = &self.parcel.as_ref().unwrap().contents;
+        let contents = &self.attachment.as_ref().unwrap().contents;
         futures::future::try_join_all(contents.iter().map(IntoFuture::into_future)).await
     }
 
@@ -141,20 +141,20 @@ impl Node {
         holder: NodeHandle,
         seed: u64,
     ) -> ObjectRef<Vec<Tensor>> {
-        drop(holder.hold(Parcel::of(producer.make(seed))));
+        drop(holder.hold(Attachment::of(producer.make(seed))));
         holder.unpack()
     }
 
-    pub fn has_parcel(&self) -> bool {
-        self.parcel.is_some()
+    pub fn has_attachment(&self) -> bool {
+        self.attachment.is_some()
     }
 
-    pub fn pack(&self, seed: u64) -> Result<Parcel> {
-        Ok(Parcel::of(stayput::put(sample(seed))?))
+    pub fn pack(&self, seed: u64) -> Result<Attachment> {
+        Ok(Attachment::of(stayput::put(sample(seed))?))
     }
 }
 
-impl Parcel {
+impl Attachment {
     pub fn of(object: ObjectRef<Tensor>) -> Self {
         Self { label: "fragile".to_owned(), contents: vec![object] }
     }

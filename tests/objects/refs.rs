@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use stayput::prelude::*;
 use stayput::{Error, Result, local_store_stats, put};
 
-use crate::node::{LEN_BYTES, NodeHandle, Parcel, block, nodes, received_bytes, sample};
+use crate::node::{Attachment, LEN_BYTES, NodeHandle, block, nodes, received_bytes, sample};
 use crate::support::{eventually, freeze, promptly, signal, stats, until_empty, until_stats};
 
 over_each_transport! {
@@ -50,7 +50,7 @@ async fn a_ref_that_goes_through_three_actors_in_a_struct_lives_until_the_last_d
     path: &str,
 ) {
     let [producer, a, b, c] = nodes(path).await;
-    a.hold(Parcel::of(producer.make(1))).await.unwrap();
+    a.hold(Attachment::of(producer.make(1))).await.unwrap();
     a.pass_on(&b).await.unwrap().await.unwrap();
     b.pass_on(&c).await.unwrap().await.unwrap();
     let name = stats(&c).await.name;
@@ -66,7 +66,7 @@ async fn an_inner_object_lives_as_long_as_the_outer(path: &str) {
     let [producer, caller, consumer] = nodes(path).await;
     let outer = caller.order(&producer, 1);
     let inner = outer.await.unwrap();
-    let outer = put(Parcel::of(inner)).unwrap();
+    let outer = put(Attachment::of(inner)).unwrap();
     let nested_at_its_keeper = producer.pack(2);
     until_empty(&caller).await;
     producer.scribble().await.unwrap();
@@ -287,8 +287,8 @@ async fn a_ref_used_or_dropped_after_shutdown_neither_blocks_nor_panics() -> Sur
 
 #[stayput::test]
 async fn a_ref_serialized_outside_the_runtime_says_that_it_would_not_be_counted() {
-    let parcel = Parcel::of(put(sample(1)).unwrap());
-    let written = serde_json::to_string(&parcel).unwrap_err();
+    let attachment = Attachment::of(put(sample(1)).unwrap());
+    let written = serde_json::to_string(&attachment).unwrap_err();
     let read = serde_json::from_str::<ObjectRef<Tensor>>("0").unwrap_err();
     for error in [written, read] {
         assert!(error.to_string().contains("would not be counted"), "{error}");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use stayput::TensorError;
 
-use crate::node::{LEN_BYTES, Parcel, nodes, sample};
+use crate::node::{Attachment, LEN_BYTES, nodes, sample};
 use crate::support::{PATIENCE, finished, promptly, stats, until_empty, until_stats};
 
 over_each_transport! {
@@ -45,7 +45,7 @@ async fn a_consumers_write_is_seen_by_nobody_else(path: &str) {
     let [producer, writer, reader] = nodes(path).await;
     drop(producer.keep_sample(1));
     let published = producer.kept();
-    drop(writer.hold(Parcel::of(published.clone())));
+    drop(writer.hold(Attachment::of(published.clone())));
     writer.keep(&published).await.unwrap();
     reader.keep(&published).await.unwrap();
     writer.write(2).await.unwrap();
@@ -73,7 +73,7 @@ async fn unique_names_the_holders_then_waits_for_them_and_copies_nothing() {
     finished(&published).await;
     let id = published.id();
     viewer.keep(&published).await.unwrap();
-    holder.hold(Parcel::of(published)).await.unwrap();
+    holder.hold(Attachment::of(published)).await.unwrap();
     let (viewer_name, holder_name) = (stats(&viewer).await.name, stats(&holder).await.name);
     let settled = [(viewer_name.clone(), 1), (holder_name.clone(), 1)].into();
     until_stats(&producer, |s| s.holders == settled && s.fetches == 0).await;

@@ -4,7 +4,6 @@
 //! re-export is internal and may change in any release.
 
 mod blocking;
-mod courier;
 mod cuda_ipc;
 mod descriptors;
 mod door;
@@ -15,13 +14,13 @@ mod nixl;
 mod password;
 mod pick;
 mod presence;
+mod set;
 mod shm;
 mod stream;
 mod transport;
 mod trust;
 
 pub use blocking::block_on;
-pub use courier::{Courier, Instance, Moved, Path, PathChoice};
 pub use descriptors::{receive_file, send_file};
 pub use door::{Door, Place};
 pub use network::{NetDevices, Network};
@@ -31,6 +30,7 @@ pub use nixl::{NixlStatus, nixl_status};
 pub use password::set_memory_domain;
 pub use pick::{Candidate, Pick, Trial, pick};
 pub use presence::Presence;
+pub use set::{Instance, Moved, Path, PathChoice, TransportSet};
 pub use transport::{
     Mapper, Remote, STAYPUT_TRANSPORTS, Setup, Transfer, TransferId, Transport, TransportSpec,
 };

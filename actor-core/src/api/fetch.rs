@@ -55,7 +55,7 @@ impl<T> Fetch<T> {
     }
 
     fn check_transport(&self) -> Result<()> {
-        let check = |name| self.slot.runtime.courier.check_name(name).map_err(Error::usage);
+        let check = |name| self.slot.runtime.transports.check_name(name).map_err(Error::usage);
         self.transport.as_deref().map_or(Ok(()), check)
     }
 }

@@ -106,7 +106,7 @@ impl<H: ActorHandle> SpawnGang<H> {
             }
         }
         if self.max_restarts > 0 {
-            let gang: Vec<_> = self.spawns.iter().map(|spawn| spawn.policy.guardian).collect();
+            let gang: Vec<_> = self.spawns.iter().map(|spawn| spawn.policy.supervisor).collect();
             for Spawn { policy, .. } in &mut self.spawns {
                 (policy.max_restarts, policy.group_timeout) = (self.max_restarts, self.timeout);
                 policy.gang.clone_from(&gang);

@@ -146,7 +146,7 @@ impl Group {
     /// Inside an actor, its [default](FormGroup::make_default) group.
     pub fn current() -> Result<Self> {
         let runtime = Runtime::current()?;
-        let (roster, backend) = runtime.courier.groups().default_group().ok_or_else(|| {
+        let (roster, backend) = runtime.transports.groups().default_group().ok_or_else(|| {
             let name = &runtime.me.name;
             GroupError::usage(format!("{name} has no default group; form one with make_default()"))
         })?;
@@ -168,7 +168,7 @@ impl Group {
 
     /// The calling actor's rank.
     pub fn rank(&self) -> Result<usize, GroupError> {
-        self.runtime()?.courier.groups().rank(&self.roster)
+        self.runtime()?.transports.groups().rank(&self.roster)
     }
 
     /// What runs its operations on device tensors: a library's name, or `host`.
@@ -279,7 +279,7 @@ impl Group {
 /// The calling process's part in a group.
 pub fn member_of(group: &Group) -> Result<Member, GroupError> {
     let token = group.token.as_ref().map(|token| Hold::new(token.slot.clone()));
-    group.runtime()?.courier.groups().member(&group.roster, token)
+    group.runtime()?.transports.groups().member(&group.roster, token)
 }
 
 impl fmt::Debug for Group {

@@ -15,7 +15,7 @@ use crate::proto::message::CallHeader;
 use crate::proto::request::Check;
 use crate::proto::spec::{ActorSpec, MethodSpec};
 use crate::shell::calls::call_actor;
-use crate::shell::room::{Room, Seat};
+use crate::shell::room::{Permit, Room};
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 use crate::{Error, ObjectRef, Result, host};
@@ -75,15 +75,15 @@ impl RawHandle {
         };
         let send = || {
             if let Some(name) = &transport {
-                runtime.courier.check_name(name).map_err(Error::usage)?;
+                runtime.transports.check_name(name).map_err(Error::usage)?;
             }
-            let seat =
-                Seat::take(&self.slot, self.room(spec), lane, method as usize).ok_or_else(full)?;
+            let permit = Permit::take(&self.slot, self.room(spec), lane, method as usize)
+                .ok_or_else(full)?;
             let header =
                 CallHeader::new(spec.interface_id, self.slot.object, method, host::lineage());
             let header = CallHeader { transport, ..header };
             let slot = runtime.helping_with_call(|| {
-                call_actor(&self.slot, spec, header, arguments.prepare(runtime)?, seat)
+                call_actor(&self.slot, spec, header, arguments.prepare(runtime)?, permit)
             })?;
             stayput_gpu_objects::log!(DEBUG, actor = actor.name, method = name, call = %slot.object, "call sent");
             Ok(slot)
@@ -145,7 +145,7 @@ pub fn via<H: ActorHandle>(actor: &H, transport: &str) -> H {
 /// library there, and the actor may be busy. An unknown name is an error. Cancel safe.
 pub async fn has_transport(actor: &impl ActorHandle, transport: &str) -> Result<bool> {
     let slot @ Slot { runtime, .. } = &*actor.__raw().slot;
-    runtime.courier.check_name(transport).map_err(Error::usage)?;
+    runtime.transports.check_name(transport).map_err(Error::usage)?;
     let check = Check { transport: transport.to_owned() };
     Ok(runtime.ask(&slot.process().await?, check).reply().await?.is_ok())
 }

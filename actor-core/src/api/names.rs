@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stayput_scheduler::{Name, Named, Query, Reply, ToHead, is_guardian};
+use stayput_scheduler::{Name, Named, Query, Reply, ToHead, is_supervisor};
 
 use super::handle::RawHandle;
 use super::wait::expiry;
@@ -62,7 +62,7 @@ pub(crate) async fn look_up(
             }
         };
         let Reply::Named(Named { peer, actor }) = reply? else { return Ok(Err(query)) };
-        let followed = is_guardian(&peer).then(|| follow(runtime, &peer));
+        let followed = is_supervisor(&peer).then(|| follow(runtime, &peer));
         let attach = async {
             let process = if let Some(slot) = &followed { slot.process().await? } else { peer };
             let attach = Attach { actor, interface: spec.interface.to_owned() };

@@ -40,15 +40,15 @@ impl<T> ObjectRef<T> {
                 *copies += 1;
             }
         }
-        // Every lease is kept to the end, so that no worker comes twice.
-        let (mut leases, mut workers) = (Vec::new(), Vec::new());
+        // Every booking is kept to the end, so that no worker comes twice.
+        let (mut bookings, mut workers) = (Vec::new(), Vec::new());
         while workers.len() < count {
             let emptiest = copies.iter_mut().min_by_key(|(_, load)| **load);
             let place = emptiest.map_or(Place::Any, |(node, (copies, _))| {
                 *copies += 1;
                 Place::OnNode(String::clone(node))
             });
-            workers.push(lease_other(&self.slot, place, &taken, &mut leases).await?);
+            workers.push(booking_other(&self.slot, place, &taken, &mut bookings).await?);
         }
         try_join_all(workers.iter().map(|worker| copy_to(&self.slot, worker))).await.map(drop)
     }
@@ -62,17 +62,17 @@ impl<T> ObjectRef<T> {
     }
 }
 
-async fn lease_other(
+async fn booking_other(
     slot: &Slot,
     place: Place,
     taken: &[ProcessId],
-    leases: &mut Vec<Queried<Arc<Peer>>>,
+    bookings: &mut Vec<Queried<Arc<Peer>>>,
 ) -> Result<Arc<Peer>> {
     loop {
         let claim = Claim { label: "replica".into(), place: place.clone(), ..Claim::default() };
-        let mut lease = query::worker(&slot.runtime, claim);
-        let worker = lease.reply().await?;
-        leases.push(lease);
+        let mut booking = query::worker(&slot.runtime, claim);
+        let worker = booking.reply().await?;
+        bookings.push(booking);
         if !taken.contains(&worker.id) {
             return Ok(worker);
         }

@@ -265,7 +265,7 @@ impl<H> Spawn<H> {
         let mut unclaimed = Unclaimed { runtime: &runtime, process: None, cause: None };
         let (mailbox_limit, is_packed) = (self.options.mailbox_limit, self.neighbour.is_some());
         let is_restartable = self.policy.max_restarts > 0;
-        // A restartable actor's name is its guardian's.
+        // A restartable actor's name is its supervisor's.
         self.options.name = name.clone().filter(|_| !is_restartable);
         let slot = if let Some(neighbour) = &self.neighbour {
             neighbour.check_runtime(&runtime)?;
@@ -281,7 +281,7 @@ impl<H> Spawn<H> {
             let claim = self.needs.0.claim(label).await.map_err(failed)?;
             let spec = SpawnSpec { claim, env: self.env, is_detached: self.is_detached };
             if is_restartable {
-                unclaimed.process = Some(self.policy.guardian);
+                unclaimed.process = Some(self.policy.supervisor);
                 supervise(&runtime, self.policy, spec, self.options, arguments).await?
             } else {
                 let process = unclaimed.launch(spec).await?.map_err(failed)?;

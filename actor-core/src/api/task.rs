@@ -2,7 +2,7 @@
 
 use super::argument::Arguments;
 use crate::proto::spec::ActorSpec;
-use crate::shell::errand::task;
+use crate::shell::proxy_call::task;
 use crate::shell::runtime::Runtime;
 use crate::{Needs, ObjectRef, host};
 

@@ -28,7 +28,7 @@ const CALLS_IN_A_ROW: usize = 256;
 /// A thread's actix actor, which sets this as it starts.
 type Address = Arc<OnceLock<Addr<LaneActor>>>;
 /// Something for the main thread to do.
-type Chore = Box<dyn FnOnce() + Send>;
+type MainTask = Box<dyn FnOnce() + Send>;
 
 struct Thread {
     address: Address,
@@ -59,7 +59,7 @@ pub(super) struct MainThread {
     runtime: Runtime,
     catalogue: Catalogue,
     system: System,
-    chores: mpsc::UnboundedSender<Chore>,
+    main_tasks: mpsc::UnboundedSender<MainTask>,
     _open: oneshot::Sender<()>,
 }
 
@@ -68,17 +68,17 @@ impl MainThread {
     /// polls it, and ends when the thread is to.
     pub fn here(runtime: Runtime, catalogue: Catalogue) -> (Self, impl Future<Output = ()>) {
         note_panic_locations();
-        let ((chores, mut to_do), (open, ended)) =
-            (mpsc::unbounded_channel::<Chore>(), oneshot::channel());
+        let ((main_tasks, mut to_do), (open, ended)) =
+            (mpsc::unbounded_channel::<MainTask>(), oneshot::channel());
         let run = async move {
             let work = async {
-                while let Some(chore) = to_do.recv().await {
-                    chore();
+                while let Some(main_task) = to_do.recv().await {
+                    main_task();
                 }
             };
             select(pin!(work), ended).await;
         };
-        (Self { runtime, catalogue, system: System::current(), chores, _open: open }, run)
+        (Self { runtime, catalogue, system: System::current(), main_tasks, _open: open }, run)
     }
 }
 
@@ -109,7 +109,7 @@ pub(super) struct Lanes {
     /// The user lanes' own.
     arbiters: Vec<Arbiter>,
     system: System,
-    main: mpsc::UnboundedSender<Chore>,
+    main: mpsc::UnboundedSender<MainTask>,
     /// The actor, if user lanes share it.
     pub shared: Option<SharedInstance>,
 }
@@ -124,7 +124,7 @@ impl Lanes {
             threads,
             arbiters: Vec::new(),
             system: main.system.clone(),
-            main: main.chores.clone(),
+            main: main.main_tasks.clone(),
             shared: None,
         }
     }

@@ -119,7 +119,7 @@ impl Host {
     /// The slot of a handle to this actor, which is always to be had while a call is unfinished.
     pub fn handle(&self) -> Option<Arc<Slot>> {
         match self.runtime.incarnation.get().filter(|_| !self.is_packed) {
-            Some(incarnation) => Some(supervision::follow(&self.runtime, &incarnation.guardian)),
+            Some(incarnation) => Some(supervision::follow(&self.runtime, &incarnation.supervisor)),
             None => self.token.lock().0.upgrade(),
         }
     }

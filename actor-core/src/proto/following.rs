@@ -1,12 +1,12 @@
 //! The restartable actors that this process has handles to, and the head's news of them.
 //!
-//! The ledger takes a guardian for the keeper of a handle. Its notes to one become a query: acquiring
+//! The ledger takes a supervisor for the keeper of a handle. Its notes to one become a query: acquiring
 //! opens it, the first reply settles that, and releasing ends it.
 //!
 //! Invariants:
 //! 1. While an actor is followed, the head has a query for it. One that it has refused is ended only
 //!    after its replacement has been asked.
-//! 2. One refusal may be the news of the guardian's death. Only a second in a row fails what waits.
+//! 2. One refusal may be the news of the supervisor's death. Only a second in a row fails what waits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub enum Action<F> {
     Fence(ProcessId),
     /// This incarnation serves, if any. The head has this process's hold.
     Life {
-        guardian: ProcessId,
+        supervisor: ProcessId,
         follower: F,
         serving: Option<Arc<Peer>>,
     },
@@ -43,14 +43,14 @@ struct Followed<F> {
 /// With `F` what sends this process's calls to one actor.
 pub struct Following<F> {
     actors: FxHashMap<ProcessId, Followed<F>>,
-    guardians: FxHashMap<QueryId, ProcessId>,
+    supervisors: FxHashMap<QueryId, ProcessId>,
     actions: VecDeque<Action<F>>,
 }
 
 impl<F> Default for Following<F> {
     fn default() -> Self {
-        let (actors, guardians, actions) = Default::default();
-        Self { actors, guardians, actions }
+        let (actors, supervisors, actions) = Default::default();
+        Self { actors, supervisors, actions }
     }
 }
 
@@ -64,32 +64,32 @@ impl<F: Clone> Following<F> {
     }
 
     pub fn has_asked(&self, query: QueryId) -> bool {
-        self.guardians.contains_key(&query)
+        self.supervisors.contains_key(&query)
     }
 
     /// `query` is an id that has not been used.
-    pub fn handle_acquire(&mut self, guardian: ProcessId, follower: F, query: QueryId) {
-        self.actors.insert(guardian, Followed { follower, query, was_refused: false });
-        self.ask(guardian, query);
+    pub fn handle_acquire(&mut self, supervisor: ProcessId, follower: F, query: QueryId) {
+        self.actors.insert(supervisor, Followed { follower, query, was_refused: false });
+        self.ask(supervisor, query);
     }
 
-    /// The last handle here has gone, or the guardian is dead.
-    pub fn handle_release(&mut self, guardian: ProcessId) {
-        self.actors.remove(&guardian).into_iter().for_each(|followed| self.end(followed.query));
+    /// The last handle here has gone, or the supervisor is dead.
+    pub fn handle_release(&mut self, supervisor: ProcessId) {
+        self.actors.remove(&supervisor).into_iter().for_each(|followed| self.end(followed.query));
     }
 
     pub fn handle_retry(&mut self, refused: QueryId, query: QueryId) {
-        if let Some(&guardian) = self.guardians.get(&refused) {
-            self.ask(guardian, query);
-            self.actors.entry(guardian).and_modify(|followed| followed.query = query);
+        if let Some(&supervisor) = self.supervisors.get(&refused) {
+            self.ask(supervisor, query);
+            self.actors.entry(supervisor).and_modify(|followed| followed.query = query);
             self.end(refused);
         }
     }
 
     /// The query is one that this [has asked](Self::has_asked).
     pub fn handle_reply(&mut self, query: QueryId, reply: Result<Reply, String>) {
-        let guardian = self.guardians[&query];
-        let followed = self.actors.get_mut(&guardian).expect("its query is open");
+        let supervisor = self.supervisors[&query];
+        let followed = self.actors.get_mut(&supervisor).expect("its query is open");
         let follower = followed.follower.clone();
         let was_refused = std::mem::replace(&mut followed.was_refused, reply.is_err());
         let serving = match reply {
@@ -104,16 +104,16 @@ impl<F: Clone> Following<F> {
                 return self.actions.push_back(Action::AskLater(query));
             }
         };
-        self.actions.push_back(Action::Life { guardian, follower, serving });
+        self.actions.push_back(Action::Life { supervisor, follower, serving });
     }
 
-    fn ask(&mut self, guardian: ProcessId, query: QueryId) {
-        self.guardians.insert(query, guardian);
-        self.actions.push_back(Action::Tell(ToHead::Ask(query, Query::Follow(guardian).into())));
+    fn ask(&mut self, supervisor: ProcessId, query: QueryId) {
+        self.supervisors.insert(query, supervisor);
+        self.actions.push_back(Action::Tell(ToHead::Ask(query, Query::Follow(supervisor).into())));
     }
 
     fn end(&mut self, query: QueryId) {
-        self.guardians.remove(&query);
+        self.supervisors.remove(&query);
         self.actions.push_back(Action::Tell(ToHead::End(query)));
     }
 }

@@ -67,7 +67,7 @@ pub enum Message {
         fetch: RequestId,
         landed: bool,
     },
-    /// From one member of a group to another. Its one ref, if any, is a parcel.
+    /// From one member of a group to another. Its one ref, if any, is an attachment.
     Note {
         note: Box<group::Note>,
         pushed: Option<Box<Pushed>>,
@@ -147,7 +147,7 @@ pub struct Lineage {
     pub parent: ObjectId,
 }
 
-/// Where a parcel's tensor lies, for a receiver that can map it.
+/// Where an attachment's tensor lies, for a receiver that can map it.
 #[derive(Serialize, Deserialize)]
 pub struct Pushed {
     pub manifest: Manifest,

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use stayput_gpu_objects::ProcessId;
-use stayput_scheduler::{Death, is_guardian};
+use stayput_scheduler::{Death, is_supervisor};
 use stayput_transports::link::Peer;
 
 use super::silence::{Silences, Verdict};
@@ -66,7 +66,7 @@ impl Peers {
 
     /// One that lives, and can be sent messages.
     pub fn listening(&self, process: ProcessId) -> Option<Arc<Peer>> {
-        self.live(process).filter(|peer| !is_guardian(peer)).cloned()
+        self.live(process).filter(|peer| !is_supervisor(peer)).cloned()
     }
 
     pub fn all_live(&self) -> impl Iterator<Item = &Arc<Peer>> {

@@ -107,13 +107,13 @@ requests! {
 
     /// Give a ref to an object or, with a service and its argument, to what that makes of it.
     Derive { object: ObjectId, service: Option<(String, Bytes)> } -> OneRef;
-    /// Count a guardian among an object's holders.
-    Pin { object: ObjectId, guardian: Arc<Peer> } -> ();
+    /// Count a supervisor among an object's holders.
+    Pin { object: ObjectId, supervisor: Arc<Peer> } -> ();
     /// Fetch the message's one ref, and give a ref to the copy.
     Replicate {} -> OneRef;
     /// Give this process's copy of a dead keeper's object.
     GiveCopy { object: ObjectId } -> Option<Copied>;
-    /// Make an errand's result again, if it still stands for the object that is `lost`.
+    /// Make a proxy call's result again, if it still stands for the object that is `lost`.
     Rebuild { object: ObjectId, lost: ObjectId } -> Rebuilding;
     /// The message's one ref is a stream's next item. It is answered once that has a fate.
     Yield { stream: ObjectId, inline: Option<(Bytes, Structure)> } -> ItemFate;

@@ -1,7 +1,7 @@
 //! Which of one process's calls to a restartable actor go to which incarnation, with no I/O.
 //!
 //! A call that may be retried, or is made while the actor is away, is listed here until it has an
-//! answer. Any other goes straight to the incarnation that [`Course::direct`] names.
+//! answer. Any other goes straight to the incarnation that [`CallOrder::direct`] names.
 //!
 //! Invariants:
 //! 1. Each incarnation gets calls in the order in which they were made, and each at most once.
@@ -17,7 +17,7 @@ struct Listed<C> {
 }
 
 /// Calls with payloads `C`, to incarnations `P`.
-pub struct Course<P, C> {
+pub struct CallOrder<P, C> {
     serving: Option<P>,
     /// The latest that is known to take no more calls, whatever older news says.
     closed: Option<P>,
@@ -28,14 +28,14 @@ pub struct Course<P, C> {
     made: u64,
 }
 
-impl<P: Clone + PartialEq, C> Default for Course<P, C> {
+impl<P: Clone + PartialEq, C> Default for CallOrder<P, C> {
     fn default() -> Self {
         let (calls, unsent) = Default::default();
         Self { serving: None, closed: None, target: None, calls, unsent, made: 0 }
     }
 }
 
-impl<P: Clone + PartialEq, C> Course<P, C> {
+impl<P: Clone + PartialEq, C> CallOrder<P, C> {
     /// Invariant 2.
     fn open(&self) -> Option<&P> {
         let is_clear = self.calls.len() == self.unsent.len() || self.target == self.serving;
@@ -113,7 +113,7 @@ mod tests {
         fn calls_reach_each_incarnation_in_order_and_no_more_often_than_they_asked(
             steps in prop::collection::vec((0..6u8, any::<usize>()), 0..120)
         ) {
-            let mut course = Course::<u32, u64>::default();
+            let mut order = CallOrder::<u32, u64>::default();
             let (mut alive, mut retries) = (0, Vec::new());
             let mut under_way: Vec<(u64, u32)> = Vec::new();
             let mut sent: Vec<(u32, u64)> = Vec::new();
@@ -123,20 +123,20 @@ mod tests {
                     0 | 5 => {
                         retries.push(pick as u32 % 3);
                         let call = retries.len() as u64;
-                        prop_assert_eq!(course.handle_call(call, pick as u32 % 3), call);
+                        prop_assert_eq!(order.handle_call(call, pick as u32 % 3), call);
                     }
                     1 => alive += 1,
-                    2 => course.handle_life(Some(alive)),
+                    2 => order.handle_life(Some(alive)),
                     3 if !under_way.is_empty() => {
                         let (call, at) = under_way.remove(pick % under_way.len());
-                        if at == alive || pick % 5 == 1 || !course.handle_loss(call, true) {
-                            course.handle_end(call);
+                        if at == alive || pick % 5 == 1 || !order.handle_loss(call, true) {
+                            order.handle_end(call);
                         }
                     }
-                    4 => course.handle_life(None),
+                    4 => order.handle_life(None),
                     _ => {}
                 }
-                while let Some((&to, &call)) = course.poll_send() {
+                while let Some((&to, &call)) = order.poll_send() {
                     prop_assert!(sent.last().is_none_or(|&last| last < (to, call)), "invariant 1");
                     prop_assert!(under_way.iter().all(|&(_, at)| at == to), "invariant 2");
                     sent.push((to, call));
@@ -147,7 +147,7 @@ mod tests {
                 let times = sent.iter().filter(|&&(_, other)| other == call).count() as u32;
                 prop_assert!((1..=retries + 1).contains(&times), "invariant 3");
             }
-            prop_assert_eq!(course.direct(), Some(&alive));
+            prop_assert_eq!(order.direct(), Some(&alive));
         }
     }
 }

@@ -6,8 +6,8 @@ use stayput_gpu_objects::Envelope;
 use stayput_transports::link::Peer;
 
 use super::command::Command;
-use super::errand::{self, Plan, Runner};
-use super::room::Seat;
+use super::proxy_call::{self, Callee, Runner};
+use super::room::Permit;
 use super::runtime::Runtime;
 use super::slot::Slot;
 use crate::Result;
@@ -33,20 +33,21 @@ pub fn call_actor(
     spec: &'static ActorSpec,
     header: CallHeader,
     arguments: Vec<Source>,
-    seat: Seat,
+    permit: Permit,
 ) -> Result<Arc<Slot>> {
     let Slot { runtime, keeper, follower, .. } = &**actor;
     let Some(follower) = follower else {
-        return Ok(send_call(runtime, keeper, header, arguments, Some(seat)));
+        return Ok(send_call(runtime, keeper, header, arguments, Some(permit)));
     };
     let MethodSpec { retries, rebuilds, .. } = spec.methods[header.method as usize];
-    let send = |process: &_, (header, arguments, seat)| {
-        send_call(runtime, process, header, arguments, Some(seat))
+    let send = |process: &_, (header, arguments, permit)| {
+        send_call(runtime, process, header, arguments, Some(permit))
     };
-    let sent = follower.send_directly((header, arguments, seat), retries > 0, send);
-    sent.or_else(|(header, arguments, seat)| {
-        let plan = Plan { spec, runner: Runner::Actor(actor.clone()), header, retries, rebuilds };
-        errand::start(runtime, plan, arguments, Some(seat))
+    let sent = follower.send_directly((header, arguments, permit), retries > 0, send);
+    sent.or_else(|(header, arguments, permit)| {
+        let callee =
+            Callee { spec, runner: Runner::Actor(actor.clone()), header, retries, rebuilds };
+        proxy_call::start(runtime, callee, arguments, Some(permit))
     })
 }
 
@@ -55,11 +56,11 @@ pub fn send_call(
     process: &Arc<Peer>,
     header: CallHeader,
     arguments: Vec<Source>,
-    seat: Option<Seat>,
+    permit: Option<Permit>,
 ) -> Arc<Slot> {
     runtime.submit_births(1, |object| {
         let slot = Arc::new(Slot::new(runtime, object, process.clone()));
-        (Command::Call { object, header, arguments, promise: slot.promise(seat) }, slot)
+        (Command::Call { object, header, arguments, promise: slot.promise(permit) }, slot)
     })
 }
 

@@ -3,15 +3,15 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use stayput_gpu_objects::{Device, Envelope, ObjectId, ProcessId, Subject, Testimony};
+use stayput_gpu_objects::{Device, Envelope, HoldersReply, ObjectId, ProcessId, Subject};
 use stayput_scheduler::{DeathCause, Query, QueryId, Reply, SpawnSpec, ToHead};
 use stayput_transports::group::Note;
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
 use super::calls::Source;
-use super::errand::Errand;
 use super::hosting::{Caller, Hosting};
+use super::proxy_call::ProxyCall;
 use super::query::Queried;
 use super::slot::{Promise, Slot};
 use super::spill::Relief;
@@ -34,18 +34,18 @@ pub enum Command {
         arguments: Vec<Source>,
         promise: Promise,
     },
-    /// An errand's result is born, to be `Published` later.
-    Errand {
+    /// A proxy call's result is born, to be `Published` later.
+    ProxyCall {
         object: ObjectId,
-        errand: Arc<Errand>,
+        proxy_call: Arc<ProxyCall>,
     },
-    /// The errand with this result has made another attempt.
+    /// The proxy call with this result has made another attempt.
     Attempted(ObjectId, Arc<Slot>),
     Publish {
         object: ObjectId,
         value: Result<Arc<Envelope>>,
     },
-    /// An errand, or the device work before a publication, has ended.
+    /// A proxy call, or the device work before a publication, has ended.
     Published {
         object: ObjectId,
         value: Result<Arc<Envelope>>,
@@ -85,7 +85,7 @@ pub enum Command {
     Hold(Arc<Slot>),
     End(Arc<Slot>, Ending),
     /// Look for a copy of a dead keeper's object, then drop the sender.
-    Salvage(Arc<Slot>, oneshot::Sender<()>),
+    CopySearch(Arc<Slot>, oneshot::Sender<()>),
     Searched(ObjectId),
     /// A process that had left the cluster with views has ended.
     ReaderEnded(ProcessId),
@@ -106,13 +106,13 @@ pub enum Command {
     Note {
         to: Arc<Peer>,
         note: Box<Note>,
-        parcel: Option<Arc<Envelope>>,
+        attachment: Option<Arc<Envelope>>,
     },
     /// Report the deaths of a group's members to it.
     Watch(Vec<Arc<Peer>>),
     Holders {
         subject: Subject,
-        answer: Testimony,
+        answer: HoldersReply,
     },
     Spawn {
         id: ProcessId,
@@ -169,7 +169,7 @@ pub enum Timer {
     Overdue(ObjectId, Duration),
     /// A kill has been put off for long enough.
     Kill(ProcessId),
-    /// The head has refused this query about a guardian.
+    /// The head has refused this query about a supervisor.
     FollowAgain(QueryId),
     /// A retired incarnation looks whether its calls have ceased.
     Span,

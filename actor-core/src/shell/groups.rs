@@ -1,6 +1,6 @@
 //! Carries the notes of groups over the link, and their tensors as objects.
 //!
-//! A parcel is an object whose one holder is its receiver. If the receiver is known to map this
+//! An attachment is an object whose one holder is its receiver. If the receiver is known to map this
 //! process's memory, the note also says where the tensor lies, which spares it the fetch.
 
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all, pending};
 use stayput_gpu_objects::{Buffers, Device, Envelope, Hold, Landing, ObjectId, Tensor};
 use stayput_scheduler::ToHead;
-use stayput_transports::group::{Backend, GroupError, Note, Parcel, Post, Roster};
+use stayput_transports::group::{Attachment, Backend, GroupError, Note, Post, Roster};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::command::Command;
@@ -37,10 +37,10 @@ impl Post for LinkPost {
     }
 
     fn send(&self, to: &Arc<Peer>, note: Note, tensor: Option<Tensor>) -> Result<(), String> {
-        let parcel = tensor.map(|tensor| Envelope::encode::<_, Error>(&tensor)).transpose();
-        let parcel = parcel.map_err(|cause| cause.to_string())?.map(Arc::new);
+        let attachment = tensor.map(|tensor| Envelope::encode::<_, Error>(&tensor)).transpose();
+        let attachment = attachment.map_err(|cause| cause.to_string())?.map(Arc::new);
         if let Some(runtime) = self.0.upgrade() {
-            runtime.submit(Command::Note { to: to.clone(), note: Box::new(note), parcel });
+            runtime.submit(Command::Note { to: to.clone(), note: Box::new(note), attachment });
         }
         Ok(())
     }
@@ -56,7 +56,7 @@ impl Post for LinkPost {
         let (mut ping, process) = (runtime.ask(peer, Ping {}), peer.id);
         runtime.clone().spawn(async move {
             if let Err(error @ Error::Unreachable { .. }) = ping.reply().await {
-                runtime.courier.groups().handle_silence(group, process, error.to_string());
+                runtime.transports.groups().handle_silence(group, process, error.to_string());
             }
         });
     }
@@ -80,7 +80,7 @@ pub(super) async fn form(runtime: &Runtime, roster: Arc<Roster>) -> Result<Backe
         // Joining asks again, and reports a refusal.
         let _ = library.allow_network();
     }
-    runtime.courier.groups().form(roster).await
+    runtime.transports.groups().form(roster).await
 }
 
 /// Whether the user has named a library: as the group's backend, or as a member's transport.
@@ -101,13 +101,13 @@ struct Arrived {
 }
 
 #[async_trait]
-impl Parcel for Arrived {
+impl Attachment for Arrived {
     fn view(&mut self) -> Option<Tensor> {
         let Pushed { manifest, transport, description } = *self.pushed.take()?;
         let (runtime, kind) = (&self.slot.runtime, Device::CPU.kind());
         let forced = runtime.config.transport.as_deref();
         let path =
-            runtime.courier.choose(self.slot.keeper.id, kind, forced, false, &[]).ok()?.ok()?;
+            runtime.transports.choose(self.slot.keeper.id, kind, forced, false, &[]).ok()?.ok()?;
         if path.name() != transport {
             return None;
         }
@@ -116,7 +116,7 @@ impl Parcel for Arrived {
         // The object pins the tensor, so a hold on it keeps a view unchanged.
         let sources = lens_bytes.iter().map(|&len| (len, Hold::new(self.slot.clone()))).collect();
         let views =
-            path.map(runtime.courier.next_transfer(), &description, sources).now_or_never()?;
+            path.map(runtime.transports.next_transfer(), &description, sources).now_or_never()?;
         landing.set_views(kind, views.ok()?);
         let len_bytes = lens_bytes.iter().sum::<usize>() as u64;
         journal::note_transfer(
@@ -147,17 +147,17 @@ pub(super) fn send_note(
     producer: &Producer,
     to: &Arc<Peer>,
     note: Box<Note>,
-    parcel: Option<Arc<Envelope>>,
+    attachment: Option<Arc<Envelope>>,
 ) {
     if !exchange.meet(to) {
         return;
     }
     let (mut outgoing, mut pushed) = (Vec::new(), None);
-    if let Some(envelope) = parcel {
+    if let Some(envelope) = attachment {
         pushed = producer.push(&exchange.runtime, to.id, &envelope).map(Box::new);
         let object = exchange.runtime.own_object_id();
         exchange.objects.handle_birth(object, to.id);
-        exchange.objects.handle_origin(object, Origin::Parcel);
+        exchange.objects.handle_origin(object, Origin::Attachment);
         exchange.objects.handle_value(object, Ok(envelope));
         outgoing.push(Outgoing::Granted(object));
     }
@@ -172,9 +172,9 @@ pub(super) fn take_note(
     pushed: Option<Box<Pushed>>,
     refs: WireRefs,
 ) {
-    let parcel =
+    let attachment =
         exchange.adopt(from, refs).pop().map(|slot| Box::new(Arrived { slot, pushed }) as _);
-    exchange.runtime.courier.groups().handle_note(note, parcel);
+    exchange.runtime.transports.groups().handle_note(note, attachment);
 }
 
 /// Reports the deaths of a group's members to it.
@@ -183,7 +183,7 @@ pub(super) fn watch(exchange: &mut Exchange, members: &[Arc<Peer>]) {
         exchange.meet(member);
         if let Some(death) = exchange.peers.death(member.id) {
             let cause = death.cause.to_string();
-            exchange.runtime.courier.groups().handle_death(member.id, &cause, false);
+            exchange.runtime.transports.groups().handle_death(member.id, &cause, false);
         }
     }
 }

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, LocalBoxFuture};
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::{Control, FromHead, ToHead};
-use stayput_transports::Courier;
+use stayput_transports::TransportSet;
 use stayput_transports::link::{Impairment, Inbox, Mesh, Peer, Traffic, Urgency};
 use tokio::runtime::Handle;
 
@@ -39,7 +39,11 @@ pub trait Platform: Send + Sync {
     fn spawn(&self, on: &Handle, work: BoxFuture<'static, ()>);
     fn spawn_blocking(&self, on: &Handle, work: Box<dyn FnOnce() + Send>);
     /// Ends when a process can have no view of this host's memory. `None` if that is so already.
-    fn end_of(&self, courier: &Courier, process: ProcessId) -> Option<BoxFuture<'static, ()>>;
+    fn end_of(
+        &self,
+        transports: &TransportSet,
+        process: ProcessId,
+    ) -> Option<BoxFuture<'static, ()>>;
 }
 
 pub(super) struct Sockets {
@@ -115,8 +119,12 @@ impl Platform for Linux {
         on.spawn_blocking(work);
     }
 
-    fn end_of(&self, courier: &Courier, process: ProcessId) -> Option<BoxFuture<'static, ()>> {
-        let presence = courier.presence_of(process);
+    fn end_of(
+        &self,
+        transports: &TransportSet,
+        process: ProcessId,
+    ) -> Option<BoxFuture<'static, ()>> {
+        let presence = transports.presence_of(process);
         (!presence.has_ended()).then(|| async move { presence.ended().await }.boxed())
     }
 }

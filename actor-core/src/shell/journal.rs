@@ -83,7 +83,7 @@ pub fn note_transfer(
     len_bytes: u64,
     start: Instant,
 ) {
-    runtime.courier.count(path, 0, len_bytes);
+    runtime.transports.count(path, 0, len_bytes);
     let (transport, mut journal) = (path.name(), runtime.journal.lock());
     *journal.flows.entry((from, transport)).or_default() += len_bytes;
     let fetched = Fetched { object, from, transport, len_bytes, start, end: Instant::now() };

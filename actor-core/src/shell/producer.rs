@@ -45,7 +45,7 @@ impl Drop for Described {
     }
 }
 
-/// Runs a transport's work on the courier's threads, and replies with its result. Dropping what
+/// Runs a transport's work on the transfer threads, and replies with its result. Dropping what
 /// this gives stops that.
 fn start_reply<T, R: Request<Reply = Result<T, String>>>(
     runtime: &Runtime,
@@ -54,7 +54,7 @@ fn start_reply<T, R: Request<Reply = Result<T, String>>>(
 ) -> Option<oneshot::Receiver<()>> {
     let replier = runtime.clone();
     let reply = move |result: R::Reply| replier.reply(to, Ok(result.map_err(bounded)), Vec::new());
-    match runtime.courier.threads() {
+    match runtime.transports.threads() {
         Ok(threads) => Some(runtime.start(threads, async { reply(work.await) })),
         Err(cause) => {
             reply(Err(cause));
@@ -95,7 +95,7 @@ impl Producer {
         let (object, routes) = self.leases.handle_value(fetch, regions);
         let holders = exchange.objects.ledger().holders(object);
         let for_many = manifest.kinds().any(|kind| kind != Device::CPU.kind())
-            && exchange.runtime.courier.groups().could_broadcast(to, holders);
+            && exchange.runtime.transports.groups().could_broadcast(to, holders);
 
         let mut outgoing = exchange.refs_in(&envelope);
         let refs = outgoing.len();
@@ -148,7 +148,7 @@ impl Producer {
         if let Some(error) = sources.iter().filter_map(Region::borrowed).find_map(is_foreign) {
             return Err(error.to_string());
         }
-        let path = runtime.courier.path_to(fetch.0, &transport)?;
+        let path = runtime.transports.path_to(fetch.0, &transport)?;
         // Made first, so that a description that fails halfway, or is too long, is released too.
         let described = Arc::new(Described { path, id: transfer, sources });
         runtime.traps.check(Point::Describe)?;
@@ -181,7 +181,7 @@ impl Producer {
             if kind == Device::CPU.kind() && *is_mapped {
                 self.mapped_by.entry(fetch.0).or_insert_with(|| path.clone());
             }
-            runtime.courier.count(path, sources.iter().map(|it| it.len_bytes() as u64).sum(), 0);
+            runtime.transports.count(path, sources.iter().map(|it| it.len_bytes() as u64).sum(), 0);
         }
         Some(object)
     }
@@ -195,10 +195,10 @@ impl Producer {
         if source.borrowed().is_some() {
             return None;
         }
-        let transfer = runtime.courier.next_transfer();
+        let transfer = runtime.transports.next_transfer();
         let description = path.describe(transfer, std::slice::from_ref(source));
         path.release(transfer);
-        runtime.courier.count(path, source.len_bytes() as u64, 0);
+        runtime.transports.count(path, source.len_bytes() as u64, 0);
         Some(Pushed { manifest, transport: path.name().into(), description: description.ok()? })
     }
 

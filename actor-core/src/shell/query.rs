@@ -36,7 +36,7 @@ impl Queried {
 }
 
 pub fn worker(runtime: &Runtime, claim: Claim) -> Queried<Arc<Peer>> {
-    open(runtime, Query::Lease(claim), only!(Leased))
+    open(runtime, Query::Booking(claim), only!(Booked))
 }
 
 /// The reply names each bundle's node.
@@ -49,7 +49,7 @@ pub fn reservation(
     open(runtime, Query::Reserve(id, bundles, packing), only!(Reserved))
 }
 
-/// The reply is the guardian.
+/// The reply is the supervisor.
 pub fn supervision(runtime: &Runtime, supervision: Supervision) -> Queried<Arc<Peer>> {
     open(runtime, Query::Supervise(Box::new(supervision)), only!(Supervised))
 }

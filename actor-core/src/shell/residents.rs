@@ -67,9 +67,11 @@ impl Residents {
         use actors::Action::*;
         match action {
             Tell(news) => exchange.wires.tell_head(news),
-            Chores(chore) => {
+            Cleanups(cleanup) => {
                 let timeout = exchange.runtime.config.stop_timeout;
-                exchange.wires.tell_head(ToHead::Chores(chore.map(|chore| (chore, timeout))));
+                exchange
+                    .wires
+                    .tell_head(ToHead::Cleanups(cleanup.map(|cleanup| (cleanup, timeout))));
             }
             Close(host) => host.close(),
             FailWaiting(host, cause) => host.fail_waiting(&cause),
@@ -103,7 +105,7 @@ impl Residents {
         if self.restartable.is_some() {
             return;
         }
-        let follower = Follower::of(runtime, &orders.guardian);
+        let follower = Follower::of(runtime, &orders.supervisor);
         follower.become_self(runtime.me.clone());
         let read = |recipe: Recipe| Ok((recipe.group_timeout, recipe.read(runtime)?));
         let (group_timeout, (options, arguments)) = match from_bytes(&orders.recipe).and_then(read)
@@ -114,7 +116,7 @@ impl Residents {
             }
         };
         let token = construct(runtime, &runtime.me, options, arguments);
-        let (name, handle) = (runtime.me.name.clone(), handle_object(orders.guardian.id));
+        let (name, handle) = (runtime.me.name.clone(), handle_object(orders.supervisor.id));
         self.actors.handle_incarnation();
         self.restartable = Some(Restartable {
             incarnation: Incarnation::new(name, orders.number, handle, token.object),

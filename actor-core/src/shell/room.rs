@@ -33,7 +33,7 @@ impl Room {
         self.taken.iter().map(|lane| lane.load(Ordering::Relaxed)).sum()
     }
 
-    /// Waits until `lane` has a free seat. Cancel safe.
+    /// Waits until `lane` has a free permit. Cancel safe.
     pub async fn until_free(&self, lane: usize) {
         loop {
             let mut freed = pin!(self.freed.notified());
@@ -47,7 +47,7 @@ impl Room {
 }
 
 /// One unfinished call. It also holds the actor, so that its room outlives every handle.
-pub struct Seat {
+pub struct Permit {
     actor: Arc<Slot>,
     lane: usize,
     method: usize,
@@ -55,7 +55,7 @@ pub struct Seat {
     pub expects_stored: bool,
 }
 
-impl Seat {
+impl Permit {
     pub fn take(actor: &Arc<Slot>, room: &Room, lane: usize, method: usize) -> Option<Self> {
         let one_more = |taken| (taken < room.limit).then_some(taken + 1);
         room.taken[lane].fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more).ok()?;
@@ -69,11 +69,11 @@ impl Seat {
     }
 
     fn room(&self) -> &Room {
-        self.actor.room.get().expect("a seat is taken from the actor's room")
+        self.actor.room.get().expect("a permit is taken from the actor's room")
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         let room = self.room();
         if room.taken[self.lane].fetch_sub(1, Ordering::SeqCst) == room.limit {

@@ -21,20 +21,21 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::fork::{Moment, PerProcess};
 use stayput_gpu_objects::{
-    Device, Fences, ObjectId, ProcessId, Subject, TensorError, Testimony, Witness, add_witness,
+    Device, Fences, HoldersReply, MemoryOwner, ObjectId, ProcessId, Subject, TensorError,
+    add_memory_owner,
 };
 use stayput_scheduler::config::ProcessConfig;
 use stayput_scheduler::{Context, Incarnation, LocalCluster};
 use stayput_transports::link::Peer;
-use stayput_transports::{Courier, Network};
+use stayput_transports::{Network, TransportSet};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, oneshot};
 
 use super::command::Command;
-use super::errand::ERRANDS_LIMIT;
 use super::groups::LinkPost;
 use super::io::{Linux, Platform};
 use super::journal::Journal;
+use super::proxy_call::PROXY_CALLS_LIMIT;
 use super::slot::Slot;
 use super::streams::Streams;
 use super::supervision::Follower;
@@ -69,7 +70,7 @@ impl WeakRuntime {
 /// What a process is given to run on.
 pub struct Setup {
     pub me: Arc<Peer>,
-    pub courier: Courier,
+    pub transports: TransportSet,
     pub context: Context,
     /// The cluster, if it is this process's own.
     pub local: Option<LocalCluster>,
@@ -89,10 +90,10 @@ pub struct Shared {
     pub runs_tasks: OnceLock<bool>,
     /// In the worker of a restartable actor, what it is made from.
     pub incarnation: OnceLock<Incarnation>,
-    /// By guardian.
+    /// By supervisor.
     pub followers: Mutex<FxHashMap<ProcessId, Weak<Follower>>>,
-    /// One for each errand that this process may yet start.
-    pub errand_turns: Arc<Semaphore>,
+    /// One for each proxy call that this process may yet start.
+    pub proxy_call_turns: Arc<Semaphore>,
     pub traps: Traps,
     pub streams: Streams,
     detection: Mutex<Duration>,
@@ -159,7 +160,7 @@ impl Runtime {
             runs_tasks: OnceLock::new(),
             incarnation: OnceLock::new(),
             followers: Mutex::default(),
-            errand_turns: Arc::new(Semaphore::new(ERRANDS_LIMIT)),
+            proxy_call_turns: Arc::new(Semaphore::new(PROXY_CALLS_LIMIT)),
             traps: Traps::default(),
             streams: Streams::default(),
             journal: Mutex::default(),
@@ -169,10 +170,10 @@ impl Runtime {
             requests_made: AtomicU64::new(0),
             this: this.clone(),
         });
-        add_witness(shared.this.clone());
+        add_memory_owner(shared.this.clone());
         let post = Box::new(LinkPost(WeakRuntime(shared.this.clone())));
-        let consent = shared.courier.consent(shared.config.transport.clone());
-        shared.courier.groups().attach(shared.me.clone(), post, consent, Handle::current());
+        let consent = shared.transports.consent(shared.config.transport.clone());
+        shared.transports.groups().attach(shared.me.clone(), post, consent, Handle::current());
         Self(shared)
     }
 
@@ -188,7 +189,7 @@ impl Runtime {
             let _inside = tokio.enter();
             let runtime = Self::new(Setup {
                 me,
-                courier: Courier::without_transports(id),
+                transports: TransportSet::without_transports(id),
                 context: Context::default(),
                 local: None,
                 config: ProcessConfig::default(),
@@ -380,7 +381,7 @@ impl Runtime {
 
     /// See [`Platform::end_of`].
     pub fn end_of(&self, process: ProcessId) -> Option<BoxFuture<'static, ()>> {
-        self.platform.end_of(&self.courier, process)
+        self.platform.end_of(&self.transports, process)
     }
 
     /// A number for a request, or a query, that this process has not used.
@@ -389,8 +390,8 @@ impl Runtime {
     }
 }
 
-impl Witness for Shared {
-    fn ask(&self, subject: Subject, answer: Testimony) {
+impl MemoryOwner for Shared {
+    fn ask(&self, subject: Subject, answer: HoldersReply) {
         if let Some(shared) = self.this.upgrade() {
             Runtime(shared).submit(Command::Holders { subject, answer });
         }

@@ -3,8 +3,8 @@
 //! Every ref, handle and view of an object in a process shares one slot, which is why the bytes
 //! move once. A slot counts as one hold in the process's ledger.
 //!
-//! A slot's *spares* are other objects with the same value: replicas, salvaged copies, and the call
-//! that an errand has made. They travel with the ref, and a fetch turns to them if the keeper fails.
+//! A slot's *spares* are other objects with the same value: replicas, recovered copies, and the call
+//! that a proxy call has made. They travel with the ref, and a fetch turns to them if the keeper fails.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -12,14 +12,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use futures::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
 use stayput_gpu_objects::{Envelope, Held, Hold, ObjectId, ProcessId};
-use stayput_scheduler::is_guardian;
+use stayput_scheduler::is_supervisor;
 use stayput_transports::link::Peer;
 use tokio::sync::SetOnce;
 
 use super::command::Command;
-use super::errand::Errand;
 use super::fetch::Relay;
-use super::room::{Room, Seat};
+use super::proxy_call::ProxyCall;
+use super::room::{Permit, Room};
 use super::runtime::Runtime;
 use super::supervision::Follower;
 use crate::proto::message::Ending;
@@ -81,8 +81,8 @@ pub struct Slot {
     pub room: OnceLock<Box<Room>>,
     /// If it stands for a restartable actor, the way to that actor's incarnations.
     pub follower: Option<Arc<Follower>>,
-    /// If it is the result of an errand of this process's, that errand.
-    pub errand: Option<Arc<Errand>>,
+    /// If it is the result of a proxy call of this process's, that proxy call.
+    pub proxy_call: Option<Arc<ProxyCall>>,
 }
 
 impl Slot {
@@ -91,7 +91,7 @@ impl Slot {
         Self {
             object,
             call: object,
-            follower: is_guardian(&keeper).then(|| Follower::of(runtime, &keeper)),
+            follower: is_supervisor(&keeper).then(|| Follower::of(runtime, &keeper)),
             keeper,
             runtime: runtime.clone(),
             subscribed: AtomicBool::new(false),
@@ -101,7 +101,7 @@ impl Slot {
             fetching: Mutex::new(None),
             relay: Mutex::default(),
             room: OnceLock::new(),
-            errand: None,
+            proxy_call: None,
         }
     }
 
@@ -157,8 +157,8 @@ impl Slot {
     }
 
     /// The promise that the outcome will be set, which the system lane keeps.
-    pub fn promise(self: &Arc<Self>, seat: Option<Seat>) -> Promise {
-        let promise = Promise { slot: Arc::downgrade(self), keeper: self.keeper.clone(), seat };
+    pub fn promise(self: &Arc<Self>, permit: Option<Permit>) -> Promise {
+        let promise = Promise { slot: Arc::downgrade(self), keeper: self.keeper.clone(), permit };
         self.subscribed.store(!promise.will_ask(), Ordering::Relaxed);
         promise
     }
@@ -227,7 +227,7 @@ impl Slot {
 
     /// The newest first.
     pub fn spares(&self) -> Vec<Arc<Slot>> {
-        let attempt = self.errand.as_ref().and_then(|errand| errand.attempt());
+        let attempt = self.proxy_call.as_ref().and_then(|proxy_call| proxy_call.attempt());
         attempt.into_iter().chain(self.contents.lock().spares.iter().rev().cloned()).collect()
     }
 
@@ -329,14 +329,14 @@ pub struct Promise {
     slot: Weak<Slot>,
     pub keeper: Arc<Peer>,
     /// The call's place in the mailbox, if this process made it.
-    pub seat: Option<Seat>,
+    pub permit: Option<Permit>,
 }
 
 impl Promise {
     pub fn keep(mut self, outcome: Outcome) {
         // The room comes first: whoever wakes on the outcome may call again at once.
-        if let Some(seat) = self.seat.take() {
-            seat.leave(matches!(outcome, Outcome::Stored { .. }));
+        if let Some(permit) = self.permit.take() {
+            permit.leave(matches!(outcome, Outcome::Stored { .. }));
         }
         if let Some(slot) = std::mem::take(&mut self.slot).upgrade() {
             slot.finish(outcome);
@@ -346,17 +346,17 @@ impl Promise {
     /// Whether whoever awaits the result fetches it without waiting to hear that it is finished.
     /// That saves a round trip, and a ref that is only passed on then wakes its caller for nothing.
     pub fn will_ask(&self) -> bool {
-        self.seat.as_ref().is_some_and(|seat| seat.expects_stored)
+        self.permit.as_ref().is_some_and(|permit| permit.expects_stored)
     }
 
-    /// Makes way for a new promise of the same outcome, which takes the seat over.
-    pub fn supersede(mut self) -> Option<Seat> {
+    /// Makes way for a new promise of the same outcome, which takes the permit over.
+    pub fn supersede(mut self) -> Option<Permit> {
         self.slot = Weak::new();
-        self.seat.take()
+        self.permit.take()
     }
 
     pub fn is_wanted(&self) -> bool {
-        self.seat.is_some() || self.slot.strong_count() > 0
+        self.permit.is_some() || self.slot.strong_count() > 0
     }
 }
 

@@ -30,7 +30,7 @@ pub enum Relief {
     Spill(Vec<(Victim, Freeable)>),
 }
 
-/// See [`Witness::relieve`](stayput_gpu_objects::Witness::relieve).
+/// See [`MemoryOwner::relieve`](stayput_gpu_objects::MemoryOwner::relieve).
 pub(super) fn relieve(
     runtime: &Runtime,
     device: Device,

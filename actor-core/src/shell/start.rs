@@ -10,7 +10,7 @@ use stayput_gpu_objects::{BoxError, ProcessId, host};
 use stayput_scheduler::config::ProcessConfig;
 use stayput_scheduler::{Context, Control, DeathCause, FromHead, LocalCluster, ToHead};
 use stayput_transports::link::{Link, Mesh, Peer, QuicLink, Secret};
-use stayput_transports::{Courier, Network, set_memory_domain};
+use stayput_transports::{Network, TransportSet, set_memory_domain};
 
 use super::control;
 use super::fetch::CHUNK_BYTES;
@@ -88,9 +88,9 @@ fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
     });
     config.memory_domain.iter().for_each(|domain| set_memory_domain(domain));
     let link = QuicLink::bind(&network, &secret)?;
-    let courier = Courier::new(id, network.clone(), secret.clone(), config.stall_timeout)?;
+    let transports = TransportSet::new(id, network.clone(), secret.clone(), config.stall_timeout)?;
     if let Some(transport) = &config.transport {
-        courier.check_name(transport).map_err(|cause| format!("STAYPUT_TRANSPORT: {cause}"))?;
+        transports.check_name(transport).map_err(|cause| format!("STAYPUT_TRANSPORT: {cause}"))?;
     }
     let me = Arc::new(Peer { id, name, address: link.address() });
     let mesh = Mesh::start(Arc::new(link), me.clone());
@@ -99,8 +99,16 @@ fn connect(startup: Startup) -> Result<(Runtime, Mesh<Message>), BoxError> {
             .map_err(|cause| format!("cannot listen on a Unix socket: {cause}"))?;
     }
     let (chunk_bytes, platform) = (CHUNK_BYTES, Box::new(Linux));
-    let runtime =
-        Runtime::new(Setup { me, courier, context, local, config, network, chunk_bytes, platform });
+    let runtime = Runtime::new(Setup {
+        me,
+        transports,
+        context,
+        local,
+        config,
+        network,
+        chunk_bytes,
+        platform,
+    });
     if runtime.config.spin {
         runtime.turns.polled.get_or_init(|| mesh.clone());
     }

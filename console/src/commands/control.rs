@@ -54,7 +54,7 @@ pub async fn kill(Kill { actor, job, timeout }: Kill, console: &Console) -> Resu
     let actor = actors::find(console, &actor, job, timeout).await?;
     let snapshot = console.snapshot().await?;
     // It may have been named by the id of a process that it has left.
-    let is_successor = |p: &&ProcessInfo| p.guardian == actor.process.guardian && !p.is_former;
+    let is_successor = |p: &&ProcessInfo| p.supervisor == actor.process.supervisor && !p.is_former;
     let successor = snapshot.processes.iter().find(is_successor);
     let has_moved = actor.process.is_former && actor.packed().is_none();
     let (name, process) = (actor.name(), successor.filter(|_| has_moved).unwrap_or(&actor.process));
@@ -72,10 +72,10 @@ pub async fn kill(Kill { actor, job, timeout }: Kill, console: &Console) -> Resu
             }
         }
     } else {
-        // A restartable actor ends with its guardian, in whatever process it is by then.
-        let id = process.guardian.filter(|_| !process.is_former).unwrap_or(process.id);
+        // A restartable actor ends with its supervisor, in whatever process it is by then.
+        let id = process.supervisor.filter(|_| !process.is_former).unwrap_or(process.id);
         console.kill(id);
-        let is_it = |p: &ProcessInfo| p.id == id || (p.guardian == Some(id) && !p.is_former);
+        let is_it = |p: &ProcessInfo| p.id == id || (p.supervisor == Some(id) && !p.is_former);
         until_gone(console, name, |now| any_lives(now, is_it)).await?;
     }
     Ok(say(format_args!("Killed {name} of job {}.", process.job))?)

@@ -41,11 +41,11 @@ pub async fn run(options: Options, console: &Console) -> Result<()> {
         note(format_args!("this is the output of all of {}", escaped(&actor.process.name)));
     }
     let (mut process, mut from) = (actor.process.id, 0);
-    if actor.process.guardian == Some(process) {
+    if actor.process.supervisor == Some(process) {
         // It is between two incarnations, and the last one's output may say why.
         let mut all = console.snapshot().await?.processes.into_iter();
         process = all
-            .rfind(|it| it.guardian == Some(process) && it.is_former)
+            .rfind(|it| it.supervisor == Some(process) && it.is_former)
             .map_or(process, |it| it.id);
     }
     loop {

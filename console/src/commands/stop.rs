@@ -102,7 +102,7 @@ async fn ask(
 ) -> Result<Stopped> {
     let query = match now {
         true => node.clone().map_or(Query::Stop(checkpoints), Query::StopNode),
-        false => Query::Farewell(node.clone(), checkpoints),
+        false => Query::OrderlyStop(node.clone(), checkpoints),
     };
     let reply = match select(pin!(console.ask(query)), Delay::new(PATIENCE)).await {
         Either::Left((reply, _)) => reply,

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use parked::{Freeable, Parked};
 
-use crate::{Device, TensorError, device, host, witness};
+use crate::{Device, TensorError, device, host, memory_owner};
 
 const POLL: Duration = Duration::from_millis(5);
 /// Relief frees at least this share of what is in use, so that small allocations seldom need it.
@@ -84,7 +84,7 @@ pub fn is_tight(device: Device) -> bool {
 /// Moves every object that can be off the accelerators, and gives their pools back. It blocks.
 pub fn vacate_devices() -> Result<(), TensorError> {
     for device in device::in_use() {
-        while witness::relieve(device, u64::MAX, true)? {}
+        while memory_owner::relieve(device, u64::MAX, true)? {}
     }
     device::trim_all();
     Ok(())
@@ -145,7 +145,7 @@ fn within_limit<T>(
             return result;
         }
         let wanted_bytes = len_bytes.max(*used_bytes / RELIEF_SHARE);
-        match witness::relieve(device, wanted_bytes, spill_dir().is_some()) {
+        match memory_owner::relieve(device, wanted_bytes, spill_dir().is_some()) {
             Ok(true) => continue,
             Ok(false) => {}
             Err(error) => {

@@ -10,7 +10,7 @@ use super::handles::{self, Context, Event, OwnedStream, RawStream};
 use super::kernels::Kernels;
 use super::loans::Loans;
 use super::memory::CudaMemory;
-use super::pool::Pool;
+use super::pool::DevicePool;
 use crate::{BoxError, DeviceContext, DeviceMemory, Fence};
 
 /// The errors after which a context runs nothing more: an uncorrectable memory or link error, a
@@ -33,7 +33,7 @@ pub(super) struct Shared {
     pub uuid: [u8; 16],
     pub stream: OwnedStream,
     pub copiers: Copiers,
-    pub pool: Pool,
+    pub pool: DevicePool,
     pub kernels: Kernels,
     pub loans: Loans,
     #[cfg(feature = "cudarc")]
@@ -57,7 +57,7 @@ impl Gpu {
             uuid: handles::uuid(context.device)?,
             stream: context.new_stream()?,
             copiers: Copiers::new(context, &kernels)?,
-            pool: Pool::default(),
+            pool: DevicePool::default(),
             kernels,
             loans: Loans::default(),
             #[cfg(feature = "cudarc")]

@@ -10,7 +10,7 @@ use super::CudaArena;
 use super::driver::call;
 use super::pool::Block;
 use crate::device::DeviceBuffer;
-use crate::paged::Lease;
+use crate::paged::Checkout;
 use crate::storage::Storage;
 use crate::{BoxError, Device, DeviceMemory, Hold, Region, RegionMut, TensorError, device};
 
@@ -18,7 +18,7 @@ pub(super) struct CudaMemory {
     /// `None` for a view. It is dropped first, so that the pool is the arena's last owner.
     _block: Option<Block>,
     /// In place of the block, for a page.
-    _lease: Option<Lease>,
+    _checkout: Option<Checkout>,
     arena: Arc<CudaArena>,
     range: Range<usize>,
 }
@@ -26,7 +26,7 @@ pub(super) struct CudaMemory {
 impl CudaMemory {
     pub fn from_block(block: Block) -> Self {
         let (arena, range) = (block.arena.clone(), block.range.clone());
-        Self { _block: Some(block), _lease: None, arena, range }
+        Self { _block: Some(block), _checkout: None, arena, range }
     }
 
     fn of(memory: &dyn DeviceMemory) -> Option<&Self> {
@@ -95,17 +95,17 @@ pub fn view(
         return Err("a described range lies outside its arena".into());
     }
     let len_bytes = range.len();
-    let memory = CudaMemory { _block: None, _lease: None, arena, range };
+    let memory = CudaMemory { _block: None, _checkout: None, arena, range };
     let buffer = device::open(device)?.view(Box::new(memory), hold);
     Ok(Region { storage: Storage::from_device(buffer, len_bytes), range: 0..len_bytes })
 }
 
-/// The memory of one page. Its lease goes back after the work that was queued when it was dropped.
-pub(crate) fn page(lease: Lease) -> Result<DeviceBuffer, TensorError> {
-    let opened = device::open(lease.whole().device())?;
-    let (arena, start) = place(lease.whole()).expect("the pool is on a GPU");
-    let (arena, range) = (arena.clone(), lease.range(start));
-    Ok(opened.page(Box::new(CudaMemory { _block: None, _lease: Some(lease), arena, range })))
+/// The memory of one page. Its checkout goes back after the work that was queued when it was dropped.
+pub(crate) fn page(checkout: Checkout) -> Result<DeviceBuffer, TensorError> {
+    let opened = device::open(checkout.whole().device())?;
+    let (arena, start) = place(checkout.whole()).expect("the pool is on a GPU");
+    let (arena, range) = (arena.clone(), checkout.range(start));
+    Ok(opened.page(Box::new(CudaMemory { _block: None, _checkout: Some(checkout), arena, range })))
 }
 
 /// Copies each published source to its target, all on one GPU, and blocks until that is done.

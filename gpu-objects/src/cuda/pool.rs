@@ -21,7 +21,7 @@ const UNMAP_GRACE: Duration = Duration::from_secs(1);
 
 /// Its lock is never held across a call to the driver.
 #[derive(Default)]
-pub(super) struct Pool(Mutex<State>);
+pub(super) struct DevicePool(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -54,7 +54,7 @@ impl State {
     }
 }
 
-impl Pool {
+impl DevicePool {
     /// `None` if the GPU is full.
     pub fn allocate(&self, gpu: Gpu, len_bytes: usize) -> Result<Option<Block>, BoxError> {
         let len_bytes = len_bytes.next_multiple_of(ALIGNMENT_BYTES);

@@ -11,7 +11,7 @@ use super::Arena;
 use super::orphans::Claim;
 use super::pool::{self, Allocation};
 use crate::fork::{self, Moment, Viewing};
-use crate::paged::Lease;
+use crate::paged::Checkout;
 use crate::{Hold, TensorError};
 
 /// Bytes of a local arena that nothing else covers. They hold whatever was there before.
@@ -22,7 +22,7 @@ pub(crate) struct Block {
     made: Moment,
     /// The first that it has of these gives it the range.
     _allocation: Option<Allocation>,
-    _lease: Option<Lease>,
+    _checkout: Option<Checkout>,
 }
 
 impl Block {
@@ -30,17 +30,17 @@ impl Block {
         let allocation = pool::allocate(len_bytes, limit_bytes)?;
         let (arena, range, made) =
             (allocation.arena().clone(), allocation.range(), allocation.made);
-        Ok(Self { arena, range, made, _allocation: Some(allocation), _lease: None })
+        Ok(Self { arena, range, made, _allocation: Some(allocation), _checkout: None })
     }
 
     /// One page of a block that is never itself read or written.
-    pub fn of_page(lease: Lease) -> Self {
-        let (arena, range, made) = lease.on_host();
-        Self { arena, range, made, _allocation: None, _lease: Some(lease) }
+    pub fn of_page(checkout: Checkout) -> Self {
+        let (arena, range, made) = checkout.on_host();
+        Self { arena, range, made, _allocation: None, _checkout: Some(checkout) }
     }
 
     pub fn is_page(&self) -> bool {
-        self._lease.is_some()
+        self._checkout.is_some()
     }
 
     pub fn place(&self) -> (&Arc<Arena>, usize) {
@@ -49,7 +49,7 @@ impl Block {
 
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the range is mapped while the arena lives, and mapped bytes are always
-        // initialised. The pool, or a lease, hands a range to one block at a time, other processes
+        // initialised. The pool, or a checkout, hands a range to one block at a time, other processes
         // map it read-only, and `bytes_mut` needs `&mut self`.
         unsafe { slice::from_raw_parts(self.arena.pointer(&self.range), self.range.len()) }
     }
@@ -62,7 +62,7 @@ impl Block {
             let mut copy = Self::allocate(self.range.len(), None)
                 .unwrap_or_else(|cause| panic!("cannot copy a tensor that a fork shares: {cause}"));
             copy.unshared_bytes().copy_from_slice(self.bytes());
-            copy._lease = self._lease.take();
+            copy._checkout = self._checkout.take();
             *self = copy;
         }
     }

@@ -17,7 +17,7 @@
 //! 5. A loan outlasts its lender. A keeper is told once who borrows its refs from whom, before the
 //!    first of them leaves, and keeps a dead process's holds until its borrowers have answered.
 
-mod estates;
+mod dead_lenders;
 #[cfg(test)]
 mod tests;
 
@@ -28,7 +28,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use self::estates::Estates;
+use self::dead_lenders::DeadLenders;
 use crate::{ObjectId, ProcessId};
 
 /// Names the loan that covers the refs of one message.
@@ -97,7 +97,7 @@ pub struct Ledger {
     owed: FxHashMap<(ProcessId, Loan), usize>,
     /// By keeper, the borrowers that it has been told of, and whether it has answered.
     introduced: FxHashMap<ProcessId, FxHashMap<ProcessId, bool>>,
-    estates: Estates,
+    dead_lenders: DeadLenders,
     /// The keepers that know of a death before this process does, by the dead one.
     inquiries: FxHashMap<ProcessId, Vec<ProcessId>>,
     dead: FxHashSet<ProcessId>,
@@ -116,7 +116,7 @@ impl Ledger {
             lent: FxHashMap::default(),
             owed: FxHashMap::default(),
             introduced: FxHashMap::default(),
-            estates: Estates::default(),
+            dead_lenders: DeadLenders::default(),
             inquiries: FxHashMap::default(),
             dead: FxHashSet::default(),
             loans_made: 0,
@@ -295,7 +295,7 @@ impl Ledger {
             Note::Repay(loan) => self.end_loan(loan),
             Note::Introduce(borrower) => {
                 if !self.is_settled(borrower) {
-                    self.estates.add_borrower(from, borrower);
+                    self.dead_lenders.add_borrower(from, borrower);
                     self.actions.push_back(Action::Watch(borrower));
                 }
                 self.send(from, Note::Introduced(borrower));
@@ -319,8 +319,8 @@ impl Ledger {
                 self.actions.push_back(Action::Watch(dead));
             }
             Note::Cleared(dead) => {
-                self.estates.note_answer(dead, from);
-                self.close_estates();
+                self.dead_lenders.note_answer(dead, from);
+                self.close_dead_lenders();
             }
         }
     }
@@ -334,7 +334,7 @@ impl Ledger {
         for keeper in self.inquiries.remove(&process).unwrap_or_default() {
             self.send(keeper, Note::Cleared(process));
         }
-        for borrower in self.estates.open(process) {
+        for borrower in self.dead_lenders.open(process) {
             self.send(borrower, Note::Inquire(process));
         }
 
@@ -351,7 +351,7 @@ impl Ledger {
             }
             self.end_loan(loan);
         }
-        self.close_estates();
+        self.close_dead_lenders();
     }
 
     /// Drops the record of an old death. The shell reports it again if the process comes up.
@@ -361,11 +361,11 @@ impl Ledger {
 
     /// Whether a process is dead, and all that it has passed on is accounted for.
     fn is_settled(&self, process: ProcessId) -> bool {
-        self.dead.contains(&process) && !self.estates.is_open(process)
+        self.dead.contains(&process) && !self.dead_lenders.is_open(process)
     }
 
-    fn close_estates(&mut self) {
-        for dead in self.estates.close() {
+    fn close_dead_lenders(&mut self) {
+        for dead in self.dead_lenders.close() {
             let held = self.kept.iter().filter(|(_, kept)| kept.holders.contains(&dead));
             for object in held.map(|(&object, _)| object).collect::<Vec<_>>() {
                 self.release(dead, object);

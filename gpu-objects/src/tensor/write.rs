@@ -11,7 +11,7 @@ use super::queued_copy::{Elements, is_queued, queue_copy};
 use super::{Tensor, copy_elements};
 use crate::device::OtherStreams;
 use crate::storage::{Storage, count_copy_on_write};
-use crate::{Device, Element, Region, RegionMut, TensorError, cuda, witness};
+use crate::{Device, Element, Region, RegionMut, TensorError, cuda, memory_owner};
 
 /// From elsewhere, a block of shorter runs than this goes to a GPU whole, and is unpacked there.
 const LONG_RUN_BYTES: usize = 1 << 20;
@@ -77,7 +77,7 @@ impl Tensor {
         if self.is_unique() {
             return Ok(());
         }
-        let mut holders = witness::holders_of(self.storage.id()).await;
+        let mut holders = memory_owner::holders_of(self.storage.id()).await;
         if holders.is_empty() {
             holders.push("a clone or view of it in this process".to_owned());
         }

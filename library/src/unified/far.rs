@@ -11,7 +11,7 @@ use stayput_gpu_objects::{CodecError, Device, Envelope, Tensor, cuda};
 
 use super::error::Result;
 use super::gather::Opened;
-use super::{Plan, ShardInfo, TableError};
+use super::{ShardInfo, ShardMap, TableError};
 
 /// Their numbers travel in one message.
 const BATCH_LIMIT_ROWS: usize = 1 << 24;
@@ -27,7 +27,7 @@ struct Batch {
 }
 
 /// Gathers from a smaller table, in which each far shard is replaced by its batch.
-pub(super) async fn gather(plan: &Plan, opened: &Opened, ids: &[i64]) -> Result<Tensor> {
+pub(super) async fn gather(plan: &ShardMap, opened: &Opened, ids: &[i64]) -> Result<Tensor> {
     let Opened { reader, shards, places } = opened;
     let firsts = starts(shards.iter().map(|(info, _)| info.rows));
     let places = places.as_ref().map(Tensor::as_slice::<i64>).transpose()?;

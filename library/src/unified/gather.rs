@@ -6,7 +6,7 @@ use stayput_gpu_objects::gather::{GatherError, Ids, Shard, Table};
 use stayput_gpu_objects::{Device, Tensor, cuda};
 
 use super::error::Result;
-use super::{Plan, RowIds, ShardInfo, TableError, UnifiedTensor, far};
+use super::{RowIds, ShardInfo, ShardMap, TableError, UnifiedTensor, far};
 
 /// A table's shards, as this process has them.
 pub(super) struct Opened {
@@ -43,7 +43,7 @@ impl UnifiedTensor {
     }
 }
 
-impl Plan {
+impl ShardMap {
     pub(super) fn table<'a>(
         &'a self,
         reader: Device,
@@ -62,7 +62,7 @@ impl Plan {
 }
 
 impl Opened {
-    async fn new(plan: &Plan) -> Result<Self> {
+    async fn new(plan: &ShardMap) -> Result<Self> {
         let is_gpu = Device::current().kind() == cuda::KIND;
         let reader = if is_gpu { Device::current() } else { Device::CPU };
         let open = async |info: &ShardInfo| Ok((info.clone(), map(info, reader).await?));

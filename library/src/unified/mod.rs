@@ -32,16 +32,16 @@ const SHARDS_LIMIT: usize = 4096;
 /// its table, since the first gather from each one that it is passed maps and pins the shards.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct UnifiedTensor {
-    plan: Arc<Plan>,
+    plan: Arc<ShardMap>,
     /// The plan as an object that every holder holds, for a handle to name. None with no shards.
     #[serde(serialize_with = "stayput_gpu_objects::serialize_as_member")]
-    root: Option<ObjectRef<Arc<Plan>>>,
+    root: Option<ObjectRef<Arc<ShardMap>>>,
     #[serde(skip)]
     opened: Arc<OnceCell<Opened>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Plan {
+struct ShardMap {
     dtype: DType,
     shape: Vec<usize>,
     shards: Vec<ShardInfo>,
@@ -81,7 +81,7 @@ impl Default for UnifiedTensor {
 impl UnifiedTensor {
     /// An empty table. Its first shard gives its rows their shape.
     pub fn new(dtype: DType) -> Self {
-        let plan = Arc::new(Plan::empty(dtype));
+        let plan = Arc::new(ShardMap::empty(dtype));
         Self { plan, root: None, opened: Arc::default() }
     }
 
@@ -95,7 +95,7 @@ impl UnifiedTensor {
             )));
         }
         let Some(first) = tensors.first() else { return Ok(Self::default()) };
-        let mut plan = Plan::empty(first.dtype());
+        let mut plan = ShardMap::empty(first.dtype());
         for (tensor, &device) in tensors.iter().zip(devices) {
             plan.append(tensor, device)?;
         }
@@ -107,7 +107,7 @@ impl UnifiedTensor {
     /// A contiguous tensor that is there already is not copied, though the kernel may take as
     /// long to give a host part huge pages. Other holders, and handles, keep the table as it was.
     pub fn append(&mut self, rows: &Tensor, device: Device) -> Result<()> {
-        let mut plan = Plan::clone(&self.plan);
+        let mut plan = ShardMap::clone(&self.plan);
         plan.append(rows, device)?;
         *self = Self::publish(plan)?;
         Ok(())
@@ -148,13 +148,13 @@ impl UnifiedTensor {
         &self.plan.shards
     }
 
-    fn publish(plan: Plan) -> Result<Self> {
+    fn publish(plan: ShardMap) -> Result<Self> {
         let plan = Arc::new(plan);
         Ok(Self { root: Some(put(plan.clone())?), plan, opened: Arc::default() })
     }
 }
 
-impl Plan {
+impl ShardMap {
     fn empty(dtype: DType) -> Self {
         Self { dtype, shape: vec![0], shards: Vec::new(), places: None }
     }

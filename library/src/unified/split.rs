@@ -4,13 +4,13 @@ use stayput_actor_core::put;
 use stayput_gpu_objects::{Device, Tensor};
 
 use super::error::Result;
-use super::{Plan, TableError, UnifiedTensor, far, rows_of};
+use super::{ShardMap, TableError, UnifiedTensor, far, rows_of};
 
 impl UnifiedTensor {
     /// Splits a tensor whose hottest rows come first. Each device in turn takes as many rows as
     /// fit its budget of bytes, and the rest are a host part, which is a view if they were there.
     pub fn split(rows: &Tensor, budgets_bytes: &[(Device, u64)]) -> Result<Self> {
-        let mut plan = Plan::empty(rows.dtype());
+        let mut plan = ShardMap::empty(rows.dtype());
         for (device, range) in shares(rows, budgets_bytes)? {
             plan.append(&rows.slice(0, range)?, device)?;
         }
@@ -37,7 +37,7 @@ impl UnifiedTensor {
         let mut ids: Vec<i64> = (0..count as i64).collect();
         ids.sort_by(|&a, &b| heat[b as usize].total_cmp(&heat[a as usize]));
 
-        let (mut plan, rows) = (Plan::empty(rows.dtype()), rows.contiguous()?);
+        let (mut plan, rows) = (ShardMap::empty(rows.dtype()), rows.contiguous()?);
         for (device, range) in shares(&rows, budgets_bytes)? {
             let shard = far::select(&rows, &ids[range]).map_err(|error| plan.error(error))?;
             plan.append(&shard, device)?;

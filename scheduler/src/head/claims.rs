@@ -17,7 +17,7 @@ use crate::{Claim, Place, Reply};
 pub(super) enum Claimant {
     Actor(ProcessId),
     Task(Asker),
-    /// The next incarnation of this guardian.
+    /// The next incarnation of this supervisor.
     Berth(ProcessId),
 }
 

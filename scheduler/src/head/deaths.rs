@@ -90,8 +90,8 @@ impl Head {
     /// either has been given up for silent.
     pub fn handle_exit(&mut self, id: ProcessId, mut death: Death) {
         let cause = self.live.get(&id).and_then(|process| process.cause.clone());
-        self.note_failed_chore(id, cause.as_ref().unwrap_or(&death.cause));
-        let guardian = self.guardian_of(id);
+        self.note_failed_cleanup(id, cause.as_ref().unwrap_or(&death.cause));
+        let supervisor = self.supervisor_of(id);
         let Some(mut process) = self.live.remove(&id) else { return };
         death.cause = process.cause.take().unwrap_or(death.cause);
         let is_abrupt = death.cause != DeathCause::Stopped && process.role().is_some();
@@ -121,10 +121,12 @@ impl Head {
         match process.kind {
             Kind::Actor { claim, .. } => self.claims.release(claim),
             Kind::Tasks(runner) => self.lose_runner(id, runner, &death.cause),
-            Kind::Guardian(guardian) => self.lose_guardian(id, &process.name, *guardian),
+            Kind::Supervisor(supervisor) => self.lose_supervisor(id, &process.name, *supervisor),
             Kind::Driver | Kind::Observer => {}
         }
-        guardian.into_iter().for_each(|guardian| self.lose_incarnation(guardian, death.clone()));
+        supervisor
+            .into_iter()
+            .for_each(|supervisor| self.lose_incarnation(supervisor, death.clone()));
 
         let its_queries = (id, QueryId(0))..=(id, QueryId(u64::MAX));
         while let Some((&asker, _)) = self.grants.range(its_queries.clone()).next_back() {

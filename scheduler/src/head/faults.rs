@@ -20,7 +20,7 @@ impl Head {
     pub(super) fn inject(&mut self, asker: Asker, mut fault: Fault) {
         let node = match &mut fault {
             Fault::Crash(id) | Fault::Freeze(id, _) => {
-                *id = self.guardian(*id).and_then(|guardian| guardian.current).unwrap_or(*id);
+                *id = self.supervisor(*id).and_then(|supervisor| supervisor.current).unwrap_or(*id);
                 let worker = self.live.get(id).filter(|process| process.is_worker());
                 worker.and_then(|it| it.node).ok_or_else(|| format!("no worker {id} is running"))
             }

@@ -1,8 +1,8 @@
 //! A follower may die just after it has sent its handle on, before the receiver has followed.
 //!
-//! So its guardians are not stopped until each of its watchers has died, or has asked about its objects,
+//! So its supervisors are not stopped until each of its watchers has died, or has asked about its objects,
 //! which they do once they have taken its last message. A head that starts from its store has forgotten
-//! these waits, and such a guardian then lasts as long as its job.
+//! these waits, and such a supervisor then lasts as long as its job.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::QueryId;
 
 pub(super) struct Handover {
     dead: ProcessId,
-    guardians: Vec<ProcessId>,
+    supervisors: Vec<ProcessId>,
     silent: BTreeSet<ProcessId>,
 }
 
@@ -22,11 +22,11 @@ impl Head {
     /// It must come before the dead one's watchers are told, and its queries are ended.
     pub(super) fn open_handover(&mut self, dead: ProcessId, process: &mut Process) {
         let grants = self.grants.range((dead, QueryId(0))..=(dead, QueryId(u64::MAX)));
-        let guardians = Vec::from_iter(grants.filter_map(|(_, grant)| match grant {
-            Grant::Follow(guardian) => Some(*guardian),
+        let supervisors = Vec::from_iter(grants.filter_map(|(_, grant)| match grant {
+            Grant::Follow(supervisor) => Some(*supervisor),
             _ => None,
         }));
-        if guardians.is_empty() {
+        if supervisors.is_empty() {
             return;
         }
         // The watch of one that it has just met may still be on its way.
@@ -37,12 +37,12 @@ impl Head {
         let silent =
             BTreeSet::from_iter(watchers.filter(|watcher| self.live.contains_key(watcher)));
         if !silent.is_empty() {
-            self.handovers.push(Handover { dead, guardians, silent });
+            self.handovers.push(Handover { dead, supervisors, silent });
         }
     }
 
-    pub(super) fn is_handed_over(&self, guardian: ProcessId) -> bool {
-        self.handovers.iter().any(|handover| handover.guardians.contains(&guardian))
+    pub(super) fn is_handed_over(&self, supervisor: ProcessId) -> bool {
+        self.handovers.iter().any(|handover| handover.supervisors.contains(&supervisor))
     }
 
     /// A watcher will get no more handles from this dead process, or with `None` from any.
@@ -52,8 +52,8 @@ impl Head {
                 && it.silent.remove(&watcher)
                 && it.silent.is_empty()
         });
-        for guardian in Vec::from_iter(over.flat_map(|handover| handover.guardians)) {
-            self.stop_if_unfollowed(guardian);
+        for supervisor in Vec::from_iter(over.flat_map(|handover| handover.supervisors)) {
+            self.stop_if_unfollowed(supervisor);
         }
     }
 }

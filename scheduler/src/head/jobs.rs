@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
 use super::Head;
-use super::chores::Chores;
+use super::cleanups::Cleanups;
 use super::processes::{Kind, Process};
 use super::tasks::Idle;
 use crate::placement::NodeId;
@@ -36,11 +36,11 @@ pub(super) struct Job {
     #[serde(skip)]
     workers: FxHashSet<ProcessId>,
     #[serde(skip)]
-    guardians: FxHashSet<ProcessId>,
+    supervisors: FxHashSet<ProcessId>,
     #[serde(skip)]
     is_advised: bool,
     #[serde(skip)]
-    pub chores: Chores,
+    pub cleanups: Cleanups,
     spawned_by_label: FxHashMap<String, u64>,
     pub idle: Idle,
 }
@@ -62,7 +62,7 @@ impl Job {
             is_running: self.driver.is_some(),
             has_ended: self.driver.is_none()
                 && self.workers.is_empty()
-                && self.guardians.is_empty(),
+                && self.supervisors.is_empty(),
             workers: self.workers.len(),
         }
     }
@@ -93,10 +93,10 @@ impl Jobs {
         self.live[&job].workers.iter().copied().collect()
     }
 
-    /// Adds a worker, or else a guardian.
+    /// Adds a worker, or else a supervisor.
     pub fn add(&mut self, job: JobId, id: ProcessId, is_worker: bool) {
         let job = self.live.get_mut(&job).expect("a job outlives its processes");
-        if is_worker { &mut job.workers } else { &mut job.guardians }.insert(id);
+        if is_worker { &mut job.workers } else { &mut job.supervisors }.insert(id);
     }
 
     /// The next name with this label.
@@ -125,9 +125,9 @@ impl Head {
             driver: Some(id),
             is_awaited: false,
             workers: FxHashSet::default(),
-            guardians: FxHashSet::default(),
+            supervisors: FxHashSet::default(),
             is_advised: false,
-            chores: Chores::default(),
+            cleanups: Cleanups::default(),
             spawned_by_label: FxHashMap::default(),
             idle: Idle::default(),
         };
@@ -173,21 +173,23 @@ impl Head {
         let job = self.jobs.live.get_mut(&id).expect("only a live job ends");
         if job.stage == Stage::Running {
             job.stage = Stage::Ending;
-            let (workers, guardians) = (job.workers.clone(), job.guardians.clone());
+            let (workers, supervisors) = (job.workers.clone(), job.supervisors.clone());
             workers.into_iter().for_each(|worker| self.retire_idle(worker));
-            for guardian in guardians {
-                if self.live.get(&guardian).is_some_and(|guardian| !guardian.is_detached) {
-                    self.end_guardian(guardian, DeathCause::Stopped);
+            for supervisor in supervisors {
+                if self.live.get(&supervisor).is_some_and(|supervisor| !supervisor.is_detached) {
+                    self.end_supervisor(supervisor, DeathCause::Stopped);
                 }
             }
-            self.await_chores(id);
+            self.await_cleanups(id);
         }
     }
 
     /// Gives the jobs that were ending their time again.
     pub(super) fn resume_jobs(&mut self) {
         let ending = self.jobs.live.iter().filter(|(_, job)| job.stage == Stage::Ending);
-        Vec::from_iter(ending.map(|(&id, _)| id)).into_iter().for_each(|id| self.await_chores(id));
+        Vec::from_iter(ending.map(|(&id, _)| id))
+            .into_iter()
+            .for_each(|id| self.await_cleanups(id));
     }
 
     pub(super) fn kill_workers(&mut self, id: JobId, detached_too: bool) {
@@ -197,8 +199,8 @@ impl Head {
             true => DeathCause::Killed,
             false => DeathCause::Crashed("its job has ended".into()),
         };
-        // Guardians come first, so that none restarts its worker.
-        for worker in job.guardians.iter().chain(&job.workers).copied().collect::<Vec<_>>() {
+        // Supervisors come first, so that none restarts its worker.
+        for worker in job.supervisors.iter().chain(&job.workers).copied().collect::<Vec<_>>() {
             if let Some(process) = self.live.get_mut(&worker) {
                 process.is_detached &= !detached_too;
                 if !process.is_detached {
@@ -218,8 +220,8 @@ impl Head {
     pub(super) fn leave_job(&mut self, id: JobId, process: ProcessId) {
         let Some(job) = self.jobs.live.get_mut(&id) else { return };
         job.workers.remove(&process);
-        job.chores.forget(process);
-        job.guardians.remove(&process);
+        job.cleanups.forget(process);
+        job.supervisors.remove(&process);
         if job.driver.take_if(|driver| *driver == process).is_some() {
             self.wind_down(id);
         }
@@ -234,7 +236,7 @@ impl Head {
                 job.is_awaited = false;
                 self.tell(driver, FromHead::Finished);
             }
-            None if job.workers.is_empty() && job.guardians.is_empty() => {
+            None if job.workers.is_empty() && job.supervisors.is_empty() => {
                 self.jobs.ended.push_back(job.info(id));
                 self.jobs.live.remove(&id);
                 if self.jobs.ended.len() > ENDED_LISTED {

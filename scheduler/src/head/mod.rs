@@ -9,24 +9,24 @@
 //! 4. What a query has given goes back when the query is ended, or its asker is gone.
 //! 5. A node speaks only for its own workers, and no id stands for two things.
 
-mod chores;
 mod claims;
+mod cleanups;
+mod copy_search;
 mod deaths;
-mod farewells;
 mod faults;
-mod guardians;
 mod handovers;
 mod jobs;
 mod logs;
 mod moves;
 mod names;
 mod nodes;
+mod orderly_stops;
 mod processes;
 mod report;
 mod restarts;
-mod salvage;
 mod saving;
 mod stopping;
+mod supervisors;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -62,14 +62,14 @@ pub enum Timer {
     /// A job's workers have had another second to stop.
     Grace(JobId),
     /// The workers of this node, or of all, have had another second to stop.
-    Farewell(Option<NodeId>),
-    /// A worker for tasks may have been idle since this lease of its.
+    OrderlyStop(Option<NodeId>),
+    /// A worker for tasks may have been idle since this booking of its.
     Idle(ProcessId, u64),
     /// Claims have waited for another second.
     Tick,
-    /// A guardian that has had this many incarnations has backed off.
+    /// A supervisor that has had this many incarnations has backed off.
     Restart(ProcessId, u32),
-    /// The last of a guardian's incarnations, if it has had this many, has served for a while.
+    /// The last of a supervisor's incarnations, if it has had this many, has served for a while.
     Steady(ProcessId, u32),
     /// The watchers of this dead process have had their time to tell of copies.
     Search(ProcessId),
@@ -83,7 +83,7 @@ type Asker = (ProcessId, QueryId);
 enum Grant {
     Name(Name),
     Reservation(ReservationId),
-    Lease(tasks::Lease),
+    Booking(tasks::Booking),
     Follow(ProcessId),
     Search(ProcessId),
 }
@@ -101,14 +101,14 @@ pub(crate) struct Head {
     /// The names of drained nodes that have left.
     drained: Sorted<String, ()>,
     /// By node. With none, it is the cluster's.
-    farewells: BTreeMap<Option<NodeId>, farewells::Farewell>,
+    orderly_stops: BTreeMap<Option<NodeId>, orderly_stops::OrderlyStop>,
     jobs: jobs::Jobs,
     live: Hashed<ProcessId, processes::Process>,
-    /// By guardian. They are large, and change less often than it does.
+    /// By supervisor. They are large, and change less often than it does.
     recipes: Hashed<ProcessId, Arc<[u8]>>,
     checkpoints: Hashed<ProcessId, Arc<[u8]>>,
     deaths: deaths::Deaths,
-    searches: salvage::Searches,
+    searches: copy_search::Searches,
     handovers: Vec<handovers::Handover>,
     /// Restarts that wait for a node to join, and why.
     stranded: Sorted<ProcessId, String>,
@@ -167,18 +167,18 @@ impl Head {
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
             ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
             ToHead::Advise(advice) => self.advise(from, advice),
-            ToHead::Chores(chore) => self.note_chore(from, chore),
+            ToHead::Cleanups(cleanup) => self.note_cleanup(from, cleanup),
             ToHead::Idle => {
                 self.note_idle(from);
                 self.note_retired(from);
             }
-            ToHead::Stop(guardian) => self.end_guardian(guardian, DeathCause::Stopped),
+            ToHead::Stop(supervisor) => self.end_supervisor(supervisor, DeathCause::Stopped),
             ToHead::Constructed => self.note_constructed(from),
             ToHead::Assembled => self.note_assembled(from),
             ToHead::GiveUp(cause) => self
-                .guardian_of(from)
+                .supervisor_of(from)
                 .into_iter()
-                .for_each(|id| self.end_guardian(id, cause.clone())),
+                .for_each(|id| self.end_supervisor(id, cause.clone())),
             ToHead::Finish => self.finish(from),
         }
     }
@@ -186,11 +186,11 @@ impl Head {
     pub fn handle_timer(&mut self, timer: Timer) {
         match timer {
             Timer::Tick => self.tick(),
-            Timer::Grace(job) => self.review_chores(job),
-            Timer::Farewell(node) => self.review_farewell(node),
-            Timer::Idle(worker, leases) => self.retire_if_idle(worker, leases),
-            Timer::Restart(guardian, incarnations) => self.start_gang(guardian, incarnations),
-            Timer::Steady(guardian, incarnations) => self.note_steady(guardian, incarnations),
+            Timer::Grace(job) => self.review_cleanups(job),
+            Timer::OrderlyStop(node) => self.review_orderly_stop(node),
+            Timer::Idle(worker, bookings) => self.retire_if_idle(worker, bookings),
+            Timer::Restart(supervisor, incarnations) => self.start_gang(supervisor, incarnations),
+            Timer::Steady(supervisor, incarnations) => self.note_steady(supervisor, incarnations),
             Timer::Search(keeper) => self.close_search(keeper),
         }
     }
@@ -216,7 +216,7 @@ impl Head {
             Query::Reserve(id, bundles, packing) => {
                 return self.reserve(asker, id, bundles, packing);
             }
-            Query::Lease(claim) => return self.lease(asker, claim),
+            Query::Booking(claim) => return self.booking(asker, claim),
             Query::Snapshot => Ok(Reply::Snapshot(Box::new(self.snapshot()))),
             Query::Log(id, from) => {
                 Ok(Reply::Log(self.logs.read(id, from, self.live.contains_key(&id))))
@@ -229,13 +229,13 @@ impl Head {
                 self.tell_to_stop(id);
                 Reply::Done
             }),
-            Query::Follow(guardian) => return self.follow(asker, guardian),
+            Query::Follow(supervisor) => return self.follow(asker, supervisor),
             Query::Supervise(terms) => return self.supervise(asker, *terms),
             Query::Checkpoint(bytes) => self.checkpoint(asker.0, bytes).map(|()| Reply::Done),
-            Query::Salvage(salvage) => return self.salvage(asker, salvage),
+            Query::CopySearch(copy_search) => return self.copy_search(asker, copy_search),
             Query::Fault(fault) => return self.inject(asker, fault),
-            Query::Farewell(node, checkpoints) => {
-                match self.begin_farewell(asker, node, checkpoints) {
+            Query::OrderlyStop(node, checkpoints) => {
+                match self.begin_orderly_stop(asker, node, checkpoints) {
                     Ok(()) => return,
                     Err(reason) => Err(reason),
                 }
@@ -253,8 +253,10 @@ impl Head {
         match self.grants.remove(&asker) {
             Some(Grant::Name(name)) => self.leave_name(asker, &name),
             Some(Grant::Reservation(id)) => self.claims.unreserve(id),
-            Some(Grant::Lease(lease)) => self.end_lease(lease, self.live.contains_key(&asker.0)),
-            Some(Grant::Follow(guardian)) => self.unfollow(asker, guardian),
+            Some(Grant::Booking(booking)) => {
+                self.end_booking(booking, self.live.contains_key(&asker.0))
+            }
+            Some(Grant::Follow(supervisor)) => self.unfollow(asker, supervisor),
             Some(Grant::Search(keeper)) => self.searches.withdraw(asker, keeper),
             None => {}
         }

@@ -8,10 +8,10 @@ use stayput_gpu_objects::ProcessId;
 
 use super::Head;
 use super::claims::Claimant;
-use super::guardians::{Guardian, Phase};
 use super::nodes::Node;
 use super::processes::Kind;
 use super::restarts::lost_with;
+use super::supervisors::{Phase, Supervisor};
 use crate::placement::{ClaimId, NodeId};
 use crate::{Claim, DeathCause, FromHead, Place};
 
@@ -19,27 +19,28 @@ use crate::{Claim, DeathCause, FromHead, Place};
 pub(super) struct Berth {
     pub claim: ClaimId,
     /// Its node and accelerators, once it has them.
-    seat: Option<(NodeId, Vec<String>)>,
+    allotment: Option<(NodeId, Vec<String>)>,
     is_in_bundle: bool,
 }
 
 impl Head {
     /// Does nothing unless the actor serves on a drained node.
     pub(super) fn seek_berth(&mut self, id: ProcessId) {
-        let Some(guardian) = self.guardian(id) else { return };
+        let Some(supervisor) = self.supervisor(id) else { return };
         let node = self.node_of(id).and_then(|node| self.nodes.get(&node));
-        if guardian.phase == Phase::Serving
-            && guardian.berth.is_none()
+        if supervisor.phase == Phase::Serving
+            && supervisor.berth.is_none()
             && node.is_some_and(|node| node.is_draining)
         {
-            self.claim_berth(id, guardian.terms.spec.claim.clone());
+            self.claim_berth(id, supervisor.terms.spec.claim.clone());
         }
     }
 
     /// A worker's node is drained no more. One that has been told to retire still moves.
     pub(super) fn call_off_move(&mut self, worker: ProcessId) {
-        let guardian = self.guardian_of(worker).and_then(|id| self.guardian_mut(id));
-        if let Some(berth) = guardian.and_then(|it| it.berth.take_if(|berth| berth.seat.is_none()))
+        let supervisor = self.supervisor_of(worker).and_then(|id| self.supervisor_mut(id));
+        if let Some(berth) =
+            supervisor.and_then(|it| it.berth.take_if(|berth| berth.allotment.is_none()))
         {
             self.claims.release(berth.claim);
         }
@@ -47,11 +48,13 @@ impl Head {
 
     /// A worker's node is being stopped. That is no fault, so its actor's gang ends as one that moves.
     pub(super) fn evict(&mut self, worker: ProcessId, cause: &DeathCause) {
-        let Some(id) = self.guardian_of(worker) else { return };
+        let Some(id) = self.supervisor_of(worker) else { return };
         let (node, cause) = (self.node_of(id), lost_with(&self.live[&id].name, cause));
         for member in self.gang(id) {
-            let is_staying = |it: &&Guardian| !matches!(it.phase, Phase::Doomed | Phase::Retiring);
-            let Some(current) = self.guardian(member).filter(is_staying).and_then(|it| it.current)
+            let is_staying =
+                |it: &&Supervisor| !matches!(it.phase, Phase::Doomed | Phase::Retiring);
+            let Some(current) =
+                self.supervisor(member).filter(is_staying).and_then(|it| it.current)
             else {
                 continue;
             };
@@ -64,14 +67,14 @@ impl Head {
 
     fn claim_berth(&mut self, id: ProcessId, wanted: Claim) {
         let claim = self.claim(Claimant::Berth(id), id, &wanted);
-        let berth = Berth { claim, seat: None, is_in_bundle: is_in_bundle(&wanted) };
-        self.guardian_mut(id).expect("only a guardian moves").berth = Some(berth);
+        let berth = Berth { claim, allotment: None, is_in_bundle: is_in_bundle(&wanted) };
+        self.supervisor_mut(id).expect("only a supervisor moves").berth = Some(berth);
     }
 
     /// The whole gang retires, since its group must be formed anew.
     pub(super) fn grant_berth(&mut self, id: ProcessId, node: NodeId, devices: Vec<String>) {
-        let Some(guardian) = self.guardian_mut(id) else { return };
-        guardian.berth.as_mut().expect("it has claimed one").seat = Some((node, devices));
+        let Some(supervisor) = self.supervisor_mut(id) else { return };
+        supervisor.berth.as_mut().expect("it has claimed one").allotment = Some((node, devices));
         self.retire_gang(id);
     }
 
@@ -79,20 +82,20 @@ impl Head {
     pub(super) fn retire_gang(&mut self, id: ProcessId) -> Vec<ProcessId> {
         let gang = self.gang(id);
         for &member in &gang {
-            let serving = self.guardian(member).filter(|it| it.phase == Phase::Serving);
+            let serving = self.supervisor(member).filter(|it| it.phase == Phase::Serving);
             if let Some(worker) = serving.and_then(|it| it.current) {
                 self.enter(member, Phase::Retiring);
                 self.tell(worker, FromHead::Retire);
             }
         }
-        let guardians = gang.into_iter().filter_map(|member| self.guardian(member));
-        guardians.filter(|it| it.phase == Phase::Retiring).filter_map(|it| it.current).collect()
+        let supervisors = gang.into_iter().filter_map(|member| self.supervisor(member));
+        supervisors.filter(|it| it.phase == Phase::Retiring).filter_map(|it| it.current).collect()
     }
 
     pub(super) fn refuse_berth(&mut self, id: ProcessId) {
-        let Some(guardian) = self.guardian_mut(id) else { return };
-        let anywhere = Claim { place: Place::Any, ..guardian.terms.spec.claim.clone() };
-        let berth = guardian.berth.take().expect("it has claimed one");
+        let Some(supervisor) = self.supervisor_mut(id) else { return };
+        let anywhere = Claim { place: Place::Any, ..supervisor.terms.spec.claim.clone() };
+        let berth = supervisor.berth.take().expect("it has claimed one");
         self.claims.release(berth.claim);
         if berth.is_in_bundle {
             self.claim_berth(id, anywhere);
@@ -105,24 +108,24 @@ impl Head {
         id: ProcessId,
         worker: ProcessId,
     ) -> Option<(ClaimId, NodeId, Vec<String>)> {
-        let Berth { claim, seat, .. } = self.guardian_mut(id)?.berth.take()?;
+        let Berth { claim, allotment, .. } = self.supervisor_mut(id)?.berth.take()?;
         let is_open = |node: &NodeId| self.nodes.get(node).is_some_and(Node::is_open);
-        let seat = seat.filter(|(node, _)| is_open(node) && self.claims.placer.has_claim(claim));
-        match seat {
+        let allotment = allotment.filter(|(node, _)| is_open(node) && self.claims.placer.has_claim(claim));
+        match allotment {
             Some(_) => self.claims.hand_over(claim, Claimant::Actor(worker)),
             None => self.claims.release(claim),
         }
-        seat.map(|(node, devices)| (claim, node, devices))
+        allotment.map(|(node, devices)| (claim, node, devices))
     }
 
     /// No node could ever have room for a worker. Only a restart waits for one to join.
     pub(super) fn refuse_actor(&mut self, worker: ProcessId, why: String) {
         let cause = DeathCause::Crashed(why.clone());
-        let Some(id) = self.guardian_of(worker) else {
+        let Some(id) = self.supervisor_of(worker) else {
             return self.handle_exit(worker, cause.into());
         };
-        if self.guardian(id).is_some_and(|guardian| guardian.incarnations == 1) {
-            return self.end_guardian(id, cause);
+        if self.supervisor(id).is_some_and(|supervisor| supervisor.incarnations == 1) {
+            return self.end_supervisor(id, cause);
         }
         let Some(Kind::Actor { spec, .. }) = self.live.get_mut(&worker).map(|it| &mut it.kind)
         else {
@@ -157,8 +160,9 @@ impl Head {
         }
         let drained = self.nodes.values().filter(|node| node.is_draining);
         let workers = drained.flat_map(|node| &node.workers);
-        let guardians: Vec<_> = workers.filter_map(|&worker| self.guardian_of(worker)).collect();
-        guardians.into_iter().for_each(|id| self.seek_berth(id));
+        let supervisors: Vec<_> =
+            workers.filter_map(|&worker| self.supervisor_of(worker)).collect();
+        supervisors.into_iter().for_each(|id| self.seek_berth(id));
     }
 }
 

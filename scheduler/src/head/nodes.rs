@@ -197,7 +197,7 @@ impl Head {
     }
 
     pub(super) fn tell_to_stop(&mut self, id: NodeId) {
-        self.close_farewell(Some(id), false);
+        self.close_orderly_stop(Some(id), false);
         self.note_leaving(id);
         self.actions.push_back(Action::Node(id, ToNode::Stop));
     }

@@ -9,7 +9,7 @@ use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
 
 use super::claims::Claimant;
-use super::guardians::Guardian;
+use super::supervisors::Supervisor;
 use super::tasks::Runner;
 use super::{Action, Head};
 use crate::placement::{ClaimId, NodeId};
@@ -25,11 +25,11 @@ pub(super) enum Kind {
         spawner: ProcessId,
         claim: ClaimId,
         spec: Box<SpawnSpec>,
-        /// For an incarnation, whose spawner is its guardian: the restarts before it.
+        /// For an incarnation, whose spawner is its supervisor: the restarts before it.
         restarts: Option<u32>,
     },
     /// It has no process of its own.
-    Guardian(Box<Guardian>),
+    Supervisor(Box<Supervisor>),
     Tasks(Runner),
 }
 
@@ -77,7 +77,7 @@ impl Process {
 
     pub fn role(&self) -> Option<Role> {
         match self.kind {
-            Kind::Observer | Kind::Guardian(_) => None,
+            Kind::Observer | Kind::Supervisor(_) => None,
             Kind::Driver => Some(Role::Driver),
             Kind::Actor { .. } => Some(Role::Actor),
             Kind::Tasks(_) => Some(Role::Tasks),
@@ -98,7 +98,7 @@ impl Head {
         self.add_process(id, Process { is_detached, ..Process::new(kind, name, job) });
     }
 
-    /// Records a worker or a guardian.
+    /// Records a worker or a supervisor.
     pub(super) fn add_process(&mut self, id: ProcessId, process: Process) {
         self.jobs.add(process.job.expect("it has a job"), id, process.is_worker());
         self.live.insert(id, process);
@@ -115,9 +115,9 @@ impl Head {
         ids.find(|&id| !self.is_known(id)).expect("there are more ids")
     }
 
-    /// A guardian is on the node of its incarnation.
+    /// A supervisor is on the node of its incarnation.
     pub(super) fn node_of(&self, id: ProcessId) -> Option<NodeId> {
-        self.live.get(&self.guardian(id).and_then(|it| it.current).unwrap_or(id))?.node
+        self.live.get(&self.supervisor(id).and_then(|it| it.current).unwrap_or(id))?.node
     }
 
     /// Why a process may start no more workers, if it may not.
@@ -164,7 +164,7 @@ impl Head {
         process.node = Some(node);
         let (mut env, spawner, claim) = match &process.kind {
             Kind::Actor { spawner, spec, .. } => (spec.env.clone(), Some(*spawner), &spec.claim),
-            _ => (Vec::new(), None, claim.expect("a lease has a claim")),
+            _ => (Vec::new(), None, claim.expect("a booking has a claim")),
         };
         let kind = claim.demand.accelerator.as_ref().filter(|_| !ids.is_empty());
         let devices = kind.map(|(kind, _)| (kind.clone(), ids.len()));
@@ -182,7 +182,7 @@ impl Head {
             Kind::Actor { restarts: Some(_), .. } => self.brief(id),
             Kind::Actor { spawner, .. } => self.tell(spawner, FromHead::Started(peer)),
             Kind::Tasks(_) => self.hand_over(id),
-            Kind::Driver | Kind::Observer | Kind::Guardian(_) => {}
+            Kind::Driver | Kind::Observer | Kind::Supervisor(_) => {}
         }
     }
 
@@ -202,8 +202,8 @@ impl Head {
     }
 
     pub(super) fn kill_for(&mut self, id: ProcessId, cause: DeathCause) {
-        if self.guardian(id).is_some() {
-            return self.end_guardian(id, cause);
+        if self.supervisor(id).is_some() {
+            return self.end_supervisor(id, cause);
         }
         self.note_cause(id, cause);
         let Some(process) = self.live.get(&id) else { return };

@@ -18,7 +18,7 @@ impl Head {
     ) -> Option<ProcessInfo> {
         let state = match (death, &process.kind) {
             (Some(cause), _) => ProcessState::Dead(cause.clone()),
-            (None, Kind::Guardian(it)) => ProcessState::Waiting(match it.terms.gang.len() {
+            (None, Kind::Supervisor(it)) => ProcessState::Waiting(match it.terms.gang.len() {
                 ..2 => "it backs off before it is restarted".into(),
                 _ if it.incarnations == 0 => "it starts with the rest of its gang".into(),
                 _ => "it backs off before it is restarted with its gang".into(),
@@ -32,10 +32,12 @@ impl Head {
             _ if process.peer.is_none() => ProcessState::Starting,
             _ => ProcessState::Running,
         };
-        let (role, spec, restarts, guardian) = match &process.kind {
+        let (role, spec, restarts, supervisor) = match &process.kind {
             // Its incarnation stands for it, while it has one.
-            Kind::Guardian(it) if death.is_some() || it.current.is_some() => return None,
-            Kind::Guardian(it) => (Role::Actor, Some(&it.terms.spec), Some(it.restarts), Some(id)),
+            Kind::Supervisor(it) if death.is_some() || it.current.is_some() => return None,
+            Kind::Supervisor(it) => {
+                (Role::Actor, Some(&it.terms.spec), Some(it.restarts), Some(id))
+            }
             Kind::Actor { spawner, spec, restarts, .. } => {
                 (Role::Actor, Some(&**spec), *restarts, restarts.map(|_| *spawner))
             }
@@ -52,9 +54,9 @@ impl Head {
             demand: spec.map(|spec| spec.claim.demand.to_string()).unwrap_or_default(),
             is_detached: process.is_detached,
             restarts,
-            guardian,
-            is_former: guardian.is_some_and(|it| it != id && self.guardian_of(id).is_none()),
-            peer: process.peer.clone().filter(|_| death.is_none() && guardian != Some(id)),
+            supervisor,
+            is_former: supervisor.is_some_and(|it| it != id && self.supervisor_of(id).is_none()),
+            peer: process.peer.clone().filter(|_| death.is_none() && supervisor != Some(id)),
         })
     }
 
@@ -83,7 +85,7 @@ impl Head {
                 .ok_or_else(|| self.claims.why_waiting(Subject::Reservation(id))),
         });
         let waiting = self.grants.iter().filter_map(|(asker, grant)| match grant {
-            Grant::Lease(lease) if lease.worker.is_none() => Some((asker, lease.id)),
+            Grant::Booking(booking) if booking.worker.is_none() => Some((asker, booking.id)),
             _ => None,
         });
         let explain = |(&(process, query), claim)| {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use stayput_gpu_objects::ProcessId;
 
 use super::claims::Claimant;
-use super::guardians::Phase;
 use super::processes::{Kind, Process};
+use super::supervisors::Phase;
 use super::{Action, Head, Timer};
 use crate::{Death, DeathCause, FromHead, Incarnation};
 
@@ -28,26 +28,30 @@ pub(super) fn lost_with(member: &str, cause: &DeathCause) -> DeathCause {
 }
 
 impl Head {
-    /// The live members of a guardian's gang, by rank.
+    /// The live members of a supervisor's gang, by rank.
     pub(super) fn gang(&self, id: ProcessId) -> Vec<ProcessId> {
-        match self.guardian(id).map(|guardian| &guardian.terms.gang) {
+        match self.supervisor(id).map(|supervisor| &supervisor.terms.gang) {
             None => Vec::new(),
             Some(gang) if !gang.contains(&id) => vec![id],
-            Some(gang) => gang.iter().copied().filter(|&it| self.guardian(it).is_some()).collect(),
+            Some(gang) => {
+                gang.iter().copied().filter(|&it| self.supervisor(it).is_some()).collect()
+            }
         }
     }
 
     fn are_all(&self, gang: &[ProcessId], phase: Phase) -> bool {
-        gang.iter().all(|&member| self.guardian(member).is_some_and(|it| it.phase == phase))
+        gang.iter().all(|&member| self.supervisor(member).is_some_and(|it| it.phase == phase))
     }
 
     /// Starts the first incarnations, once every member has been asked for.
     pub(super) fn start_if_gathered(&mut self, id: ProcessId) {
-        let Some(guardian) = self.guardian(id).filter(|it| it.incarnations == 0) else { return };
-        let gang = &guardian.terms.gang;
+        let Some(supervisor) = self.supervisor(id).filter(|it| it.incarnations == 0) else {
+            return;
+        };
+        let gang = &supervisor.terms.gang;
         let lost = gang.iter().filter_map(|&member| self.deaths.find(member));
         if let Some(death) = lost.into_iter().find(|death| death.cause != DeathCause::Stopped) {
-            self.end_guardian(id, lost_with("a member", &death.cause));
+            self.end_supervisor(id, lost_with("a member", &death.cause));
         } else if gang.iter().all(|&member| self.is_known(member)) {
             self.start_gang(id, 0);
         }
@@ -57,7 +61,7 @@ impl Head {
     /// is stopping leaves restarts to its next head.
     pub(super) fn start_gang(&mut self, id: ProcessId, incarnations: u32) {
         let gang = self.gang(id);
-        let is_due = self.guardian(id).is_some_and(|it| it.incarnations == incarnations);
+        let is_due = self.supervisor(id).is_some_and(|it| it.incarnations == incarnations);
         let is_held = incarnations > 0 && self.is_cluster_stopping();
         if is_due && !is_held && self.are_all(&gang, Phase::Down) {
             gang.into_iter().for_each(|member| self.incarnate(member));
@@ -65,12 +69,14 @@ impl Head {
     }
 
     fn incarnate(&mut self, id: ProcessId) {
-        let Some(guardian) = self.guardian(id).filter(|it| it.current.is_none()) else { return };
-        let worker = self.unused(id.derive(guardian.incarnations.into()));
-        let guardian = self.guardian_mut(id).expect("it was just found");
-        guardian.incarnations += 1;
-        (guardian.current, guardian.phase) = (Some(worker), Phase::Starting);
-        let (spec, restarts) = (Box::new(guardian.terms.spec.clone()), Some(guardian.restarts));
+        let Some(supervisor) = self.supervisor(id).filter(|it| it.current.is_none()) else {
+            return;
+        };
+        let worker = self.unused(id.derive(supervisor.incarnations.into()));
+        let supervisor = self.supervisor_mut(id).expect("it was just found");
+        supervisor.incarnations += 1;
+        (supervisor.current, supervisor.phase) = (Some(worker), Phase::Starting);
+        let (spec, restarts) = (Box::new(supervisor.terms.spec.clone()), Some(supervisor.restarts));
         let berth = self.take_berth(id, worker);
         let claim = match &berth {
             Some((claim, ..)) => *claim,
@@ -88,21 +94,21 @@ impl Head {
 
     /// Tells a worker that is ready what it is to become.
     pub(super) fn brief(&mut self, worker: ProcessId) {
-        let Some(id) = self.guardian_of(worker) else { return };
-        let guardian = self.guardian(id).expect("it was just found");
+        let Some(id) = self.supervisor_of(worker) else { return };
+        let supervisor = self.supervisor(id).expect("it was just found");
         let incarnation = Incarnation {
-            guardian: self.live[&id].peer.clone().expect("a guardian has a peer"),
-            number: guardian.incarnations - 1,
+            supervisor: self.live[&id].peer.clone().expect("a supervisor has a peer"),
+            number: supervisor.incarnations - 1,
             recipe: self.recipes[&id].clone(),
             checkpoint: self.checkpoints.get(&id).cloned(),
         };
-        if guardian.phase == Phase::Starting {
+        if supervisor.phase == Phase::Starting {
             self.tell(worker, FromHead::Incarnate(Box::new(incarnation)));
         }
     }
 
     pub(super) fn note_constructed(&mut self, worker: ProcessId) {
-        let Some(id) = self.guardian_of(worker) else { return };
+        let Some(id) = self.supervisor_of(worker) else { return };
         if self.are_all(&[id], Phase::Starting) && self.live[&worker].peer.is_some() {
             self.enter(id, Phase::Constructed);
             self.assemble(id);
@@ -115,16 +121,16 @@ impl Head {
         if gang.is_empty() || !self.are_all(&gang, Phase::Constructed) {
             return;
         }
-        if self.guardian(id).is_some_and(|guardian| guardian.terms.gang != gang) {
+        if self.supervisor(id).is_some_and(|supervisor| supervisor.terms.gang != gang) {
             return self.serve(gang);
         }
-        let peer = |&member: &_| self.live.get(&self.guardian(member)?.current?)?.peer.clone();
+        let peer = |&member: &_| self.live.get(&self.supervisor(member)?.current?)?.peer.clone();
         let peers: Vec<_> = gang.iter().filter_map(peer).collect();
         self.tell(peers[0].id, FromHead::Assemble(peers));
     }
 
     pub(super) fn note_assembled(&mut self, worker: ProcessId) {
-        let gang = self.guardian_of(worker).map(|id| self.gang(id)).unwrap_or_default();
+        let gang = self.supervisor_of(worker).map(|id| self.gang(id)).unwrap_or_default();
         if self.are_all(&gang, Phase::Constructed) {
             self.serve(gang);
         }
@@ -139,39 +145,40 @@ impl Head {
     }
 
     pub(super) fn await_steady(&mut self, id: ProcessId) {
-        if let Some(guardian) = self.guardian(id).filter(|guardian| guardian.row > 0) {
-            self.actions.push_back(Action::Timer(STEADY, Timer::Steady(id, guardian.incarnations)));
+        if let Some(supervisor) = self.supervisor(id).filter(|supervisor| supervisor.row > 0) {
+            self.actions
+                .push_back(Action::Timer(STEADY, Timer::Steady(id, supervisor.incarnations)));
         }
     }
 
     pub(super) fn note_steady(&mut self, id: ProcessId, incarnations: u32) {
-        if let Some(guardian) = self.guardian_mut(id)
-            && guardian.incarnations == incarnations
-            && guardian.current.is_some()
+        if let Some(supervisor) = self.supervisor_mut(id)
+            && supervisor.incarnations == incarnations
+            && supervisor.current.is_some()
         {
-            guardian.row = 0;
+            supervisor.row = 0;
         }
     }
 
     /// A worker runs nothing any more.
     pub(super) fn note_retired(&mut self, worker: ProcessId) {
-        let id = self.guardian_of(worker).filter(|&id| self.are_all(&[id], Phase::Retiring));
+        let id = self.supervisor_of(worker).filter(|&id| self.are_all(&[id], Phase::Retiring));
         let cause = self.live[&worker].cause.clone().unwrap_or(DeathCause::Stopped);
         id.into_iter().for_each(|id| self.lose_incarnation(id, cause.clone().into()));
     }
 
     pub(super) fn lose_incarnation(&mut self, id: ProcessId, death: Death) {
-        let mut fenced = self.guardian(id).map(|it| it.fenced.clone()).unwrap_or_default();
+        let mut fenced = self.supervisor(id).map(|it| it.fenced.clone()).unwrap_or_default();
         fenced.retain(|&old| !self.deaths.of(old).is_reaped);
-        let Some(guardian) = self.guardian_mut(id) else { return };
-        fenced.extend(guardian.current.take().filter(|_| !death.is_reaped));
-        guardian.fenced = fenced;
-        let (was_moving, fate) = (guardian.phase == Phase::Retiring, guardian.fate.clone());
-        let limit = guardian.terms.max_restarts;
-        let is_spent = !was_moving && limit != u32::MAX && guardian.restarts >= limit;
+        let Some(supervisor) = self.supervisor_mut(id) else { return };
+        fenced.extend(supervisor.current.take().filter(|_| !death.is_reaped));
+        supervisor.fenced = fenced;
+        let (was_moving, fate) = (supervisor.phase == Phase::Retiring, supervisor.fate.clone());
+        let limit = supervisor.terms.max_restarts;
+        let is_spent = !was_moving && limit != u32::MAX && supervisor.restarts >= limit;
         if fate.is_none() && !is_spent && !was_moving {
-            guardian.restarts = guardian.restarts.saturating_add(1);
-            guardian.row = guardian.row.saturating_add(1);
+            supervisor.restarts = supervisor.restarts.saturating_add(1);
+            supervisor.row = supervisor.row.saturating_add(1);
         }
         self.enter(id, Phase::Down);
         if fate.is_some() || is_spent {
@@ -183,7 +190,7 @@ impl Head {
         for member in self.gang(id) {
             // One that retires is left to finish its calls.
             let spared = [Phase::Doomed, Phase::Retiring];
-            if self.guardian(member).is_some_and(|it| !spared.contains(&it.phase)) {
+            if self.supervisor(member).is_some_and(|it| !spared.contains(&it.phase)) {
                 self.doom(member, cause.clone());
             }
         }
@@ -196,7 +203,7 @@ impl Head {
         if !self.are_all(&gang, Phase::Down) {
             return;
         }
-        let members = gang.iter().filter_map(|&member| Some((member, self.guardian(member)?)));
+        let members = gang.iter().filter_map(|&member| Some((member, self.supervisor(member)?)));
         let members: Vec<_> = members
             .map(|(member, it)| (member, it.incarnations, delay(it.terms.backoff, it.row)))
             .collect();
@@ -213,15 +220,15 @@ impl Head {
         }
     }
 
-    /// A member's guardian has died. Unless it was stopped, the others die with it.
+    /// A member's supervisor has died. Unless it was stopped, the others die with it.
     pub(super) fn leave_gang(&mut self, gang: &[ProcessId], name: &str, cause: &DeathCause) {
         if *cause != DeathCause::Stopped {
             for &member in gang {
-                if self.guardian(member).is_some_and(|it| it.fate.is_none()) {
-                    self.end_guardian(member, lost_with(name, cause));
+                if self.supervisor(member).is_some_and(|it| it.fate.is_none()) {
+                    self.end_supervisor(member, lost_with(name, cause));
                 }
             }
-        } else if let Some(&member) = gang.iter().find(|&&it| self.guardian(it).is_some()) {
+        } else if let Some(&member) = gang.iter().find(|&&it| self.supervisor(it).is_some()) {
             self.assemble(member);
             self.restart_if_down(member, false);
         }

@@ -5,10 +5,10 @@
 
 use super::claims::Claims;
 use super::deaths::Deaths;
-use super::guardians::Phase;
 use super::jobs::Jobs;
 use super::names::Names;
 use super::processes::Kind;
+use super::supervisors::Phase;
 use super::{Grant, Head};
 use crate::Reply;
 use crate::records::{Changes, Hashed, Records, Sorted, Table, read};
@@ -84,10 +84,10 @@ impl Head {
             match self.live.get(&id).map(|process| &process.kind) {
                 Some(Kind::Observer) => self.handle_exit(id, crate::DeathCause::Stopped.into()),
                 Some(Kind::Tasks(_)) => self.keep_warm(id),
-                Some(Kind::Guardian(it)) if it.phase == Phase::Down => {
+                Some(Kind::Supervisor(it)) if it.phase == Phase::Down => {
                     self.restart_if_down(id, false);
                 }
-                Some(Kind::Guardian(it)) if it.phase == Phase::Serving => self.await_steady(id),
+                Some(Kind::Supervisor(it)) if it.phase == Phase::Serving => self.await_steady(id),
                 _ => {}
             }
         }

@@ -11,8 +11,8 @@ const ACTORS_NAMED: usize = 10;
 impl Head {
     /// The detached actors that have a checkpoint, in words.
     pub fn detached_with_checkpoints(&self) -> Vec<String> {
-        let guardians = self.checkpoints.keys().filter_map(|id| self.live.get(id));
-        let detached = guardians.filter(|guardian| guardian.is_detached);
+        let supervisors = self.checkpoints.keys().filter_map(|id| self.live.get(id));
+        let detached = supervisors.filter(|supervisor| supervisor.is_detached);
         let mut names: Vec<_> =
             detached.filter_map(|it| Some(format!("{} of job {}", it.name, it.job?))).collect();
         names.sort();
@@ -45,15 +45,15 @@ impl Head {
 
     pub fn stop_cluster(&mut self, checkpoints: Checkpoints) {
         let keeps_store = checkpoints == Checkpoints::Keep;
-        self.close_farewell(None, keeps_store);
+        self.close_orderly_stop(None, keeps_store);
         // Some may be of nodes that have been lost.
-        for node in Vec::from_iter(self.farewells.keys().copied()) {
-            self.close_farewell(node, false);
+        for node in Vec::from_iter(self.orderly_stops.keys().copied()) {
+            self.close_orderly_stop(node, false);
         }
-        let guardians = self.live.keys().copied().filter(|&id| self.guardian(id).is_some());
-        for id in guardians.collect::<Vec<_>>() {
+        let supervisors = self.live.keys().copied().filter(|&id| self.supervisor(id).is_some());
+        for id in supervisors.collect::<Vec<_>>() {
             if !keeps_store || self.live.get(&id).is_none_or(|it| !it.is_detached) {
-                self.end_guardian(id, DeathCause::Crashed("its cluster was stopped".into()));
+                self.end_supervisor(id, DeathCause::Crashed("its cluster was stopped".into()));
             }
         }
         Vec::from_iter(self.nodes.keys().copied()).into_iter().for_each(|id| self.tell_to_stop(id));

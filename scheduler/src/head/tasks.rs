@@ -1,4 +1,4 @@
-//! Workers for tasks. One is leased for each task, and stays warm for a while after.
+//! Workers for tasks. One is booked for each task, and stays warm for a while after.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,7 +21,7 @@ type Fit = (NodeId, Vec<String>, bool);
 pub(super) type Idle = BTreeMap<Fit, Vec<ProcessId>>;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Lease {
+pub(super) struct Booking {
     pub id: ClaimId,
     pub claim: Claim,
     pub worker: Option<ProcessId>,
@@ -31,71 +31,71 @@ pub(super) struct Lease {
 pub(super) struct Runner {
     job: JobId,
     fit: Fit,
-    lessee: Option<(Asker, ClaimId)>,
+    booker: Option<(Asker, ClaimId)>,
     /// The claim of a task that runs on after its caller's death.
     orphan: Option<ClaimId>,
-    /// How many leases it has had.
-    leases: u64,
+    /// How many bookings it has had.
+    bookings: u64,
 }
 
 impl Head {
-    pub(super) fn lease(&mut self, asker: Asker, claim: Claim) {
+    pub(super) fn booking(&mut self, asker: Asker, claim: Claim) {
         if let Err(reason) = self.check_parent(asker.0) {
             return self.reply(asker, Err(reason));
         }
         let id = self.claim(Claimant::Task(asker), asker.0, &claim);
-        self.grants.insert(asker, Grant::Lease(Lease { id, claim, worker: None }));
+        self.grants.insert(asker, Grant::Booking(Booking { id, claim, worker: None }));
     }
 
-    /// Finds or starts a worker for a lease that has been placed.
+    /// Finds or starts a worker for a booking that has been placed.
     pub(super) fn staff(&mut self, asker: Asker, node: NodeId, devices: Vec<String>) {
         if let Err(reason) = self.check_parent(asker.0) {
             return self.refuse(asker, reason);
         }
-        let lessee = &self.live[&asker.0];
-        let (job, fit) = (lessee.job.expect("it was checked"), (node, devices, lessee.is_detached));
+        let booker = &self.live[&asker.0];
+        let (job, fit) = (booker.job.expect("it was checked"), (node, devices, booker.is_detached));
         let warm = self.idle(job).get_mut(&fit).and_then(Vec::pop);
         // Made from the query, so that the head needs no randomness.
         let worker = warm.unwrap_or_else(|| self.unused(asker.0.derive(asker.1.0)));
-        let Some(Grant::Lease(lease)) = self.grants.get_mut(&asker) else { return };
-        lease.worker = Some(worker);
-        let lessee = Some((asker, lease.id));
+        let Some(Grant::Booking(booking)) = self.grants.get_mut(&asker) else { return };
+        booking.worker = Some(worker);
+        let booker = Some((asker, booking.id));
         if warm.is_none() {
-            let (claim, ids) = (lease.claim.clone(), fit.1.clone());
+            let (claim, ids) = (booking.claim.clone(), fit.1.clone());
             self.add_worker(
                 worker,
                 asker.0,
                 "task",
-                Kind::Tasks(Runner { job, fit, lessee, orphan: None, leases: 1 }),
+                Kind::Tasks(Runner { job, fit, booker, orphan: None, bookings: 1 }),
             );
             return self.launch(worker, node, Some(&claim), &ids);
         }
         let runner = self.runner(worker).expect("it was idle");
-        (runner.lessee, runner.leases) = (lessee, runner.leases + 1);
+        (runner.booker, runner.bookings) = (booker, runner.bookings + 1);
         self.hand_over(worker);
     }
 
-    /// Tells a worker's lessee of it, once it is ready.
+    /// Tells a worker's booker of it, once it is ready.
     pub(super) fn hand_over(&mut self, worker: ProcessId) {
-        let lessee = self.runner(worker).and_then(|runner| runner.lessee);
-        if let Some(((asker, _), peer)) = lessee.zip(self.live[&worker].peer.clone()) {
-            self.reply(asker, Ok(Reply::Leased(peer)));
+        let booker = self.runner(worker).and_then(|runner| runner.booker);
+        if let Some(((asker, _), peer)) = booker.zip(self.live[&worker].peer.clone()) {
+            self.reply(asker, Ok(Reply::Booked(peer)));
         }
     }
 
-    /// Unless the lessee ended it itself, the task may still be running.
-    pub(super) fn end_lease(&mut self, lease: Lease, by_lessee: bool) {
-        let Some((worker, runner)) = lease.worker.and_then(|id| Some((id, self.runner(id)?)))
+    /// Unless the booker ended it itself, the task may still be running.
+    pub(super) fn end_booking(&mut self, booking: Booking, by_booker: bool) {
+        let Some((worker, runner)) = booking.worker.and_then(|id| Some((id, self.runner(id)?)))
         else {
-            return self.claims.release(lease.id);
+            return self.claims.release(booking.id);
         };
-        (runner.lessee, runner.orphan) = (None, (!by_lessee).then_some(lease.id));
+        (runner.booker, runner.orphan) = (None, (!by_booker).then_some(booking.id));
         let (job, fit) = (runner.job, runner.fit.clone());
         let is_wanted = (fit.2 || self.jobs.is_running(job)) && !self.nodes[&fit.0].is_draining;
-        if by_lessee {
-            self.claims.release(lease.id);
+        if by_booker {
+            self.claims.release(booking.id);
         }
-        if by_lessee && is_wanted && self.live[&worker].cause.is_none() {
+        if by_booker && is_wanted && self.live[&worker].cause.is_none() {
             self.idle(job).entry(fit).or_default().push(worker);
             self.keep_warm(worker);
         } else {
@@ -104,26 +104,30 @@ impl Head {
     }
 
     pub(super) fn keep_warm(&mut self, worker: ProcessId) {
-        if let Some(leases) = self.runner(worker).map(|runner| runner.leases) {
-            self.actions.push_back(Action::Timer(WARM, Timer::Idle(worker, leases)));
+        if let Some(bookings) = self.runner(worker).map(|runner| runner.bookings) {
+            self.actions.push_back(Action::Timer(WARM, Timer::Idle(worker, bookings)));
         }
     }
 
     pub(super) fn note_blocked(&mut self, worker: ProcessId, is_blocked: bool) {
-        let claim = |runner: &mut Runner| runner.lessee.map(|(_, claim)| claim).or(runner.orphan);
+        let claim = |runner: &mut Runner| runner.booker.map(|(_, claim)| claim).or(runner.orphan);
         if let Some(claim) = self.runner(worker).and_then(claim) {
             self.claims.placer.handle_blocked(claim, is_blocked);
         }
     }
 
     pub(super) fn note_idle(&mut self, worker: ProcessId) {
+        // An actor's process stays for its tasks, which may need the CPU that it has.
+        if let Some(&Kind::Actor { claim, .. }) = self.live.get(&worker).map(|it| &it.kind) {
+            self.claims.placer.handle_blocked(claim, true);
+        }
         if let Some(claim) = self.runner(worker).and_then(|runner| runner.orphan.take()) {
             self.claims.release(claim);
         }
     }
 
-    pub(super) fn retire_if_idle(&mut self, worker: ProcessId, leases: u64) {
-        if self.runner(worker).is_some_and(|runner| runner.leases == leases) {
+    pub(super) fn retire_if_idle(&mut self, worker: ProcessId, bookings: u64) {
+        if self.runner(worker).is_some_and(|runner| runner.bookings == bookings) {
             self.retire_idle(worker);
         }
     }
@@ -139,7 +143,7 @@ impl Head {
     pub(super) fn lose_runner(&mut self, worker: ProcessId, runner: Runner, cause: &DeathCause) {
         self.take_idle(runner.job, &runner.fit, worker);
         runner.orphan.into_iter().for_each(|claim| self.claims.release(claim));
-        if let Some((asker, _)) = runner.lessee {
+        if let Some((asker, _)) = runner.booker {
             self.refuse(asker, format!("its worker is gone: {cause}"));
         }
     }

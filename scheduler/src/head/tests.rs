@@ -75,9 +75,9 @@ fn the_first_cause_outranks_the_exit_status() {
 fn an_id_in_use_and_a_word_for_anothers_worker_change_nothing() {
     let mut head = with_worker();
     join(&mut head, 1);
-    let lease = || Query::Lease(Claim { demand: cpus(1.0), ..Claim::default() });
+    let booking = || Query::Booking(Claim { demand: cpus(1.0), ..Claim::default() });
     let reserve = || Query::Reserve(ReservationId(1), vec![cpus(1.0)], Packing::Pack);
-    for (number, query) in [(1, lease()), (1, lease()), (2, reserve()), (3, reserve())] {
+    for (number, query) in [(1, booking()), (1, booking()), (2, reserve()), (3, reserve())] {
         head.handle_message(DRIVER, ToHead::Ask(QueryId(number), Box::new(query)));
     }
     head.handle_message(DRIVER, spawn(DRIVER, Claim::default(), false));
@@ -144,7 +144,7 @@ impl Play {
                     .for_each(|timer| self.head.handle_timer(timer));
             }
             5 | 6 => spawn(new, claim, what == 6),
-            7 | 8 => ask(Query::Lease(claim)),
+            7 | 8 => ask(Query::Booking(claim)),
             9 => ask(Query::Reserve(ReservationId(self.made), vec![cpus(1.0); 2], Packing::Pack)),
             10 => ask(Query::Name { name, claim: true }),
             11 => {

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use stayput_transports::link::Window;
 
-use super::asides::Asides;
+use super::output_lines::OutputLines;
 
 /// What a connection carries. An `ack` is how many letters its sender has taken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,7 +13,7 @@ pub enum Frame<T> {
     Beat {
         ack: u64,
         /// The same, for lines of output.
-        asides: u64,
+        output_lines: u64,
     },
     Letter {
         number: u64,
@@ -21,7 +21,7 @@ pub enum Frame<T> {
         message: T,
     },
     /// A line of output, and its number.
-    Aside(u64, T),
+    OutputLine(u64, T),
     /// From the head: it takes nothing more from this member.
     Dismissed(Dismissal),
     /// From the head: why it cannot write its store, or else that it can again.
@@ -50,33 +50,33 @@ impl fmt::Display for Dismissal {
 
 pub(super) struct Line<T> {
     pub letters: Window<T>,
-    pub asides: Asides<T>,
+    pub output_lines: OutputLines<T>,
 }
 
 impl<T: Clone> Line<T> {
     pub fn new(letters: Window<T>) -> Self {
-        Self { letters, asides: Asides::new() }
+        Self { letters, output_lines: OutputLines::new() }
     }
 
     pub fn handle_new_connection(&mut self) {
         self.letters.handle_new_connection();
-        self.asides.handle_new_connection();
+        self.output_lines.handle_new_connection();
     }
 
     pub fn beat(&self, ack: u64) -> Frame<T> {
-        Frame::Beat { ack, asides: self.asides.received }
+        Frame::Beat { ack, output_lines: self.output_lines.received }
     }
 
     /// The frame's message, unless it has come before.
     pub fn handle_frame<In>(&mut self, frame: Frame<In>) -> Result<Option<In>, Dismissal> {
         let (ack, (number, letter)) = match frame {
-            Frame::Beat { ack, asides } => {
-                self.asides.handle_ack(asides);
+            Frame::Beat { ack, output_lines } => {
+                self.output_lines.handle_ack(output_lines);
                 (ack, (None, None))
             }
             Frame::Letter { number, ack, message } => (ack, (Some(number), Some(message))),
-            Frame::Aside(number, line) => {
-                return Ok(self.asides.handle_line(number).then_some(line));
+            Frame::OutputLine(number, line) => {
+                return Ok(self.output_lines.handle_line(number).then_some(line));
             }
             Frame::Store(_) => return Ok(None),
             Frame::Dismissed(why) => return Err(why),
@@ -87,7 +87,7 @@ impl<T: Clone> Line<T> {
 
     /// The next of the first `limit` letters. Output comes first, since none counts after an exit.
     pub fn poll_transmit(&mut self, limit: u64, ack: u64) -> Option<Frame<T>> {
-        self.asides.poll_transmit().or_else(|| {
+        self.output_lines.poll_transmit().or_else(|| {
             let (number, message) = self.letters.poll_transmit(limit)?;
             Some(Frame::Letter { number, ack, message: message.clone() })
         })

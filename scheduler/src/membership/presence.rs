@@ -1,7 +1,7 @@
 //! What the head knows of whether a member's process is there, apart from its silence.
 //!
 //! The end of a connection says nothing of that, since anything on its way can end one. The shell asks
-//! the member's *witness*, a socket that closes only with the membership.
+//! the member's *beacon*, a socket that closes only with the membership.
 
 use std::net::SocketAddr;
 
@@ -18,15 +18,15 @@ pub struct Presence {
 }
 
 impl Roll {
-    /// The member's witness has answered at this address.
-    pub fn handle_witness(&mut self, id: ProcessId, address: SocketAddr) {
-        if self.members.contains_key(&id) && self.witness(id) != Some(address) {
-            self.witnesses.insert(id, address);
+    /// The member's beacon has answered at this address.
+    pub fn handle_beacon(&mut self, id: ProcessId, address: SocketAddr) {
+        if self.members.contains_key(&id) && self.beacon(id) != Some(address) {
+            self.beacons.insert(id, address);
         }
     }
 
-    pub fn witness(&self, id: ProcessId) -> Option<SocketAddr> {
-        self.witnesses.get(&id).copied()
+    pub fn beacon(&self, id: ProcessId) -> Option<SocketAddr> {
+        self.beacons.get(&id).copied()
     }
 
     /// Whether a member has a connection. One that was dismissed has none.

@@ -27,7 +27,7 @@ pub(super) fn of_unstored(letter: &Up, reason: &str) -> Option<Down> {
     let (worker, said) = speech(letter)?;
     let answer = match said {
         ToHead::Spawn(id, _) => FromHead::Died(*id, DeathCause::Crashed(reason.into()).into()),
-        ToHead::Ask(id, query) if !matches!(**query, Query::Follow(_) | Query::Salvage(_)) => {
+        ToHead::Ask(id, query) if !matches!(**query, Query::Follow(_) | Query::CopySearch(_)) => {
             FromHead::Reply(*id, Err(reason.into()))
         }
         _ => return None,

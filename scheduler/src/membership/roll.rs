@@ -93,8 +93,8 @@ pub struct Roll {
     pub(super) members: BTreeMap<ProcessId, Member>,
     /// Each with its node, if it was one.
     pub(super) dismissed: Sorted<ProcessId, Option<NodeId>>,
-    /// Where the witnesses of members, and of those, have answered.
-    pub(super) witnesses: Sorted<ProcessId, SocketAddr>,
+    /// Where the beacons of members, and of those, have answered.
+    pub(super) beacons: Sorted<ProcessId, SocketAddr>,
     /// The members whose lines have changed since the last save began, and those that have left.
     pub(super) touched: BTreeSet<ProcessId>,
     pub(super) left: Vec<(ProcessId, Mark)>,
@@ -231,9 +231,9 @@ impl Roll {
         }
     }
 
-    /// A member has taken its leave, or its witness has closed. Its processes are gone by then.
+    /// A member has taken its leave, or its beacon has closed. Its processes are gone by then.
     pub fn handle_exit(&mut self, id: ProcessId, cause: DeathCause) {
-        self.witnesses.remove(&id);
+        self.beacons.remove(&id);
         match (self.remove(id), self.dismissed.remove(&id)) {
             (Some(Role::Node { id: node, .. }), _) => self.head.handle_node_gone(node, true),
             (Some(_), _) => self.head.handle_exit(id, cause.into()),
@@ -294,7 +294,7 @@ impl Roll {
             && self.dismissed.len() >= DISMISSED_KEPT
         {
             self.dismissed.remove(&any);
-            self.witnesses.remove(&any);
+            self.beacons.remove(&any);
         }
         if let Role::Node { id: node, .. } = role {
             self.actions.extend(self.head.node_name(node).map(|name| Action::Lost(name, why)));
@@ -330,7 +330,7 @@ impl Roll {
                     let Some(member) = self.members.get_mut(&id) else { continue };
                     let text_bytes = name.len() + text.len();
                     let line = Down::Client(FromHead::Output(name, channel, text));
-                    member.line.asides.push(line, text_bytes);
+                    member.line.output_lines.push(line, text_bytes);
                     self.transmit(id);
                 }
                 head::Action::Tell(id, message) => self.post(id, Down::Client(message)),

@@ -55,7 +55,7 @@ impl Roll {
             }
         }
         self.dismissed.save(&mut changes);
-        self.witnesses.save(&mut changes);
+        self.beacons.save(&mut changes);
         self.head.save(&mut changes);
         if changes.0.is_empty() && self.touched.is_empty() {
             return None;
@@ -103,8 +103,8 @@ impl Roll {
     /// The roll that saved these records. With none it is empty, and makes records from now on.
     pub fn load(records: &Records, detection: Duration) -> Result<Self, String> {
         let (head, dismissed) = (Head::load(records)?, Sorted::load(records, Table::Dismissed)?);
-        let witnesses = Sorted::load(records, Table::Witnesses)?;
-        let mut roll = Self { head, dismissed, witnesses, ..Self::default() };
+        let beacons = Sorted::load(records, Table::Beacons)?;
+        let mut roll = Self { head, dismissed, beacons, ..Self::default() };
         roll.head.detection = detection;
         let members: Vec<(ProcessId, (Role, Position))> = read(records, Table::Members)?;
         let mut letters: BTreeMap<(ProcessId, u64), Down> = read(records, Table::Letters)?;

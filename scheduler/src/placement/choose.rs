@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::index::{Measure, Slot};
 use super::nodes::{Node, View};
-use super::placer::{Claim, Placer, Pool};
+use super::placer::{Claim, Placer, Supply};
 use super::queue::{Ask, Scope};
 use super::room::{Parts, Room, WHOLE};
 use super::types::{NodeId, ReservationId, Strategy};
@@ -65,10 +65,10 @@ impl Ask {
 
 impl Placer {
     /// A pool's node and what is free in the pool, unless it is gone.
-    pub(super) fn look_at(&self, pool: Pool) -> Option<(&Node, &Room)> {
+    pub(super) fn look_at(&self, pool: Supply) -> Option<(&Node, &Room)> {
         match pool {
-            Pool::Node(id) => self.nodes.get(id).map(|node| (node, node.room(View::Free))),
-            Pool::Bundle(..) => {
+            Supply::Node(id) => self.nodes.get(id).map(|node| (node, node.room(View::Free))),
+            Supply::Bundle(..) => {
                 let bundle = self.bundle(pool)?;
                 Some((self.nodes.get(bundle.node)?, &bundle.free))
             }
@@ -76,15 +76,15 @@ impl Placer {
     }
 
     /// The pools that could meet `ask` if they were empty.
-    pub(super) fn able_pools<'a>(&'a self, ask: &'a Ask) -> Box<dyn Iterator<Item = Pool> + 'a> {
+    pub(super) fn able_pools<'a>(&'a self, ask: &'a Ask) -> Box<dyn Iterator<Item = Supply> + 'a> {
         if let Scope::Bundle(id, only) = ask.scope {
             let is_open =
-                |pool: &Pool| self.look_at(*pool).is_some_and(|(n, _)| n.admits(&ask.need));
-            let bundles = self.large_bundles(ask, id, only).map(move |at| Pool::Bundle(id, at));
+                |pool: &Supply| self.look_at(*pool).is_some_and(|(n, _)| n.admits(&ask.need));
+            let bundles = self.large_bundles(ask, id, only).map(move |at| Supply::Bundle(id, at));
             return Box::new(bundles.filter(is_open));
         }
         let nodes = self.nodes.search(View::Total, &ask.measures(), 0).map(|node| node.id);
-        Box::new(nodes.filter(|id| Some(*id) != ask.away_from).map(Pool::Node))
+        Box::new(nodes.filter(|id| Some(*id) != ask.away_from).map(Supply::Node))
     }
 
     /// The positions of the bundles that are large enough, whether or not they are reserved.
@@ -99,10 +99,10 @@ impl Placer {
         positions.filter(|at| needs.get(*at).is_some_and(|bundle| ask.need.is_within(bundle)))
     }
 
-    pub(super) fn choose(&self, claim: &Claim) -> Option<Pool> {
+    pub(super) fn choose(&self, claim: &Claim) -> Option<Supply> {
         let Ask { need, away_from, .. } = &*claim.ask;
-        let barred = self.fairness.barred(claim.ticket, need);
-        let has_room = |pool: &Pool| {
+        let barred = self.fairness.barred(claim.serial, need);
+        let has_room = |pool: &Supply| {
             Some(*pool) != barred
                 && self
                     .look_at(*pool)
@@ -112,7 +112,7 @@ impl Placer {
         let tightest = |room: &Room| room.roomy(fraction?).map(|(_, free)| *free).min();
         let search = |least: &[_], start| {
             let nodes = self.nodes.search(View::Free, least, start);
-            let allowed = move |id| Some(id) != *away_from && Some(Pool::Node(id)) != barred;
+            let allowed = move |id| Some(id) != *away_from && Some(Supply::Node(id)) != barred;
             nodes.filter(move |node| allowed(node.id)).take(NODES_COMPARED)
         };
         let mut least = claim.ask.measures();
@@ -123,17 +123,19 @@ impl Placer {
                     self.bundle(*pool).map(|bundle| (tightest(&bundle.free), bundle.claims.len()))
                 });
             }
-            Strategy::Near(node) if has_room(&Pool::Node(*node)) => return Some(Pool::Node(*node)),
+            Strategy::Near(node) if has_room(&Supply::Node(*node)) => {
+                return Some(Supply::Node(*node));
+            }
             Strategy::Spread(key) if self.rotation.spreads.contains_key(key) => {
                 let spread = &self.rotation.spreads[key];
                 let node = search(&least, spread.next).min_by_key(|n| spread.claims.get(&n.id));
-                return node.map(|node| Pool::Node(node.id));
+                return node.map(|node| Supply::Node(node.id));
             }
             _ => {}
         }
         let best = |least: &[_]| {
             let rank = |node: &&Node| (tightest(node.room(View::Free)), node.tenants.claims.len());
-            search(least, self.rotation.next).min_by_key(rank).map(|node| Pool::Node(node.id))
+            search(least, self.rotation.next).min_by_key(rank).map(|node| Supply::Node(node.id))
         };
         if let Some(share) = fraction {
             least.insert(0, (Measure::SharedDevice(share.kind.clone()), share.parts_of_each));

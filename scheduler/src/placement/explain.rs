@@ -1,7 +1,7 @@
 //! Says what is used, why a request waits, and why one can never be met.
 
 use super::nodes::{Node, View};
-use super::placer::{Placer, Pool};
+use super::placer::{Placer, Supply};
 use super::plan::Planner;
 use super::queue::{Ask, Layout, Scope, Shape};
 use super::room::{Need, Parts, Room, WHOLE, to_amount};
@@ -27,17 +27,17 @@ impl Placer {
     pub fn why_waiting(&self, subject: Subject) -> Option<String> {
         match subject {
             Subject::Claim(id) => {
-                let claim = self.claims.get(&id).filter(|claim| claim.seat.is_none())?;
+                let claim = self.claims.get(&id).filter(|claim| claim.allotment.is_none())?;
                 let (ask, asked) = (&claim.ask, self.asked(&claim.ask));
                 if matches!(ask.scope, Scope::Bundle(id, _) if self.is_pending(id)) {
                     return Some(format!("needs {asked}, which is not reserved yet"));
                 }
-                let barred = self.fairness.barred(claim.ticket, &ask.need);
+                let barred = self.fairness.barred(claim.serial, &ask.need);
                 let pools = self.able_pools(ask).filter_map(|pool| {
                     let (node, free) = self.look_at(pool)?;
                     let name = match pool {
-                        Pool::Node(_) => format!("node {:?}", node.capacity.name),
-                        Pool::Bundle(_, position) => format!("bundle {position}"),
+                        Supply::Node(_) => format!("node {:?}", node.capacity.name),
+                        Supply::Bundle(_, position) => format!("bundle {position}"),
                     };
                     let kept =
                         if barred == Some(pool) { ", kept for an older request" } else { "" };
@@ -116,7 +116,7 @@ impl Placer {
                 None => format!("the group has {}", describe(&reservation.layout)),
             });
         }
-        let fates = large.map(|at| match self.look_at(Pool::Bundle(id, at)) {
+        let fates = large.map(|at| match self.look_at(Supply::Bundle(id, at)) {
             None => format!("bundle {at} was lost with its node"),
             Some((node, _)) => {
                 let fate = if node.is_drained { "is drained" } else { "lacks the labels" };

@@ -9,41 +9,41 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::placer::{Placer, Pool};
-use super::queue::{Ask, Ticket};
+use super::placer::{Placer, Supply};
+use super::queue::{Ask, Serial};
 use super::room::Need;
 
-/// Room that is kept in one pool for the claim with this ticket.
+/// Room that is kept in one pool for the claim with this serial.
 struct Keep {
-    ticket: Ticket,
+    serial: Serial,
     ask: Arc<Ask>,
-    pool: Pool,
+    pool: Supply,
     ticks_left: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Attempts {
     timed_out: u32,
-    last_ended: Ticket,
+    last_ended: Serial,
 }
 
 #[derive(Default)]
 pub(super) struct Fairness {
     keep: Option<Keep>,
-    attempts: FxHashMap<Ticket, Attempts>,
+    attempts: FxHashMap<Serial, Attempts>,
 }
 
 impl Fairness {
     /// The pool that a request must stay out of.
-    pub fn barred(&self, ticket: Ticket, need: &Need) -> Option<Pool> {
+    pub fn barred(&self, serial: Serial, need: &Need) -> Option<Supply> {
         let keep = self.keep.as_ref()?;
-        (ticket > keep.ticket && need.competes_with(&keep.ask.need)).then_some(keep.pool)
+        (serial > keep.serial && need.competes_with(&keep.ask.need)).then_some(keep.pool)
     }
 
     /// A request waits no more. Gives the pool that was kept for it.
-    pub fn forget(&mut self, ticket: Ticket) -> Option<Pool> {
-        self.attempts.remove(&ticket);
-        self.keep.take_if(|keep| keep.ticket == ticket).map(|keep| keep.pool)
+    pub fn forget(&mut self, serial: Serial) -> Option<Supply> {
+        self.attempts.remove(&serial);
+        self.keep.take_if(|keep| keep.serial == serial).map(|keep| keep.pool)
     }
 }
 
@@ -56,38 +56,38 @@ impl Placer {
         };
         keep.ticks_left -= 1;
         if keep.ticks_left == 0 {
-            self.fairness.attempts.entry(keep.ticket).or_default().timed_out += 1;
+            self.fairness.attempts.entry(keep.serial).or_default().timed_out += 1;
             let pool = keep.pool;
             self.stop_keeping(pool);
             self.serve();
         }
     }
 
-    pub(super) fn stop_keeping(&mut self, pool: Pool) {
+    pub(super) fn stop_keeping(&mut self, pool: Supply) {
         if let Some(keep) = self.fairness.keep.take_if(|keep| keep.pool == pool) {
-            self.fairness.attempts.entry(keep.ticket).or_default().last_ended = self.next_ticket();
+            self.fairness.attempts.entry(keep.serial).or_default().last_ended = self.next_serial();
             self.freed.insert(pool);
         }
     }
 
     /// Examines the first of one line. The lines take turns.
     fn find_starved(&mut self) -> Option<Keep> {
-        let now = self.next_ticket();
-        let (ticket, ask) = self.queue.take_turn(now)?;
-        let attempts = self.fairness.attempts.get(&ticket).copied().unwrap_or_default();
+        let now = self.next_serial();
+        let (serial, ask) = self.queue.take_turn(now)?;
+        let attempts = self.fairness.attempts.get(&serial).copied().unwrap_or_default();
         let pool = self.able_pools(&ask).find(|pool| {
             let Some((node, free)) = self.look_at(*pool) else { return false };
             let mut room = free.clone();
             for claim in node.tenants.claims.iter().map(|id| &self.claims[id]) {
-                let Some(seat) = &claim.seat else { continue };
-                let overtook = claim.ticket > ticket && seat.since > attempts.last_ended;
-                if overtook && seat.pool == *pool && !seat.is_blocked {
-                    room.give_back(&claim.ask.need, &seat.devices);
+                let Some(allotment) = &claim.allotment else { continue };
+                let overtook = claim.serial > serial && allotment.since > attempts.last_ended;
+                if overtook && allotment.pool == *pool && !allotment.is_blocked {
+                    room.give_back(&claim.ask.need, &allotment.devices);
                 }
             }
             room.fits(&ask.need)
         })?;
         let ticks_left = 2_u64.saturating_pow(attempts.timed_out);
-        Some(Keep { ticket, ask, pool, ticks_left })
+        Some(Keep { serial, ask, pool, ticks_left })
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::choose::Rotation;
 use super::fairness::Fairness;
 use super::nodes::{Node, Nodes};
-use super::queue::{Ask, Layout, Queue, Shape, Ticket};
+use super::queue::{Ask, Layout, Queue, Serial, Shape};
 use super::room::{CPU, Need, Parts, Room};
 use super::types::{
     Capacity, ClaimId, Decision, Demand, NodeId, Packing, ReservationId, Strategy, Subject,
@@ -17,25 +17,25 @@ use crate::records::Hashed;
 
 /// What a claim takes its share from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Pool {
+pub(super) enum Supply {
     Node(NodeId),
     Bundle(ReservationId, usize),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Claim {
-    pub ticket: Ticket,
+    pub serial: Serial,
     pub ask: Arc<Ask>,
     pub strategy: Strategy,
     /// `None` while it waits.
-    pub seat: Option<Seat>,
+    pub allotment: Option<Allotment>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Seat {
-    pub since: Ticket,
+pub(super) struct Allotment {
+    pub since: Serial,
     pub node: NodeId,
-    pub pool: Pool,
+    pub pool: Supply,
     pub devices: Vec<String>,
     pub is_blocked: bool,
 }
@@ -47,15 +47,15 @@ impl Claim {
 
     /// Takes from `room` what the claim has now.
     fn charge(&self, room: &mut Room) {
-        let Some(seat) = &self.seat else { return };
-        room.charge(&self.ask.need, &seat.devices);
-        room.add_cpu(if seat.is_blocked { self.cpu() } else { 0 });
+        let Some(allotment) = &self.allotment else { return };
+        room.charge(&self.ask.need, &allotment.devices);
+        room.add_cpu(if allotment.is_blocked { self.cpu() } else { 0 });
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Reservation {
-    pub ticket: Ticket,
+    pub serial: Serial,
     pub layout: Arc<Layout>,
     /// Empty while it waits. A bundle whose node has left is `None`.
     pub bundles: Vec<Option<Bundle>>,
@@ -79,11 +79,11 @@ pub struct Placer {
     pub(super) reservations: Hashed<ReservationId, Reservation>,
     pub(super) queue: Queue,
     /// The pools that have gained room since the queue was last served.
-    pub(super) freed: BTreeSet<Pool>,
+    pub(super) freed: BTreeSet<Supply>,
     pub(super) rotation: Rotation,
     pub(super) fairness: Fairness,
     pub(super) decisions: VecDeque<Decision>,
-    pub(super) last_ticket: Ticket,
+    pub(super) last_serial: Serial,
 }
 
 impl Placer {
@@ -100,7 +100,7 @@ impl Placer {
         if is_known {
             self.refuse_the_hopeless(None);
         }
-        self.freed.insert(Pool::Node(id));
+        self.freed.insert(Supply::Node(id));
         self.serve();
     }
 
@@ -117,7 +117,7 @@ impl Placer {
         let (claims, bundles) = (tenants.claims.clone(), tenants.bundles.clone());
         self.nodes.change_free(id, |room| {
             for claim in claims.iter().map(|claim| &self.claims[claim]) {
-                if claim.seat.as_ref().is_some_and(|seat| seat.pool == Pool::Node(id)) {
+                if claim.allotment.as_ref().is_some_and(|allotment| allotment.pool == Supply::Node(id)) {
                     claim.charge(room);
                 }
             }
@@ -125,7 +125,7 @@ impl Placer {
                 let Reservation { layout, bundles, .. } = &self.reservations[&reservation];
                 if let Some(bundle) = &bundles[position] {
                     room.charge(&layout.bundles[position], &bundle.devices);
-                    self.freed.insert(Pool::Bundle(reservation, position));
+                    self.freed.insert(Supply::Bundle(reservation, position));
                 }
             }
         });
@@ -152,8 +152,8 @@ impl Placer {
     pub fn handle_undrain(&mut self, id: NodeId) {
         let Some(mut node) = self.nodes.remove(id) else { return };
         node.is_drained = false;
-        let bundles = node.tenants.bundles.iter().map(|&(id, at)| Pool::Bundle(id, at));
-        self.freed.extend(bundles.chain([Pool::Node(id)]));
+        let bundles = node.tenants.bundles.iter().map(|&(id, at)| Supply::Bundle(id, at));
+        self.freed.extend(bundles.chain([Supply::Node(id)]));
         self.nodes.insert(node);
         self.serve();
     }
@@ -184,25 +184,25 @@ impl Placer {
             Ok(need) => Arc::new(Ask::new(need, &strategy)),
             Err(why) => return self.refuse(Subject::Claim(id), why),
         };
-        let ticket = self.next_ticket();
-        self.claims.insert(id, Claim { ticket, ask: ask.clone(), strategy, seat: None });
-        self.admit(Shape::Claim(ask), (ticket, Subject::Claim(id)));
+        let serial = self.next_serial();
+        self.claims.insert(id, Claim { serial, ask: ask.clone(), strategy, allotment: None });
+        self.admit(Shape::Claim(ask), (serial, Subject::Claim(id)));
     }
 
     /// Ends a claim, whether it is placed or waits.
     pub fn handle_release(&mut self, id: ClaimId) {
         self.set_blocked(id, false);
         let Some(claim) = self.claims.remove(&id) else { return };
-        if let Some(seat) = &claim.seat {
-            self.change_free(seat.pool, |room| room.give_back(&claim.ask.need, &seat.devices));
-            self.nodes.tenants(seat.node).claims.remove(&id);
-            if let Some(bundle) = self.bundle_mut(seat.pool) {
+        if let Some(allotment) = &claim.allotment {
+            self.change_free(allotment.pool, |room| room.give_back(&claim.ask.need, &allotment.devices));
+            self.nodes.tenants(allotment.node).claims.remove(&id);
+            if let Some(bundle) = self.bundle_mut(allotment.pool) {
                 bundle.claims.remove(&id);
             }
-            self.rotation.forget(&claim.strategy, seat.node);
-            self.freed.insert(seat.pool);
+            self.rotation.forget(&claim.strategy, allotment.node);
+            self.freed.insert(allotment.pool);
         } else {
-            self.leave_queue(&Shape::Claim(claim.ask), (claim.ticket, Subject::Claim(id)));
+            self.leave_queue(&Shape::Claim(claim.ask), (claim.serial, Subject::Claim(id)));
         }
         self.serve();
     }
@@ -218,12 +218,12 @@ impl Placer {
     }
 
     /// The claim's pool, if this changed anything.
-    fn set_blocked(&mut self, id: ClaimId, is_blocked: bool) -> Option<Pool> {
+    fn set_blocked(&mut self, id: ClaimId, is_blocked: bool) -> Option<Supply> {
         let claim = self.claims.get_mut(&id)?;
         let lent = if is_blocked { claim.cpu() } else { -claim.cpu() };
-        let seat = claim.seat.as_mut().filter(|seat| seat.is_blocked != is_blocked)?;
-        seat.is_blocked = is_blocked;
-        let pool = seat.pool;
+        let allotment = claim.allotment.as_mut().filter(|allotment| allotment.is_blocked != is_blocked)?;
+        allotment.is_blocked = is_blocked;
+        let pool = allotment.pool;
         self.change_free(pool, |room| room.add_cpu(lent));
         Some(pool)
     }
@@ -242,31 +242,31 @@ impl Placer {
             Ok(bundles) => Arc::new(Layout { bundles, packing }),
             Err(why) => return self.refuse(subject, why),
         };
-        let ticket = self.next_ticket();
-        let reservation = Reservation { ticket, layout: layout.clone(), bundles: Vec::new() };
+        let serial = self.next_serial();
+        let reservation = Reservation { serial, layout: layout.clone(), bundles: Vec::new() };
         self.reservations.insert(id, reservation);
-        self.admit(Shape::Reservation(layout), (ticket, subject));
+        self.admit(Shape::Reservation(layout), (serial, subject));
     }
 
     /// Ends a reservation. Claims that run in it keep their share; those that wait are refused.
     pub fn handle_unreserve(&mut self, id: ReservationId) {
         let Some(reservation) = self.reservations.remove(&id) else { return };
-        let Reservation { ticket, layout, bundles } = reservation;
+        let Reservation { serial, layout, bundles } = reservation;
         for (position, bundle) in bundles.into_iter().enumerate() {
             let Some(bundle) = bundle else { continue };
-            let pool = Pool::Node(bundle.node);
+            let pool = Supply::Node(bundle.node);
             self.nodes.tenants(bundle.node).bundles.remove(&(id, position));
             self.nodes.change_free(bundle.node, |room| {
                 room.give_back(&layout.bundles[position], &bundle.devices);
                 for claim in &bundle.claims {
                     let claim = self.claims.get_mut(claim).expect("a bundle's claims are known");
                     claim.charge(room);
-                    claim.seat.as_mut().expect("a bundle's claims are placed").pool = pool;
+                    claim.allotment.as_mut().expect("a bundle's claims are placed").pool = pool;
                 }
             });
             self.freed.insert(pool);
         }
-        self.leave_queue(&Shape::Reservation(layout), (ticket, Subject::Reservation(id)));
+        self.leave_queue(&Shape::Reservation(layout), (serial, Subject::Reservation(id)));
         self.refuse_the_hopeless(Some(id));
         self.serve();
     }
@@ -281,25 +281,29 @@ impl Placer {
         self.decisions.pop_front()
     }
 
-    pub(super) fn next_ticket(&mut self) -> Ticket {
-        self.last_ticket += 1;
-        self.last_ticket
+    pub(super) fn next_serial(&mut self) -> Serial {
+        self.last_serial += 1;
+        self.last_serial
     }
 
-    pub(super) fn bundle(&self, pool: Pool) -> Option<&Bundle> {
-        let Pool::Bundle(id, position) = pool else { return None };
+    pub(super) fn bundle(&self, pool: Supply) -> Option<&Bundle> {
+        let Supply::Bundle(id, position) = pool else { return None };
         self.reservations.get(&id)?.bundles.get(position)?.as_ref()
     }
 
-    pub(super) fn bundle_mut(&mut self, pool: Pool) -> Option<&mut Bundle> {
-        let Pool::Bundle(id, position) = pool else { return None };
+    pub(super) fn bundle_mut(&mut self, pool: Supply) -> Option<&mut Bundle> {
+        let Supply::Bundle(id, position) = pool else { return None };
         self.reservations.get_mut(&id)?.bundles.get_mut(position)?.as_mut()
     }
 
-    pub(super) fn change_free<T>(&mut self, pool: Pool, change: impl FnOnce(&mut Room) -> T) -> T {
+    pub(super) fn change_free<T>(
+        &mut self,
+        pool: Supply,
+        change: impl FnOnce(&mut Room) -> T,
+    ) -> T {
         match pool {
-            Pool::Node(node) => self.nodes.change_free(node, change),
-            Pool::Bundle(..) => change(&mut self.bundle_mut(pool).expect("a live bundle").free),
+            Supply::Node(node) => self.nodes.change_free(node, change),
+            Supply::Bundle(..) => change(&mut self.bundle_mut(pool).expect("a live bundle").free),
         }
     }
 }

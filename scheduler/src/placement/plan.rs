@@ -14,7 +14,7 @@ use super::types::{NodeId, Packing};
 const BACKTRACK_LIMIT: usize = 2_000;
 
 /// Each bundle's position and node, in the order in which they must be taken.
-pub(super) type Plan = Vec<(usize, NodeId)>;
+pub(super) type Assignment = Vec<(usize, NodeId)>;
 
 pub(super) struct Planner<'a> {
     pub nodes: &'a Nodes,
@@ -25,7 +25,7 @@ pub(super) struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    pub fn plan(&self, packing: Packing) -> Option<Plan> {
+    pub fn plan(&self, packing: Packing) -> Option<Assignment> {
         match packing {
             Packing::StrictPack => self.on_one_node(),
             Packing::StrictSpread => self.on_several(packing),
@@ -41,7 +41,7 @@ impl Planner<'_> {
         nodes.filter(|node| Some(node.id) != self.barred)
     }
 
-    fn on_one_node(&self) -> Option<Plan> {
+    fn on_one_node(&self) -> Option<Assignment> {
         let mut order: Vec<_> = self.bundles.iter().enumerate().collect();
         order.sort_by_key(|(_, need)| Reverse(*need));
         let mut sum = Need { share: order.first()?.1.share.clone(), ..Need::default() };
@@ -60,7 +60,7 @@ impl Planner<'_> {
         Some(order.iter().map(|(bundle, _)| (*bundle, node.id)).collect())
     }
 
-    fn on_several(&self, packing: Packing) -> Option<Plan> {
+    fn on_several(&self, packing: Packing) -> Option<Assignment> {
         // The other bundles cannot spoil as many nodes as there are bundles, so no more are needed.
         let mut candidates = BTreeMap::new();
         let mut choices = BTreeMap::new();

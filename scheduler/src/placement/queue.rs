@@ -12,7 +12,7 @@ use super::room::Need;
 use super::types::{NodeId, Packing, ReservationId, Strategy, Subject};
 
 /// The order of events: a smaller one came earlier.
-pub(super) type Ticket = u64;
+pub(super) type Serial = u64;
 
 /// Whose room a request can use.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -64,12 +64,12 @@ impl Shape {
     }
 }
 
-pub(super) type Waiter = (Ticket, Subject);
+pub(super) type Waiter = (Serial, Subject);
 
 struct Line {
     waiters: BTreeSet<Waiter>,
     /// When it formed, or last had its turn.
-    turn: Ticket,
+    turn: Serial,
 }
 
 /// No line is empty.
@@ -105,7 +105,7 @@ impl Queue {
     }
 
     /// The first of the line of claims that has gone longest without a turn.
-    pub fn take_turn(&mut self, now: Ticket) -> Option<(Ticket, Arc<Ask>)> {
+    pub fn take_turn(&mut self, now: Serial) -> Option<(Serial, Arc<Ask>)> {
         let lines = self.0.values_mut().flatten().filter_map(|(shape, line)| match shape {
             Shape::Claim(ask) => Some((ask, line)),
             Shape::Reservation(_) => None,

@@ -1,7 +1,7 @@
 //! The placer's records: its claims and reservations. What is free follows from those.
 
 use super::nodes::Node;
-use super::placer::{Placer, Pool};
+use super::placer::{Placer, Supply};
 use super::queue::Shape;
 use super::types::{Capacity, NodeId, Subject};
 use crate::records::{Changes, Hashed, Records, Table};
@@ -26,24 +26,24 @@ impl Placer {
             let mut node = Node::new(id, capacity);
             node.is_drained = is_drained;
             placer.nodes.insert(node);
-            placer.freed.insert(Pool::Node(id));
+            placer.freed.insert(Supply::Node(id));
         }
         for (&id, claim) in placer.claims.iter() {
-            let latest = claim.seat.as_ref().map_or(claim.ticket, |seat| seat.since);
-            placer.last_ticket = placer.last_ticket.max(latest);
-            if let Some(seat) = &claim.seat {
-                placer.nodes.tenants(seat.node).claims.insert(id);
-                placer.rotation.note(&claim.strategy, seat.node, 0);
+            let latest = claim.allotment.as_ref().map_or(claim.serial, |allotment| allotment.since);
+            placer.last_serial = placer.last_serial.max(latest);
+            if let Some(allotment) = &claim.allotment {
+                placer.nodes.tenants(allotment.node).claims.insert(id);
+                placer.rotation.note(&claim.strategy, allotment.node, 0);
             } else {
                 let shape = Shape::Claim(claim.ask.clone());
-                placer.queue.join(shape, (claim.ticket, Subject::Claim(id)));
+                placer.queue.join(shape, (claim.serial, Subject::Claim(id)));
             }
         }
         for (&id, reservation) in placer.reservations.iter() {
-            placer.last_ticket = placer.last_ticket.max(reservation.ticket);
+            placer.last_serial = placer.last_serial.max(reservation.serial);
             if reservation.bundles.is_empty() {
                 let shape = Shape::Reservation(reservation.layout.clone());
-                placer.queue.join(shape, (reservation.ticket, Subject::Reservation(id)));
+                placer.queue.join(shape, (reservation.serial, Subject::Reservation(id)));
             }
             for (position, bundle) in reservation.bundles.iter().enumerate() {
                 let Some(bundle) = bundle else { continue };
@@ -58,6 +58,6 @@ impl Placer {
     }
 
     pub(crate) fn waiting_claims(&self) -> impl Iterator<Item = super::ClaimId> {
-        self.claims.iter().filter(|(_, claim)| claim.seat.is_none()).map(|(&id, _)| id)
+        self.claims.iter().filter(|(_, claim)| claim.allotment.is_none()).map(|(&id, _)| id)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::nodes::View;
-use super::placer::{Bundle, Placer, Pool, Seat};
+use super::placer::{Bundle, Placer, Allotment, Supply};
 use super::plan::Planner;
 use super::queue::{Scope, Shape, Waiter};
 use super::room::{Need, Room};
@@ -33,8 +33,10 @@ impl Placer {
             for pool in mem::take(&mut self.freed) {
                 let Some((node, free)) = self.look_at(pool) else { continue };
                 let scopes = match pool {
-                    Pool::Node(_) => [Scope::Anywhere, Scope::Named(node.capacity.name.clone())],
-                    Pool::Bundle(id, at) => [Scope::Bundle(id, None), Scope::Bundle(id, Some(at))],
+                    Supply::Node(_) => [Scope::Anywhere, Scope::Named(node.capacity.name.clone())],
+                    Supply::Bundle(id, at) => {
+                        [Scope::Bundle(id, None), Scope::Bundle(id, Some(at))]
+                    }
                 };
                 let fits = |need: &Need| free.fits(need) && node.admits(need);
                 for (shape, waiter) in scopes.iter().flat_map(|scope| self.queue.firsts(scope)) {
@@ -99,9 +101,9 @@ impl Placer {
         if let Some(bundle) = self.bundle_mut(pool) {
             bundle.claims.insert(id);
         }
-        let since = self.next_ticket();
+        let since = self.next_serial();
         let claim = self.claims.get_mut(&id)?;
-        claim.seat = Some(Seat { since, node, pool, devices: devices.clone(), is_blocked: false });
+        claim.allotment = Some(Allotment { since, node, pool, devices: devices.clone(), is_blocked: false });
         self.rotation.note(&claim.strategy, node, self.nodes.slot_after(node));
         self.decisions.push_back(Decision::Placed { claim: id, node, devices });
         Some(())
@@ -110,8 +112,8 @@ impl Placer {
     fn reserve(&mut self, id: ReservationId) -> Option<()> {
         let reservation = self.reservations.get_mut(&id)?;
         let needs = &reservation.layout.bundles;
-        let barred = match needs.iter().find_map(|n| self.fairness.barred(reservation.ticket, n)) {
-            Some(Pool::Node(node)) => Some(node),
+        let barred = match needs.iter().find_map(|n| self.fairness.barred(reservation.serial, n)) {
+            Some(Supply::Node(node)) => Some(node),
             _ => None,
         };
         let planner = Planner { nodes: &self.nodes, view: View::Free, bundles: needs, barred };
@@ -127,7 +129,7 @@ impl Placer {
         let nodes = reservation.bundles.iter().flatten().map(|bundle| bundle.node).collect();
         self.decisions.push_back(Decision::Reserved { reservation: id, nodes });
         if self.queue.scopes(Some(id)).next().is_some() {
-            self.freed.extend((0..needs.len()).map(|position| Pool::Bundle(id, position)));
+            self.freed.extend((0..needs.len()).map(|position| Supply::Bundle(id, position)));
             // Only now is it known whether the bundles' nodes have the claims' labels.
             self.refuse_the_hopeless(Some(id));
         }

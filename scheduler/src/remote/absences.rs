@@ -1,4 +1,4 @@
-//! The head's questions to witnesses, which spare it the detection time when a member is gone.
+//! The head's questions to beacons, which spare it the detection time when a member is gone.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use futures::future::join_all;
 use stayput_gpu_objects::ProcessId;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::witness::{Finding, ask};
+use super::beacon::{Finding, ask};
 use crate::DeathCause;
 use crate::agent::after;
 use crate::hub::Hub;
@@ -20,20 +20,20 @@ const INTRODUCTION_TRIES: u32 = 10;
 const NAME_WAIT: Duration = Duration::from_secs(5);
 const NAME_POLL: Duration = Duration::from_millis(20);
 
-/// Notes a witness's address once it has answered there.
-pub(super) async fn meet_witness(hub: Hub, id: ProcessId, address: SocketAddr) {
+/// Notes a beacon's address once it has answered there.
+pub(super) async fn meet_beacon(hub: Hub, id: ProcessId, address: SocketAddr) {
     for _ in 0..INTRODUCTION_TRIES {
         match ask(address, id, 4 * PATIENCE).await {
-            Finding::There => return hub.with(|roll| roll.handle_witness(id, address)),
+            Finding::There => return hub.with(|roll| roll.handle_beacon(id, address)),
             Finding::Gone => return,
             Finding::Unknown => sleep(PATIENCE).await,
         }
     }
 }
 
-/// Asks a member's witness, and ends the membership if that is gone.
+/// Asks a member's beacon, and ends the membership if that is gone.
 async fn check(hub: &Hub, id: ProcessId) -> Finding {
-    let Some(address) = hub.with(|roll| roll.witness(id)) else { return Finding::Unknown };
+    let Some(address) = hub.with(|roll| roll.beacon(id)) else { return Finding::Unknown };
     let finding = ask(address, id, PATIENCE).await;
     if finding == Finding::Gone {
         hub.take_exit(id, DeathCause::Crashed("its process has ended".into()));

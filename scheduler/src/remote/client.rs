@@ -10,11 +10,11 @@ use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
+use super::beacon::Beacon;
 use super::member::{Lost, Member};
 use super::node::listen;
 use super::secret;
 use super::wire::{self, Failure, Hello, Reached, Welcome, introduce};
-use super::witness::Witness;
 use crate::config::Config;
 use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::output::Printer;
@@ -39,7 +39,7 @@ impl Session {
         }
         let is_driver = job.is_some();
         let runtime = runtime().map_err(|cause| cause.to_string())?;
-        let (reached, witness, network) = runtime.block_on(join(config, &secret, id, job))?;
+        let (reached, beacon, network) = runtime.block_on(join(config, &secret, id, job))?;
         let context = Context {
             node: None,
             namespace: config.namespace.clone(),
@@ -55,7 +55,7 @@ impl Session {
             let (send, mut outgoing) = mpsc::unbounded_channel();
             let ((is_head_away, mut away), config, secret) =
                 (watch::channel(false), &config, &its_secret);
-            let mut member = Member { config, secret, id, reached, witness, is_head_away };
+            let mut member = Member { config, secret, id, reached, beacon, is_head_away };
             let forward = async move {
                 let (mut finished, mut is_ending) = (finished, false);
                 loop {
@@ -84,7 +84,7 @@ impl Session {
                 log!(WARN, "lost the head: {cause}");
                 if !matches!(cause, Lost::Dismissed(Dismissal::Stopped)) {
                     // Its program runs on, and may have views of other jobs' memory until it exits.
-                    std::mem::forget((member.reached, member.witness));
+                    std::mem::forget((member.reached, member.beacon));
                 }
             }
         };
@@ -98,14 +98,14 @@ async fn join(
     secret: &Secret,
     id: ProcessId,
     job: Option<(JobSpec, &Path)>,
-) -> Result<(Reached, Option<Witness>, Network), Failure> {
+) -> Result<(Reached, Option<Beacon>, Network), Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
-    let (network, witness) = listen(config, head, id)?;
-    let witness = job.is_some().then_some(witness);
+    let (network, beacon) = listen(config, head, id)?;
+    let beacon = job.is_some().then_some(beacon);
     wire::check_udp(head).await?;
     let (job, executable) = job.unzip();
     let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
-    let hello = Hello::Join(id, entrant, witness.as_ref().map(|it| it.address));
+    let hello = Hello::Join(id, entrant, beacon.as_ref().map(|it| it.address));
     let mut welcome = introduce(&mut stream, &hello).await?;
     if let (Welcome::SendProgram, Some(executable)) = (&welcome, executable) {
         let mut binary =
@@ -118,7 +118,7 @@ async fn join(
         welcome = upload.await?;
     }
     match welcome {
-        Welcome::Joined(_, terms) => Ok((Reached { stream, head, terms }, witness, network)),
+        Welcome::Joined(_, terms) => Ok((Reached { stream, head, terms }, beacon, network)),
         Welcome::Refused(reason) | Welcome::Later(reason) => Err(Failure::Refused(reason)),
         _ => Err(Failure::Refused("the head did not welcome this process".into())),
     }

@@ -1,6 +1,6 @@
-//! The shell around a member's tether: its ticks, and one connection to the head after another.
+//! The shell around a member's uplink: its ticks, and one connection to the head after another.
 //!
-//! The head takes the closing of a member's witness for its exit. So the member is dropped only when
+//! The head takes the closing of a member's beacon for its exit. So the member is dropped only when
 //! its processes are gone.
 
 use std::cell::Cell;
@@ -12,12 +12,12 @@ use stayput_transports::link::Secret;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::beacon::Beacon;
 use super::redial::Redial;
 use super::wire::{self, Hello, Reached};
-use super::witness::Witness;
 use crate::agent::after;
 use crate::config::Config;
-use crate::membership::{Dismissal, Down, Frame, FromNode, Tether, Up};
+use crate::membership::{Dismissal, Down, Frame, FromNode, Up, Uplink};
 
 /// Why a membership has ended, other than by the member's own wish.
 pub(super) enum Lost {
@@ -41,7 +41,7 @@ pub(super) struct Member<'a> {
     pub id: ProcessId,
     pub reached: Reached,
     /// An observer has none, and does not outlast its connection.
-    pub witness: Option<Witness>,
+    pub beacon: Option<Beacon>,
     /// Whether the head answers nothing now, since it is away or cannot write its store.
     pub is_head_away: watch::Sender<bool>,
 }
@@ -57,8 +57,8 @@ impl Member<'_> {
         passed: impl Fn(),
     ) -> Result<(), Lost> {
         let Self { config, secret, id, .. } = *self;
-        let witness = self.witness.as_ref();
-        let (mut tether, may_return) = (Tether::default(), witness.is_some());
+        let beacon = self.beacon.as_ref();
+        let (mut uplink, may_return) = (Uplink::default(), beacon.is_some());
         let unpassed_lines = Cell::new(0_usize);
         let pass = |lines: usize| {
             let lines = lines.min(unpassed_lines.get());
@@ -74,7 +74,7 @@ impl Member<'_> {
             let ((frames, mut outgoing), (arrive, mut arrived)) =
                 (mpsc::unbounded_channel(), mpsc::unbounded_channel());
             let written = |frame: &Frame<Up>| {
-                pass(matches!(frame, Frame::Aside(..)).into());
+                pass(matches!(frame, Frame::OutputLine(..)).into());
                 let is_silence =
                     matches!(frame, Frame::Letter { message: Up::Node(FromNode::Silent(_)), .. });
                 is_silence.then(|| muted_until.get())
@@ -88,19 +88,19 @@ impl Member<'_> {
                 let (mut frames, mut is_broken) = (Some(frames), false);
                 let mut doubted_until = Instant::now();
                 loop {
-                    // What is said to a head that is away waits in the tether, which bounds the output.
-                    while let Some(frames) = frames.as_ref().filter(|_| !tether.is_head_away())
-                        && let Some(frame) = tether.poll_transmit()
+                    // What is said to a head that is away waits in the uplink, which bounds the output.
+                    while let Some(frames) = frames.as_ref().filter(|_| !uplink.is_head_away())
+                        && let Some(frame) = uplink.poll_transmit()
                     {
                         let _ = frames.send(frame);
                     }
                     frames.take_if(|_| is_leaving);
-                    std::iter::from_fn(|| tether.poll_delivery()).for_each(&mut deliver);
+                    std::iter::from_fn(|| uplink.poll_delivery()).for_each(&mut deliver);
                     let (is_away, is_muted) =
-                        (tether.is_head_away(), muted_until.get() > Instant::now());
-                    if *self.is_head_away.borrow() != tether.hindrance().is_some() {
-                        self.is_head_away.send_replace(tether.hindrance().is_some());
-                        match tether.hindrance().filter(|_| may_return) {
+                        (uplink.is_head_away(), muted_until.get() > Instant::now());
+                    if *self.is_head_away.borrow() != uplink.hindrance().is_some() {
+                        self.is_head_away.send_replace(uplink.hindrance().is_some());
+                        match uplink.hindrance().filter(|_| may_return) {
                             Some(_) if is_away => {
                                 log!(WARN, "the head is away; what needs it waits for its return");
                             }
@@ -114,12 +114,12 @@ impl Member<'_> {
                         return Ok(());
                     } else if is_cut && !may_return {
                         return Err(Lost::GivenUp("it is gone".into()));
-                    } else if tether.has_waited(terms.patience_ticks()) {
+                    } else if uplink.has_waited(terms.patience_ticks()) {
                         let why = redial.failure.unwrap_or_else(|| "it is silent".to_owned());
                         let waited = terms.head_timeout;
                         return Err(Lost::GivenUp(format!("it was away for {waited:?}: {why}")));
                     }
-                    let is_quiet = tether.is_head_quiet() && arrived.is_empty();
+                    let is_quiet = uplink.is_head_quiet() && arrived.is_empty();
                     // Each direction backs off alone, so to hear the head again is not to be heard.
                     if is_cut || is_quiet {
                         doubted_until = after(terms.detection);
@@ -130,31 +130,31 @@ impl Member<'_> {
                     if !must_redial {
                         redial.call_off();
                     }
-                    let at = tether.position();
-                    let hello = || Hello::Return(id, at, witness.map(|it| it.address));
+                    let at = uplink.position();
+                    let hello = || Hello::Return(id, at, beacon.map(|it| it.address));
                     tokio::select! {
                         message = said.recv(), if !is_leaving => match message.map(&wrap) {
                             None => is_leaving = true,
                             Some(Up::Node(FromNode::Silent(time))) => {
                                 muted_until.set(after(time));
-                                tether.handle_message(Up::Node(FromNode::Silent(time)));
-                                tether.handle_message(Up::Node(FromNode::Woken));
+                                uplink.handle_message(Up::Node(FromNode::Silent(time)));
+                                uplink.handle_message(Up::Node(FromNode::Woken));
                             }
                             Some(message) => {
                                 let is_line = matches!(message, Up::Node(FromNode::Output(..)));
                                 unpassed_lines.set(unpassed_lines.get() + usize::from(is_line));
-                                tether.handle_message(message);
+                                uplink.handle_message(message);
                             }
                         },
                         Some(frame) = arrived.recv(), if !is_muted => {
-                            tether.handle_frame(frame).map_err(Lost::Dismissed)?;
+                            uplink.handle_frame(frame).map_err(Lost::Dismissed)?;
                         }
                         () = sleep_until(muted_until.get()), if is_muted => {}
                         () = &mut tick => {
                             if has_heard.take() && !is_muted {
-                                tether.handle_heard();
+                                uplink.handle_heard();
                             }
-                            let beat = tether.handle_tick();
+                            let beat = uplink.handle_tick();
                             let _ = frames.as_ref().map(|frames| frames.send(beat));
                             tick.as_mut().reset(after(terms.tick()));
                         }
@@ -164,13 +164,13 @@ impl Member<'_> {
                             }
                             _ => (is_broken, frames) = (true, None),
                         },
-                        _ = OptionFuture::from(witness.map(Witness::answer)), if may_return => {}
+                        _ = OptionFuture::from(beacon.map(Beacon::answer)), if may_return => {}
                         reached = redial.run(hello, is_away), if must_redial => break reached,
                     }
                 }
             };
             pass(usize::MAX);
-            tether.handle_new_connection(reached.terms.run == terms.run);
+            uplink.handle_new_connection(reached.terms.run == terms.run);
             self.reached = reached;
             log!(INFO, "reached the head again");
         }

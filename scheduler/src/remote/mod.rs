@@ -1,9 +1,10 @@
 //! A cluster across machines: the head's server, and the nodes and clients that connect to it.
 //!
-//! They talk over TCP with mutual TLS. When a connection ends, the member's witness tells at once
+//! They talk over TCP with mutual TLS. When a connection ends, the member's beacon tells at once
 //! whether its process has too.
 
 mod absences;
+mod beacon;
 mod client;
 mod download;
 mod member;
@@ -15,7 +16,6 @@ mod server;
 #[cfg(test)]
 mod tests;
 mod wire;
-mod witness;
 
 pub(crate) use download::Downloader;
 pub use node::{Standing, run_node};

@@ -13,10 +13,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::beacon::Beacon;
 use super::download::Downloader;
 use super::member::{Lost, Member};
 use super::wire::{self, Failure, Hello, Reached, Welcome, introduce};
-use super::witness::Witness;
 use crate::agent::{Agent, Ended, Site, discover};
 use crate::config::Config;
 use crate::local::capacity;
@@ -35,17 +35,16 @@ pub(super) fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Where a member of the cluster whose head is at `head` listens, and its witness there.
+/// Where a member of the cluster whose head is at `head` listens, and its beacon there.
 pub(super) fn listen(
     config: &Config,
     head: SocketAddr,
     id: ProcessId,
-) -> Result<(Network, Witness), Failure> {
+) -> Result<(Network, Beacon), Failure> {
     let (host, advertised) = config.resolve_host(Some(head.ip())).map_err(Failure::Refused)?;
     let network = config.network(host, advertised);
-    let witness =
-        Witness::open(&network, id).map_err(|cause| Failure::Refused(cause.to_string()))?;
-    Ok((network, witness))
+    let beacon = Beacon::open(&network, id).map_err(|cause| Failure::Refused(cause.to_string()))?;
+    Ok((network, beacon))
 }
 
 /// How a node stands with its head.
@@ -120,7 +119,7 @@ pub async fn run_node(
 struct Joined {
     id: ProcessId,
     reached: Reached,
-    witness: Witness,
+    beacon: Beacon,
     name: String,
     network: Network,
 }
@@ -134,13 +133,13 @@ async fn join(
 ) -> Result<Joined, Failure> {
     let (mut stream, head) = wire::dial(config, secret).await?;
     let id = ProcessId::random();
-    let (network, witness) = listen(config, head, id)?;
+    let (network, beacon) = listen(config, head, id)?;
     wire::check_udp(head).await?;
     let (capacity, address) = (capacity.clone(), network.advertised);
     let entrant = Entrant::Node { capacity, address, former, is_beside_head };
-    match introduce(&mut stream, &Hello::Join(id, entrant, Some(witness.address))).await? {
+    match introduce(&mut stream, &Hello::Join(id, entrant, Some(beacon.address))).await? {
         Welcome::Joined(name, terms) => {
-            Ok(Joined { id, reached: Reached { stream, head, terms }, witness, name, network })
+            Ok(Joined { id, reached: Reached { stream, head, terms }, beacon, name, network })
         }
         _ => Err(Failure::Refused("the head did not welcome this node".into())),
     }
@@ -148,12 +147,12 @@ async fn join(
 
 /// True if the node is to end.
 async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationToken) -> bool {
-    let Joined { id, reached, witness, name, network } = joined;
-    let (terms, witness) = (reached.terms, Some(witness));
+    let Joined { id, reached, beacon, name, network } = joined;
+    let (terms, beacon) = (reached.terms, Some(beacon));
     let (config, secret) = (&downloader.config.clone(), &downloader.secret.clone());
     let is_head_away = watch::Sender::new(false);
-    // It is dropped, and its witness with it, only once the workers have been reaped.
-    let mut member = Member { config, secret, id, reached, witness, is_head_away };
+    // It is dropped, and its beacon with it, only once the workers have been reaped.
+    let mut member = Member { config, secret, id, reached, beacon, is_head_away };
     let ((order, mut orders), (head, mut news)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let permits = Arc::new(Semaphore::new(OUTPUT_LINES));

@@ -31,7 +31,7 @@ const REFUSALS_LOGGED: u32 = 100;
 /// How long the nodes get to kill their workers when the cluster stops.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long the others then get to hear of it.
-const FAREWELL_GRACE: Duration = Duration::from_secs(1);
+const ORDERLY_STOP_GRACE: Duration = Duration::from_secs(1);
 const SAVE_POLL: Duration = Duration::from_millis(2);
 
 /// A head that has its ports. It logs to standard error.
@@ -221,7 +221,7 @@ impl HeadServer {
         hub.close();
         shared.clients.close();
         if hub.stopping.is_cancelled() {
-            let _ = timeout(FAREWELL_GRACE, shared.clients.wait()).await;
+            let _ = timeout(ORDERLY_STOP_GRACE, shared.clients.wait()).await;
         }
         let _ = tokio::task::spawn_blocking(move || store.map(|(_, saver)| saver.join())).await;
     }
@@ -249,11 +249,11 @@ impl Shared {
         let served = match greeted
             .unwrap_or_else(|_| Err(io::Error::other("it did not greet in time")))
         {
-            Ok((stream, Hello::Join(id, entrant, witness))) => {
-                self.admit(stream, id, entrant, witness).await
+            Ok((stream, Hello::Join(id, entrant, beacon))) => {
+                self.admit(stream, id, entrant, beacon).await
             }
-            Ok((stream, Hello::Return(id, at, witness))) => {
-                self.readmit(stream, id, at, witness).await
+            Ok((stream, Hello::Return(id, at, beacon))) => {
+                self.readmit(stream, id, at, beacon).await
             }
             Ok((stream, Hello::Download(program))) => self.serve_download(stream, program).await,
             // A member gives up its other attempts once it has a connection.
@@ -296,7 +296,7 @@ impl Shared {
         mut stream: Stream,
         id: ProcessId,
         entrant: Entrant,
-        witness: Option<SocketAddr>,
+        beacon: Option<SocketAddr>,
     ) -> io::Result<()> {
         let is_observer = matches!(entrant, Entrant::Observer);
         let check = |roll: &mut Roll, stage| match roll.store_error() {
@@ -328,7 +328,7 @@ impl Shared {
             check(roll, stage)?;
             roll.handle_join(id, entrant).map_err(Welcome::Refused)
         };
-        self.serve_member(stream, id, witness, "joined", greet).await
+        self.serve_member(stream, id, beacon, "joined", greet).await
     }
 
     async fn readmit(
@@ -336,13 +336,13 @@ impl Shared {
         stream: Stream,
         id: ProcessId,
         at: Position,
-        witness: Option<SocketAddr>,
+        beacon: Option<SocketAddr>,
     ) -> io::Result<()> {
         let greet = |roll: &mut Roll, _| {
             roll.handle_return(id, at);
             Ok(())
         };
-        self.serve_member(stream, id, witness, "come back", greet).await
+        self.serve_member(stream, id, beacon, "come back", greet).await
     }
 
     /// A dismissed member's connection stays, since its end is the moment to ask whether it is gone.
@@ -350,7 +350,7 @@ impl Shared {
         &self,
         mut stream: Stream,
         id: ProcessId,
-        witness: Option<SocketAddr>,
+        beacon: Option<SocketAddr>,
         arrival: &str,
         greet: impl FnOnce(&mut Roll, Stage) -> Result<(), Welcome>,
     ) -> io::Result<()> {
@@ -365,8 +365,8 @@ impl Shared {
         };
         let _served = if node.is_some() { &self.nodes } else { &self.clients }.token();
         node.iter().for_each(|name| log!(INFO, "node {name:?} has {arrival}"));
-        if let Some(address) = witness {
-            tokio::spawn(absences::meet_witness(self.hub.clone(), id, address));
+        if let Some(address) = beacon {
+            tokio::spawn(absences::meet_beacon(self.hub.clone(), id, address));
         }
         let served = async {
             let welcome = Welcome::Joined(node.clone().unwrap_or_default(), self.terms);
@@ -386,7 +386,7 @@ impl Shared {
             Err(cause) if wire::is_garbage(cause) => roll.dismiss(id, Dismissal::OutOfStep),
             Err(_) => roll.handle_break(id),
         });
-        if served.is_err() && witness.is_some() {
+        if served.is_err() && beacon.is_some() {
             tokio::spawn(absences::follow(self.hub.clone(), id, self.terms.detection));
         }
         served.or_else(|cause| if wire::is_closed(&cause) { Ok(()) } else { Err(cause) })

@@ -47,7 +47,7 @@ pub(super) type Stream = TlsStream<TcpStream>;
 /// What a dialler says after the versions have been exchanged.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Hello {
-    /// With the address of its witness, if it has one.
+    /// With the address of its beacon, if it has one.
     Join(ProcessId, Entrant, Option<SocketAddr>),
     /// A member, on a new connection.
     Return(ProcessId, Position, Option<SocketAddr>),

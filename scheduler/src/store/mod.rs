@@ -125,8 +125,8 @@ impl Store {
 
 /// Deletes the store of a head that has ended. The folder goes whole, or not at all.
 pub fn delete_store(folder: &Path) -> io::Result<()> {
-    let aside = draft(folder);
-    fs::rename(folder, &aside).and_then(|()| fs::remove_dir_all(aside))
+    let output_line = draft(folder);
+    fs::rename(folder, &output_line).and_then(|()| fs::remove_dir_all(output_line))
 }
 
 fn open_database(folder: &Path) -> Result<Database, redb::DatabaseError> {

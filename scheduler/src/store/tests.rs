@@ -23,7 +23,7 @@ fn id(bits: u64) -> ProcessId {
 /// A cluster with a record in every table.
 fn sample() -> Changes {
     let mut roll = Roll::load(&Records::new(), DETECTION).unwrap();
-    let (node, lost, driver, guardian, stranded) = (id(1), id(2), id(3), id(4), id(5));
+    let (node, lost, driver, supervisor, stranded) = (id(1), id(2), id(3), id(4), id(5));
     let demand =
         |cpus: f64| Demand { resources: [("cpu".into(), cpus)].into(), ..Demand::default() };
     for (member, name) in [(node, "a"), (lost, "b")] {
@@ -45,7 +45,7 @@ fn sample() -> Changes {
         |id| Arc::new(Peer { id, name: "it".into(), address: (Ipv4Addr::LOCALHOST, 9).into() });
     let claim =
         |place| Claim { label: "Keeper".into(), demand: demand(1.0), place, ..Claim::default() };
-    let supervise = |guardian, node: &str| {
+    let supervise = |supervisor, node: &str| {
         let spec = SpawnSpec {
             claim: claim(Place::OnNode(node.into())),
             env: Vec::new(),
@@ -54,7 +54,7 @@ fn sample() -> Changes {
         let (recipe, backoff, gang, follows) =
             (Arc::from(*b"recipe"), DETECTION, Vec::new(), Vec::new());
         Query::Supervise(Box::new(Supervision {
-            guardian,
+            supervisor,
             spec,
             recipe,
             max_restarts: 3,
@@ -66,28 +66,28 @@ fn sample() -> Changes {
     let name = |name: &str| Name { namespace: "default".into(), name: name.into() };
     let gpu = Demand { accelerator: Some(("cuda".into(), 0.5)), ..demand(2.0) };
     let queries = [
-        supervise(guardian, "a"),
+        supervise(supervisor, "a"),
         supervise(stranded, "b"),
         Query::Reserve(ReservationId(7), vec![gpu], Packing::Pack),
-        Query::Lease(claim(Place::Bundle(ReservationId(7), None))),
+        Query::Booking(claim(Place::Bundle(ReservationId(7), None))),
         Query::Name { name: name("kept"), claim: true },
         Query::Name { name: name("claimed"), claim: true },
     ];
     let ask = |(number, query)| ToHead::Ask(QueryId(number), Box::new(query));
-    let named = Named { peer: peer(guardian), actor: ObjectId::new(guardian, 0) };
+    let named = Named { peer: peer(supervisor), actor: ObjectId::new(supervisor, 0) };
     let last = [ToHead::Register(name("kept"), named), ask((6, Query::Drain("b".into())))];
     let of_driver = (0..).zip(queries).map(ask).chain(last);
     for (number, message) in (0..).zip(of_driver) {
         roll.handle_frame(driver, Frame::Letter { number, ack: 0, message: Up::Client(message) });
     }
-    let (worker, checkpoint) = (guardian.derive(0), Query::Checkpoint(Arc::from(*b"step 1")));
+    let (worker, checkpoint) = (supervisor.derive(0), Query::Checkpoint(Arc::from(*b"step 1")));
     for (number, said) in
         (0..).zip([ToHead::Ready(peer(worker)), ToHead::Constructed, ask((0, checkpoint))])
     {
         let message = Up::Node(FromNode::Message(worker, said));
         roll.handle_frame(node, Frame::Letter { number, ack: 0, message });
     }
-    roll.handle_witness(node, (Ipv4Addr::LOCALHOST, 9).into());
+    roll.handle_beacon(node, (Ipv4Addr::LOCALHOST, 9).into());
     roll.dismiss(lost, Dismissal::Silent);
     roll.poll_save().unwrap()
 }
@@ -135,7 +135,7 @@ fn what_is_written_is_still_the_latest_format() {
     let records: Records =
         sample().0.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
     let tables: BTreeSet<_> = records.keys().map(|key| key[0]).collect();
-    assert_eq!(tables, (1..=records::Table::Witnesses as u8).collect());
+    assert_eq!(tables, (1..=records::Table::Beacons as u8).collect());
     let text: String =
         records.iter().map(|(key, value)| format!("{} {}\n", hex(key), hex(value))).collect();
     assert!(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_scheduler::membership::{
-    Action, Down, Entrant, Frame, FromNode, Records, Roll, Tether, Up,
+    Action, Down, Entrant, Frame, FromNode, Records, Roll, Up, Uplink,
 };
 use stayput_scheduler::placement::{Capacity, Demand, Packing, ReservationId};
 use stayput_scheduler::*;
@@ -55,8 +55,8 @@ fn cluster() -> Roll {
 }
 
 pub fn run(mut bytes: &[u8]) -> bool {
-    let (mut roll, mut tether, mut said, mut timers) =
-        (cluster(), Tether::default(), [0; 4], Vec::new());
+    let (mut roll, mut uplink, mut said, mut timers) =
+        (cluster(), Uplink::default(), [0; 4], Vec::new());
     for _ in 0..STEPS_LIMIT {
         let Ok((step, rest)) = postcard::take_from_bytes(bytes) else { break };
         bytes = rest;
@@ -67,7 +67,7 @@ pub fn run(mut bytes: &[u8]) -> bool {
                 *said += 1;
             }
             Step::Raw(from, frame) => roll.handle_frame(id(from % 4), frame),
-            Step::Hear(frame) => drop(tether.handle_frame(frame)),
+            Step::Hear(frame) => drop(uplink.handle_frame(frame)),
             Step::Exit(member) => roll.handle_exit(id(member % 4), DeathCause::Stopped),
             Step::Timers => timers.drain(..).for_each(|timer| roll.handle_timer(timer)),
         }
@@ -95,9 +95,9 @@ pub fn samples() -> Vec<Vec<u8>> {
     let tell = |message| Step::Say(NODE, Up::Node(message));
     let worker = |id, message| tell(FromNode::Message(id, message));
     let on_node = || Place::OnNode("a".into());
-    let supervise = |guardian, gang: &[u8]| {
+    let supervise = |supervisor, gang: &[u8]| {
         Query::Supervise(Box::new(Supervision {
-            guardian: id(guardian),
+            supervisor: id(supervisor),
             spec: spec(on_node()),
             recipe: Arc::default(),
             max_restarts: 2,
@@ -117,7 +117,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         tell(FromNode::Exit(id(4), DeathCause::Signal(9).into())),
         ask(
             3,
-            Query::Salvage(Salvage {
+            Query::CopySearch(CopySearch {
                 keeper: id(4),
                 has: Vec::new(),
                 wants: vec![ObjectId::new(id(2), 1)],
@@ -144,13 +144,13 @@ pub fn samples() -> Vec<Vec<u8>> {
     ];
     let tasks = vec![
         ask(1, Query::Reserve(ReservationId(1), vec![cpus(1.0); 2], Packing::Pack)),
-        ask(2, Query::Lease(claim(Place::Bundle(ReservationId(1), Some(0))))),
-        ask(3, Query::Lease(claim(Place::Spread))),
+        ask(2, Query::Booking(claim(Place::Bundle(ReservationId(1), Some(0))))),
+        ask(3, Query::Booking(claim(Place::Spread))),
         say(ToHead::End(QueryId(2))),
         say(ToHead::End(QueryId(1))),
         ask(4, Query::Snapshot),
-        Step::Raw(DRIVER, Frame::Beat { ack: 0, asides: 0 }),
-        Step::Hear(Frame::Aside(0, Down::Client(FromHead::Retire))),
+        Step::Raw(DRIVER, Frame::Beat { ack: 0, output_lines: 0 }),
+        Step::Hear(Frame::OutputLine(0, Down::Client(FromHead::Retire))),
         Step::Hear(Frame::Store(Some("full".into()))),
         Step::Hear(Frame::Letter { number: 0, ack: 0, message: Down::Client(FromHead::Retire) }),
         Step::Exit(DRIVER),

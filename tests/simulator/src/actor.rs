@@ -119,7 +119,7 @@ impl Actor {
             let checkpoint = Query::Checkpoint(version.to_le_bytes().into());
             if Queried::new(runtime, checkpoint).reply().await.is_ok() {
                 let kernel = &mut *env.lock();
-                let confirmed = kernel.facts.checkpoints.entry(me.guardian.id).or_default();
+                let confirmed = kernel.facts.checkpoints.entry(me.supervisor.id).or_default();
                 *confirmed = version.max(*confirmed);
             }
         }

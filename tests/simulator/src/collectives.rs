@@ -5,7 +5,7 @@
 
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::ToHead;
-use stayput_transports::group::order::{Company, Order, Ticket};
+use stayput_transports::group::order::{Company, Order, Timestamp};
 
 use crate::world::{Event, World};
 
@@ -17,8 +17,8 @@ pub struct Operation {
 /// One process's part in an operation that is not settled.
 struct Part {
     operation: usize,
-    own: Option<Ticket>,
-    proposals: Vec<Ticket>,
+    own: Option<Timestamp>,
+    proposals: Vec<Timestamp>,
 }
 
 pub struct Turns {
@@ -63,22 +63,22 @@ impl World {
 
     pub fn arrive(&mut self, process: usize, operation: usize) {
         let turns = &mut self.processes[process].turns;
-        let (ticket, at) = (turns.order.propose(Company::Alone), turns.part(operation));
-        (turns.parts[at].own, turns.open) = (Some(ticket), turns.open + 1);
+        let (timestamp, at) = (turns.order.propose(Company::Alone), turns.part(operation));
+        (turns.parts[at].own, turns.open) = (Some(timestamp), turns.open + 1);
         for other in self.operations[operation].members.clone() {
             if other != process {
                 self.tell_head(process, ToHead::Watch(self.processes[other].id));
                 let (latency, (from, to)) = (self.latency(), (process, other));
-                self.schedule.after(latency, Event::Proposal { from, to, operation, ticket });
+                self.schedule.after(latency, Event::Proposal { from, to, operation, timestamp });
             }
         }
-        self.take_proposal(process, operation, ticket);
+        self.take_proposal(process, operation, timestamp);
     }
 
-    pub fn take_proposal(&mut self, process: usize, operation: usize, ticket: Ticket) {
+    pub fn take_proposal(&mut self, process: usize, operation: usize, timestamp: Timestamp) {
         let turns = &mut self.processes[process].turns;
         let at = turns.part(operation);
-        turns.parts[at].proposals.push(ticket);
+        turns.parts[at].proposals.push(timestamp);
         if turns.parts[at].proposals.len() == self.operations[operation].members.len() {
             let Part { own, proposals, .. } = turns.parts.remove(at);
             turns.order.settle(own.expect("its own is among them"), proposals, operation);

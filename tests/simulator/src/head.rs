@@ -160,7 +160,7 @@ impl World {
             Dismissal::Silent => !member.is_alive || member.silenced_ms > HARMLESS,
             // The head may have died before it had saved that this one joined.
             Dismissal::Unknown => {
-                !member.is_alive || member.tether.position() == Position::default()
+                !member.is_alive || member.uplink.position() == Position::default()
             }
             Dismissal::OutOfStep | Dismissal::Stopped => false,
         };

@@ -15,7 +15,7 @@ use stayput_actor_core::shell::io::{Platform, Wires};
 use stayput_gpu_objects::ProcessId;
 use stayput_gpu_objects::host::Arena;
 use stayput_scheduler::ToHead;
-use stayput_transports::Courier;
+use stayput_transports::TransportSet;
 use stayput_transports::link::session::Session;
 use stayput_transports::link::{Impairment, Inbox, Peer, Traffic, Urgency};
 use tokio::runtime::Handle;
@@ -192,7 +192,7 @@ impl Platform for Env {
         });
     }
 
-    fn end_of(&self, _: &Courier, process: ProcessId) -> Option<BoxFuture<'static, ()>> {
+    fn end_of(&self, _: &TransportSet, process: ProcessId) -> Option<BoxFuture<'static, ()>> {
         let machine = self.port().machine;
         let (sign, ended) = oneshot::channel();
         let mut kernel = self.lock();

@@ -1,9 +1,9 @@
-//! Nodes and the driver, each around its real tether.
+//! Nodes and the driver, each around its real uplink.
 
 use std::net::Ipv4Addr;
 
 use stayput_gpu_objects::ProcessId;
-use stayput_scheduler::membership::{Down, Entrant, Frame, FromNode, Launch, Tether, ToNode, Up};
+use stayput_scheduler::membership::{Down, Entrant, Frame, FromNode, Launch, ToNode, Up, Uplink};
 use stayput_scheduler::placement::Capacity;
 use stayput_scheduler::{DeathCause, JobSpec};
 
@@ -25,7 +25,7 @@ pub enum Downward {
 pub struct Member {
     pub id: ProcessId,
     pub machine: u8,
-    pub tether: Tether,
+    pub uplink: Uplink,
     pub is_alive: bool,
     pub is_given_up: bool,
     pub is_beside_head: bool,
@@ -71,7 +71,7 @@ impl World {
         self.members.push(Member {
             id,
             machine: u8::from(self.rng.u8(..3) == 0),
-            tether: Tether::default(),
+            uplink: Uplink::default(),
             is_alive: true,
             is_given_up: false,
             is_beside_head,
@@ -98,7 +98,7 @@ impl World {
         member.dials += 1;
         let join = member.entrant.clone().map(|entrant| Upward::Join(Box::new(entrant)));
         let (hello, number) =
-            (join.unwrap_or(Upward::Return(member.tether.position())), member.dials);
+            (join.unwrap_or(Upward::Return(member.uplink.position())), member.dials);
         member.dialling = Some(number);
         self.send_up(at, Some(number), hello);
     }
@@ -138,8 +138,8 @@ impl World {
         if !member.is_alive {
             return;
         }
-        let (beat, connection) = (member.tether.handle_tick(), member.connection);
-        if (connection.is_none() || member.tether.is_head_quiet()) && member.dialling.is_none() {
+        let (beat, connection) = (member.uplink.handle_tick(), member.connection);
+        if (connection.is_none() || member.uplink.is_head_quiet()) && member.dialling.is_none() {
             self.dial(at);
         }
         self.send_up(at, connection, Upward::Frame(beat));
@@ -153,7 +153,7 @@ impl World {
             _ if !member.is_alive => return,
             Downward::Welcome(run) => {
                 (member.connection, member.dialling, member.entrant) = (connection, None, None);
-                member.tether.handle_new_connection(member.head_run.replace(run) == Some(run));
+                member.uplink.handle_new_connection(member.head_run.replace(run) == Some(run));
             }
             Downward::Closed => {
                 member.connection.take_if(|it| Some(*it) == connection);
@@ -162,7 +162,7 @@ impl World {
             Downward::Frame(_) if member.connection != connection => {}
             Downward::Frame(frame) => {
                 let (id, was_given_up) = (member.id, member.is_given_up);
-                if let Err(why) = member.tether.handle_frame(frame) {
+                if let Err(why) = member.uplink.handle_frame(frame) {
                     self.check(was_given_up, Promise::NoneDiesOfAnother, || format!("{why:?}"));
                     self.end_member(at, true);
                     if at != DRIVER {
@@ -176,17 +176,17 @@ impl World {
     }
 
     pub fn say(&mut self, at: usize, message: Up) {
-        self.members[at].tether.handle_message(message);
+        self.members[at].uplink.handle_message(message);
         self.pump(at);
     }
 
     fn pump(&mut self, at: usize) {
         while let connection @ Some(_) = self.members[at].connection
-            && let Some(frame) = self.members[at].tether.poll_transmit()
+            && let Some(frame) = self.members[at].uplink.poll_transmit()
         {
             self.send_up(at, connection, Upward::Frame(frame));
         }
-        while let Some(delivery) = self.members[at].tether.poll_delivery() {
+        while let Some(delivery) = self.members[at].uplink.poll_delivery() {
             match delivery {
                 Down::Client(news) => self.schedule.after(0, Event::News(DRIVER, news)),
                 Down::Node(ToNode::Tell(id, news)) => {
@@ -206,7 +206,7 @@ impl World {
         let is_new = self.processes.iter().all(|process| process.id != launch.id);
         self.check(is_new, Promise::OnceInOrder, || format!("{} is started twice", launch.name));
         let worker = self.add_process(launch.id, node, launch.spawner);
-        let actors = self.processes.iter().filter(|it| it.is_alive && it.guardian.is_some());
+        let actors = self.processes.iter().filter(|it| it.is_alive && it.supervisor.is_some());
         let fits = actors.filter(|it| it.member == node).count() <= CPUS;
         self.check(fits, Promise::NothingLeaks, || format!("node {node} is over its capacity"));
         self.schedule.after(self.rng.u32(..4), Event::Boot(worker));

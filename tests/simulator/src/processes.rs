@@ -19,7 +19,7 @@ use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::membership::{FromNode, Up};
 use stayput_scheduler::{Death, DeathCause, FromHead, Incarnation, Life, Reply, ToHead};
 use stayput_transports::link::Peer;
-use stayput_transports::{Courier, Network};
+use stayput_transports::{Network, TransportSet};
 
 use crate::actor::Worker;
 use crate::collectives::Turns;
@@ -35,8 +35,8 @@ pub struct Process {
     pub id: ProcessId,
     pub member: usize,
     pub worker: Worker,
-    /// The guardian of the actor that it is an incarnation of.
-    pub guardian: Option<ProcessId>,
+    /// The supervisor of the actor that it is an incarnation of.
+    pub supervisor: Option<ProcessId>,
     pub is_alive: bool,
     pub is_ready: bool,
     is_retired: bool,
@@ -49,7 +49,7 @@ pub struct Process {
     tasks: FuturesUnordered<BoxFuture<'static, ()>>,
     is_woken: Arc<Woken>,
     pub alarm: Option<Time>,
-    /// By guardian, the latest incarnation that it has heard of.
+    /// By supervisor, the latest incarnation that it has heard of.
     latest: FxHashMap<ProcessId, u32>,
 }
 
@@ -109,7 +109,7 @@ impl World {
         &mut self,
         id: ProcessId,
         member: usize,
-        guardian: Option<ProcessId>,
+        supervisor: Option<ProcessId>,
     ) -> usize {
         let at = self.processes.len();
         let me =
@@ -121,7 +121,7 @@ impl World {
         env.lock().ports.push(port);
         let runtime = Runtime::new(Setup {
             me,
-            courier: Courier::with_started(id, transports(&env)),
+            transports: TransportSet::with_started(id, transports(&env)),
             context: stayput_scheduler::Context {
                 node: (member != DRIVER).then(|| member.to_string()),
                 detection: Duration::from_millis(DETECTION.into()),
@@ -140,7 +140,7 @@ impl World {
             id,
             member,
             worker: Worker { env, runtime },
-            guardian,
+            supervisor,
             is_alive: true,
             is_ready,
             is_retired,
@@ -240,15 +240,15 @@ impl World {
     }
 
     pub fn boot(&mut self, at: usize) {
-        let Process { worker, guardian, is_ready, .. } = &mut self.processes[at];
+        let Process { worker, supervisor, is_ready, .. } = &mut self.processes[at];
         *is_ready = true;
         if at == DRIVER {
             worker.runtime.submit(Command::Head(ToHead::Ready(worker.runtime.me.clone())));
-            worker.spawn_actors(self.guardians, self.is_gang);
+            worker.spawn_actors(self.supervisors, self.is_gang);
         } else {
             worker
                 .runtime
-                .submit(Command::Ready { spawner: *guardian, main: Box::new(worker.clone()) });
+                .submit(Command::Ready { spawner: *supervisor, main: Box::new(worker.clone()) });
         }
     }
 
@@ -292,14 +292,14 @@ impl World {
             let is_right =
                 !self.processes[dead].is_alive || (!death.is_reaped && self.is_cut_off(dead));
             self.check(is_right, Promise::RightBytes, || format!("p{dead} runs, and is {death:?}"));
-        } else if self.guardians.contains(&id) {
+        } else if self.supervisors.contains(&id) {
             let is_wanted = self.are_actors_over();
-            let shares_fate = |guardian| guardian == id || self.is_gang;
+            let shares_fate = |supervisor| supervisor == id || self.is_gang;
             let was_hit = self.members.iter().any(|member| member.is_given_up)
                 || self
                     .processes
                     .iter()
-                    .any(|it| it.was_hit && it.guardian.is_some_and(shares_fate));
+                    .any(|it| it.was_hit && it.supervisor.is_some_and(shares_fate));
             // The first incarnation waits for no node, and the nodes may be slow to join.
             let had_no_node = death.cause.to_string().contains("no node") || self.has_drained;
             self.check(is_wanted || was_hit || had_no_node, Promise::NoneDiesOfAnother, || {
@@ -310,7 +310,8 @@ impl World {
 
     fn check_start(&mut self, worker: usize, incarnation: &Incarnation) {
         let saved = incarnation.checkpoint.as_deref().and_then(|bytes| bytes.try_into().ok());
-        let confirmed = self.kernel.lock().facts.checkpoints.get(&incarnation.guardian.id).copied();
+        let confirmed =
+            self.kernel.lock().facts.checkpoints.get(&incarnation.supervisor.id).copied();
         let is_latest = saved.map(u64::from_le_bytes) >= confirmed;
         self.check(is_latest || self.is_cut_off(worker), Promise::OnceInOrder, || {
             "an incarnation starts from an older checkpoint than was confirmed".into()
@@ -320,11 +321,11 @@ impl World {
 
     /// Whoever knows of an incarnation must take nothing more from an earlier one that still serves.
     fn check_succession(&mut self, at: usize, serving: usize, incarnation: u32) {
-        let guardian = self.processes[serving].guardian.expect("it is an incarnation");
-        let latest = self.processes[at].latest.insert(guardian, incarnation);
+        let supervisor = self.processes[serving].supervisor.expect("it is an incarnation");
+        let latest = self.processes[at].latest.insert(supervisor, incarnation);
         let is_rival = |&other: &usize| {
             let it = &self.processes[other];
-            let is_earlier = (0..incarnation).any(|n| guardian.derive(n.into()) == it.id);
+            let is_earlier = (0..incarnation).any(|n| supervisor.derive(n.into()) == it.id);
             other != at
                 && it.is_alive
                 && !it.is_retired
@@ -339,7 +340,7 @@ impl World {
             .holdings
             .actors
             .iter()
-            .any(|it| it.keeper.id == guardian);
+            .any(|it| it.keeper.id == supervisor);
         let rival = (0..self.processes.len()).find(is_rival).filter(|_| has_handle && at == DRIVER);
         self.check(latest <= Some(incarnation) && rival.is_none(), Promise::OnceInOrder, || {
             format!("incarnation {incarnation} serves after {latest:?}; not fenced: {rival:?}")
@@ -350,7 +351,7 @@ impl World {
         let is_over = self.are_actors_over();
         let process = &mut self.processes[worker];
         let is_deserved =
-            is_over || !process.is_alive || (self.is_gang && process.guardian.is_some());
+            is_over || !process.is_alive || (self.is_gang && process.supervisor.is_some());
         process.was_hit = true;
         self.check(is_deserved, Promise::NoneDiesOfAnother, || format!("p{worker} is killed"));
     }

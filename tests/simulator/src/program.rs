@@ -11,11 +11,11 @@ use stayput_actor_core::proto::objects::Victim;
 use stayput_actor_core::proto::request::Ping;
 use stayput_actor_core::shell::calls::{Source, call_actor};
 use stayput_actor_core::shell::command::Command;
-use stayput_actor_core::shell::errand::task;
 use stayput_actor_core::shell::fetch;
 use stayput_actor_core::shell::needs::Requirements;
+use stayput_actor_core::shell::proxy_call::task;
 use stayput_actor_core::shell::query::Queried;
-use stayput_actor_core::shell::room::{Room, Seat};
+use stayput_actor_core::shell::room::{Permit, Room};
 use stayput_actor_core::shell::slot::Slot;
 use stayput_actor_core::shell::spill::Relief;
 use stayput_actor_core::shell::supervision::{Policy, handle_object, supervise};
@@ -67,17 +67,17 @@ impl Worker {
         runs.len() as u32 - 1
     }
 
-    pub fn spawn_actors(&self, guardians: [ProcessId; 2], is_gang: bool) {
-        for guardian in guardians {
+    pub fn spawn_actors(&self, supervisors: [ProcessId; 2], is_gang: bool) {
+        for supervisor in supervisors {
             let policy = Policy {
                 max_restarts: if self.env.roll(4) == 0 { 1 } else { u32::MAX },
                 backoff: Duration::from_millis(TICK.into()),
-                guardian,
-                gang: if is_gang { guardians.into() } else { Vec::new() },
+                supervisor,
+                gang: if is_gang { supervisors.into() } else { Vec::new() },
                 group_timeout: None,
             };
             let spec = SpawnSpec { claim: one_cpu(), env: Vec::new(), is_detached: false };
-            self.env.lock().facts.meanings.insert(handle_object(guardian), Meaning::Actor);
+            self.env.lock().facts.meanings.insert(handle_object(supervisor), Meaning::Actor);
             self.begin(|Self { env, runtime }| async move {
                 let options = ActorOptions::new(&ACTOR, None);
                 match supervise(&runtime, policy, spec, options, Vec::new()).await {
@@ -130,13 +130,13 @@ impl Worker {
             None => task::start(runtime, &TASK, Requirements::default(), None, arguments),
             Some(actor) => {
                 let room = actor.room.get_or_init(|| Box::new(Room::new(&ACTOR, usize::MAX)));
-                let seat = Seat::take(&actor, room, 0, method as usize).expect("there is room");
+                let permit = Permit::take(&actor, room, 0, method as usize).expect("there is room");
                 call_actor(
                     &actor,
                     &ACTOR,
                     CallHeader::new(0, actor.object, method, None),
                     arguments,
-                    seat,
+                    permit,
                 )
             }
         };

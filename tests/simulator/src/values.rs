@@ -41,7 +41,7 @@ pub struct Facts {
     pub meanings: FxHashMap<ObjectId, Meaning>,
     /// For each pair that a call makes, how often that has run, and how often it may.
     pub runs: Vec<(u32, u32)>,
-    /// By guardian, the latest checkpoint that the head has confirmed.
+    /// By supervisor, the latest checkpoint that the head has confirmed.
     pub checkpoints: FxHashMap<stayput_gpu_objects::ProcessId, u64>,
     /// Whether an actor has been given up, since its spawn failed.
     pub has_failed_spawn: bool,

@@ -15,7 +15,7 @@ use stayput_gpu_objects::ProcessId;
 use stayput_gpu_objects::budget::{self, Budget};
 use stayput_scheduler::FromHead;
 use stayput_scheduler::membership::Timer;
-use stayput_transports::group::order::Ticket;
+use stayput_transports::group::order::Timestamp;
 use stayput_transports::link::TICKS_PER_DETECTION;
 
 use crate::collectives::Operation;
@@ -73,7 +73,7 @@ pub enum Event {
         from: usize,
         to: usize,
         operation: usize,
-        ticket: Ticket,
+        timestamp: Timestamp,
     },
 }
 
@@ -100,7 +100,7 @@ impl Simulation {
         Self(World {
             head: Head::new(rng.u8(..4) == 0),
             kernel: Arc::new(Mutex::new(Kernel::new(rng.fork()))),
-            guardians: [(); 2].map(|()| ProcessId::from_bits(rng.u64(..))),
+            supervisors: [(); 2].map(|()| ProcessId::from_bits(rng.u64(..))),
             is_gang: rng.u8(..4) == 0,
             has_drained: false,
             rng,
@@ -166,7 +166,7 @@ pub struct World {
     pub processes: Vec<Process>,
     pub kernel: Arc<Mutex<Kernel>>,
     /// Those of the two actors.
-    pub guardians: [ProcessId; 2],
+    pub supervisors: [ProcessId; 2],
     pub is_gang: bool,
     pub has_drained: bool,
     pub operations: Vec<Operation>,
@@ -248,8 +248,8 @@ impl World {
                 self.act(process, |world| world.arrive(process, operation));
             }
             Event::Proposal { from, to, .. } if self.knows_dead(to, from) => {}
-            Event::Proposal { to, operation, ticket, .. } => {
-                self.act(to, |world| world.take_proposal(to, operation, ticket));
+            Event::Proposal { to, operation, timestamp, .. } => {
+                self.act(to, |world| world.take_proposal(to, operation, timestamp));
             }
         }
     }

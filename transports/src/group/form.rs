@@ -46,7 +46,7 @@ struct Equipment {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct Terms {
     backend: Backend,
     /// For a library: one for the user's operations, and one for objects.
     rendezvous: Option<[Vec<u8>; 2]>,
@@ -158,9 +158,9 @@ pub(super) async fn join(group: &Arc<Membership>) -> Result<Backend> {
             true => None,
             false => Some(group.attend(&[], &wait, group.blocking(rendezvous)).await?),
         };
-        tell_all(group, 1, Word::Plan(Plan { backend, rendezvous }));
+        tell_all(group, 1, Word::Terms(Terms { backend, rendezvous }));
     }
-    let Some(Word::Plan(plan)) =
+    let Some(Word::Terms(plan)) =
         group.hear(&[0], Key::Forming(1), &wait).await?.pop().map(|h| h.word)
     else {
         unreachable!("rank 0 answers with a plan")

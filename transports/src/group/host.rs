@@ -1,6 +1,6 @@
 //! The host backend: each rank reads what it needs straight from the rank that has it.
 //!
-//! Tensors travel as parcels, by whichever transport suits the pair. On one host that is a view, so
+//! Tensors travel as attachments, by whichever transport suits the pair. On one host that is a view, so
 //! a reduction reads its peers' memory in place and a broadcast copies nothing. On a GPU, a
 //! reduction is a kernel.
 
@@ -11,7 +11,7 @@ use super::error::Result;
 use super::inbox::Heard;
 use super::intent::Action;
 use super::membership::{Membership, Wait};
-use super::note::{Body, Key, Parcel, Word};
+use super::note::{Attachment, Body, Key, Word};
 use super::reduce::{reduce, share};
 
 /// Work on no more host memory than this is quicker than a change of threads.
@@ -62,7 +62,7 @@ pub(super) async fn finish(
     match action {
         Action::AllReduce(op) if is_in_shares(group, input) => {
             let share = reduce_onto(group, op, parts, reducer(device)).await?;
-            // Its readers take a parcel to be finished.
+            // Its readers take an attachment to be finished.
             group.until(Fences::record([&share]).map_err(|cause| group.failed(cause))?).await?;
             for rank in group.others() {
                 group.post(rank, Body::Word(second, Word::Done), Some(share.clone()))?;
@@ -99,18 +99,18 @@ async fn open_all(
     heard: Vec<Heard>,
     wait: &Wait<'_>,
 ) -> Result<Vec<Tensor>> {
-    let before = heard[..group.rank].iter().filter(|heard| heard.parcel.is_some()).count();
-    let parcels = heard.into_iter().filter_map(|heard| heard.parcel);
-    let opened = try_join_all(parcels.map(|parcel| open(group, parcel)));
+    let before = heard[..group.rank].iter().filter(|heard| heard.attachment.is_some()).count();
+    let attachments = heard.into_iter().filter_map(|heard| heard.attachment);
+    let opened = try_join_all(attachments.map(|attachment| open(group, attachment)));
     let mut parts = group.attend(&[], wait, opened).await?;
     parts.splice(before..before, own);
     Ok(parts)
 }
 
-async fn open(group: &Membership, mut parcel: Box<dyn Parcel>) -> Result<Tensor> {
-    match parcel.view() {
+async fn open(group: &Membership, mut attachment: Box<dyn Attachment>) -> Result<Tensor> {
+    match attachment.view() {
         Some(view) => Ok(view),
-        None => parcel.fetch(None).await.map_err(|cause| group.failed(cause)),
+        None => attachment.fetch(None).await.map_err(|cause| group.failed(cause)),
     }
 }
 
@@ -139,19 +139,19 @@ async fn reduce_onto(
     compute(group, is_quick, work).await
 }
 
-/// Puts a parcel into `buffer`, or into fresh memory on its device if something else holds it.
+/// Puts an attachment into `buffer`, or into fresh memory on its device if something else holds it.
 pub(super) async fn receive(
     group: &Membership,
-    mut parcel: Box<dyn Parcel>,
+    mut attachment: Box<dyn Attachment>,
     is_on_host: bool,
     mut buffer: Tensor,
 ) -> Result<Tensor> {
-    let source = match parcel.view() {
+    let source = match attachment.view() {
         Some(view) => view,
         None if is_on_host && buffer.device().is_cpu() && buffer.is_unique() => {
-            return parcel.fetch(Some(buffer)).await.map_err(|cause| group.failed(cause));
+            return attachment.fetch(Some(buffer)).await.map_err(|cause| group.failed(cause));
         }
-        None => open(group, parcel).await?,
+        None => open(group, attachment).await?,
     };
     let is_quick = buffer.device().is_cpu() && is_quick(std::slice::from_ref(&source));
     let copy = move || {

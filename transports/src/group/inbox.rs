@@ -12,11 +12,11 @@ use std::task::Waker;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::note::{Key, Parcel, Word};
+use super::note::{Attachment, Key, Word};
 
 pub(crate) struct Heard {
     pub word: Word,
-    pub parcel: Option<Box<dyn Parcel>>,
+    pub attachment: Option<Box<dyn Attachment>>,
 }
 
 enum Entry {
@@ -118,7 +118,7 @@ impl Inbox {
         ranks.iter().copied().filter(|&rank| !self.has(rank, key)).collect()
     }
 
-    /// Drops the words, and the parcels, under some keys.
+    /// Drops the words, and the attachments, under some keys.
     pub fn discard(&mut self, is_over: impl Fn(Key) -> bool) {
         self.entries.retain(|(_, key), _| !is_over(*key));
         self.blocked.retain(|(_, key), _| !is_over(*key));

@@ -141,7 +141,7 @@ pub(crate) struct Launch<'a> {
     pub channel: &'a Arc<Channel>,
     /// The other ranks that take part.
     pub ranks: &'a [usize],
-    /// The key that this rank says its ticket under, and the one that it hears theirs under.
+    /// The key that this rank says its timestamp under, and the one that it hears theirs under.
     pub keys: (Key, Key),
     pub batch: Option<BatchId>,
     pub operations: Vec<Operation>,
@@ -160,24 +160,24 @@ impl Launch<'_> {
             Key::Collective(number, _) if may_merge => Company::Series(channel.series, number),
             _ => batch.map_or(Company::Alone, Company::Batch),
         };
-        let (place, ticket) = group.engine.sequencer.propose(company);
+        let (place, timestamp) = group.engine.sequencer.propose(company);
         // A library's send may end with its bytes still in this process. Each peer keeps this empty
-        // parcel until its own part has ended, and so keeps this process from stopping.
+        // attachment until its own part has ended, and so keeps this process from stopping.
         let anchor = Tensor::zeros(DType::U8, &[0]).map_err(|cause| group.failed(cause))?;
         for &rank in ranks {
-            group.post(rank, Body::Word(said, Word::Ticket(ticket)), Some(anchor.clone()))?;
+            group.post(rank, Body::Word(said, Word::Timestamp(timestamp)), Some(anchor.clone()))?;
         }
         let proposal = |heard: &Heard| match heard.word {
-            Word::Ticket(ticket) => ticket,
-            _ => unreachable!("ranks that agree go on with tickets"),
+            Word::Timestamp(timestamp) => timestamp,
+            _ => unreachable!("ranks that agree go on with timestamps"),
         };
         let heard = group.hear(ranks, heard, wait).await?;
-        let tickets = heard.iter().map(proposal).chain([ticket]).collect();
+        let timestamps = heard.iter().map(proposal).chain([timestamp]).collect();
         let run = async {
             match operations.is_empty() {
                 true => Ok(operations),
                 false => place
-                    .run(tickets, channel.clone(), operations)
+                    .run(timestamps, channel.clone(), operations)
                     .await
                     .map_err(|e| group.failed(e)),
             }

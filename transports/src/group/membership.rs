@@ -24,7 +24,7 @@ use super::error::Result;
 use super::form::Backend;
 use super::inbox::{Blocked, Chase, Heard, Inbox};
 use super::library::Library;
-use super::note::{Body, Key, Note, Parcel, Word};
+use super::note::{Attachment, Body, Key, Note, Word};
 use super::{Engine, GroupError, Roster};
 
 /// How long an operation waits before it looks for a circle, or for a member that has stopped or is
@@ -223,12 +223,12 @@ impl Membership {
         }
     }
 
-    pub(super) fn handle_note(&self, note: Note, parcel: Option<Box<dyn Parcel>>) {
+    pub(super) fn handle_note(&self, note: Note, attachment: Option<Box<dyn Attachment>>) {
         match note.body {
             Body::Invite(_) => {}
             Body::Word(key, _) if is_of_transfers(key) && self.transfers_have_ended() => {}
             Body::Word(key, word) => {
-                self.inbox().handle_word(note.from, key, Heard { word, parcel })
+                self.inbox().handle_word(note.from, key, Heard { word, attachment })
             }
             Body::Stuck(key, chain) => {
                 let chases = self.inbox().handle_stuck(note.from, key, &chain);

@@ -32,8 +32,8 @@ use error::Result;
 pub use form::Backend;
 pub use mail::Listener;
 use membership::Membership;
+pub use note::{Attachment, Note, Post, Roster};
 use note::{Body, Word};
-pub use note::{Note, Parcel, Post, Roster};
 pub use p2p::P2pOp;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -171,7 +171,7 @@ impl Groups {
     }
 
     /// Takes a member's note.
-    pub fn handle_note(&self, note: Note, parcel: Option<Box<dyn Parcel>>) {
+    pub fn handle_note(&self, note: Note, attachment: Option<Box<dyn Attachment>>) {
         let engine = self.engine();
         if let Body::Invite(roster) = note.body {
             if let Some(group) = engine.enter(roster) {
@@ -181,7 +181,7 @@ impl Groups {
             let listener = engine.table.lock().listeners.get(&note.group).cloned();
             listener.inspect(|listener| listener.handle_letter(note.from, letter));
         } else if let Ok(group) = engine.find(note.group) {
-            group.handle_note(note, parcel);
+            group.handle_note(note, attachment);
         }
     }
 

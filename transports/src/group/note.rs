@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ObjectId, ProcessId, Tensor};
 
 use super::GroupError;
-use super::form::{Ability, Plan};
+use super::form::{Ability, Terms};
 use super::intent::Intent;
-use super::order::Ticket;
+use super::order::Timestamp;
 use crate::link::Peer;
 
 /// Who is in a group. A member's rank is its position.
@@ -91,12 +91,12 @@ pub(crate) enum Round {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Word {
-    /// Nothing but the key, and perhaps a parcel.
+    /// Nothing but the key, and perhaps an attachment.
     Done,
     Ability(Ability),
-    Plan(Plan),
+    Terms(Terms),
     Intent(Intent),
-    Ticket(Ticket),
+    Timestamp(Timestamp),
     /// An offer is sent as this transfer, among these ranks.
     Go(u64, Vec<usize>),
     /// An offer is not sent.
@@ -126,7 +126,7 @@ pub trait Post: Send + Sync {
 
 /// A tensor that a member has sent. Its bytes are still with the sender.
 #[async_trait]
-pub trait Parcel: Send {
+pub trait Attachment: Send {
     /// The tensor, if it can be viewed with no waiting.
     fn view(&mut self) -> Option<Tensor>;
 

@@ -7,14 +7,14 @@
 //! all its ranks have arrived, so a late rank holds up nothing else.
 //!
 //! Collectives that are queued together leave as one launch. A library plans a launch as a whole, so
-//! all ranks must merge the same ones. Each ticket says which of its operation's two neighbours were
+//! all ranks must merge the same ones. Each timestamp says which of its operation's two neighbours were
 //! waiting when it was proposed. Two neighbours merge if they have met in that way at every rank.
 //!
 //! Invariants:
 //! 1. An operation's settled stamp is the same in all its processes, and no other has it.
 //! 2. Launches leave in the order of their highest stamps.
 //! 3. An operation that has met a neighbour stays until that is settled too. So every rank sees the
-//!    tickets of both, and comes to the same launches.
+//!    timestamps of both, and comes to the same launches.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +30,7 @@ struct Stamp(u64, ProcessId);
 
 /// One process's proposal for one operation.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct Timestamp {
     stamp: Stamp,
     met_previous: bool,
     met_next: bool,
@@ -51,8 +51,8 @@ pub enum Company {
 
 struct Entry<T> {
     company: Company,
-    /// Once it is settled: its job, and each process's ticket.
-    settled: Option<(T, Vec<Ticket>)>,
+    /// Once it is settled: its job, and each process's timestamp.
+    settled: Option<(T, Vec<Timestamp>)>,
 }
 
 pub struct Order<T> {
@@ -68,7 +68,7 @@ impl<T> Order<T> {
         Self { me, clock: 0, entries: BTreeMap::new(), numbered: FxHashMap::default() }
     }
 
-    pub fn propose(&mut self, company: Company) -> Ticket {
+    pub fn propose(&mut self, company: Company) -> Timestamp {
         self.clock += 1;
         let stamp = Stamp(self.clock, self.me);
         let [met_previous, met_next] = match company {
@@ -77,18 +77,19 @@ impl<T> Order<T> {
             _ => [false; 2],
         };
         self.insert(stamp, Entry { company, settled: None });
-        Ticket { stamp, met_previous, met_next }
+        Timestamp { stamp, met_previous, met_next }
     }
 
-    /// `tickets` has every process's, this one's included, in one order for a whole series.
-    pub fn settle(&mut self, proposed: Ticket, tickets: Vec<Ticket>, job: T) {
+    /// `timestamps` has every process's, this one's included, in one order for a whole series.
+    pub fn settle(&mut self, proposed: Timestamp, timestamps: Vec<Timestamp>, job: T) {
         let company = self.remove(proposed.stamp).company;
-        let highest = tickets.iter().map(|ticket| ticket.stamp).fold(proposed.stamp, Ord::max);
+        let highest =
+            timestamps.iter().map(|timestamp| timestamp.stamp).fold(proposed.stamp, Ord::max);
         self.clock = self.clock.max(highest.0);
-        self.insert(highest, Entry { company, settled: Some((job, tickets)) });
+        self.insert(highest, Entry { company, settled: Some((job, timestamps)) });
     }
 
-    pub fn withdraw(&mut self, proposed: Ticket) {
+    pub fn withdraw(&mut self, proposed: Timestamp) {
         self.remove(proposed.stamp);
     }
 
@@ -134,8 +135,8 @@ impl<T> Order<T> {
         let do_merge = |low: u64| {
             let pair = neighbours(low)[1].and_then(stamp).zip(stamp(low));
             let Some((high, low)) = pair else { return Some(false) };
-            let tickets = |stamp| Some(&self.entries[stamp].settled.as_ref()?.1);
-            let mut pairs = tickets(low)?.iter().zip(tickets(high)?);
+            let timestamps = |stamp| Some(&self.entries[stamp].settled.as_ref()?.1);
+            let mut pairs = timestamps(low)?.iter().zip(timestamps(high)?);
             Some(pairs.all(|(low, high)| low.met_next || high.met_previous))
         };
         let (mut first, mut last) = (number, number);
@@ -186,8 +187,8 @@ mod tests {
     fn queued_collectives_leave_together_up_to_the_limit() {
         let mut order = Order::new(ProcessId::from_bits(1));
         for number in (0..100).rev() {
-            let ticket = order.propose(Company::Series(0, number));
-            order.settle(ticket, vec![ticket], number);
+            let timestamp = order.propose(Company::Series(0, number));
+            order.settle(timestamp, vec![timestamp], number);
         }
         let launches = Vec::from_iter(std::iter::from_fn(|| order.pop(|_| true)));
         assert_eq!(launches, [Vec::from_iter(64..100), Vec::from_iter(0..64)]);
@@ -235,8 +236,8 @@ mod tests {
                 }
                 let (op, process) = steps.swap_remove(choice.index(steps.len()));
                 if let Some(&proposed) = proposals.get(&(op, process)) {
-                    let tickets = members(op).map(|p| proposals[&(op, p)]).collect();
-                    orders[process].settle(proposed, tickets, op);
+                    let timestamps = members(op).map(|p| proposals[&(op, p)]).collect();
+                    orders[process].settle(proposed, timestamps, op);
                 } else {
                     proposals.insert((op, process), orders[process].propose(operations[op].1));
                     if members(op).all(|p| proposals.contains_key(&(op, p))) {

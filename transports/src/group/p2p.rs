@@ -171,8 +171,8 @@ impl Issued {
         intent.on_library &= op.peer != group.rank;
 
         let (said, awaited) = keys(Round::First);
-        let parcel = (is_send && !intent.on_library).then(|| op.tensor.clone());
-        group.post(op.peer, Body::Word(said, Word::Intent(intent.clone())), parcel)?;
+        let attachment = (is_send && !intent.on_library).then(|| op.tensor.clone());
+        group.post(op.peer, Body::Word(said, Word::Intent(intent.clone())), attachment)?;
         let (is_tagged, timeout) = (number & TAGGED != 0, group.roster.timeout);
         let mut wait = Wait::new(&intent, if is_tagged { Duration::MAX } else { timeout });
         wait.in_order = is_awaited.as_ref().map(|flag| (said, flag));
@@ -188,9 +188,9 @@ impl Issued {
         }
         let Some(library) = group.library.get().filter(|_| intent.on_library) else {
             let is_on_host = intent_of(&heard).on_host;
-            let Some(parcel) = heard.parcel else { return Ok(op.tensor) };
+            let Some(attachment) = heard.attachment else { return Ok(op.tensor) };
             return group
-                .attend(&[], &wait, host::receive(group, parcel, is_on_host, op.tensor))
+                .attend(&[], &wait, host::receive(group, attachment, is_on_host, op.tensor))
                 .await;
         };
         if op.tensor.numel() == 0 {

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
 use super::library::Channel;
-use super::order::{BatchId, Company, Order, Ticket};
+use super::order::{BatchId, Company, Order, Timestamp};
 
 /// How long the next operation waits for an abort, which may block for good.
 const ABORT_GRACE: Duration = Duration::from_secs(1);
@@ -44,10 +44,10 @@ struct Job {
     reply: oneshot::Sender<Result<Vec<Operation>, String>>,
 }
 
-/// A proposed ticket, withdrawn on drop.
+/// A proposed timestamp, withdrawn on drop.
 pub(super) struct Place<'a> {
     sequencer: &'a Sequencer,
-    ticket: Option<Ticket>,
+    timestamp: Option<Timestamp>,
 }
 
 impl Sequencer {
@@ -66,10 +66,10 @@ impl Sequencer {
         self.batches.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn propose(self: &Arc<Self>, company: Company) -> (Place<'_>, Ticket) {
+    pub fn propose(self: &Arc<Self>, company: Company) -> (Place<'_>, Timestamp) {
         self.started.call_once(|| drop(self.control.spawn(self.clone().run())));
-        let ticket = self.order.lock().propose(company);
-        (Place { sequencer: self, ticket: Some(ticket) }, ticket)
+        let timestamp = self.order.lock().propose(company);
+        (Place { sequencer: self, timestamp: Some(timestamp) }, timestamp)
     }
 
     /// The next launch, and the small ones that follow it on its channel.
@@ -159,13 +159,17 @@ impl Place<'_> {
     /// Runs the operations in their turn, and gives them back.
     pub async fn run(
         mut self,
-        tickets: Vec<Ticket>,
+        timestamps: Vec<Timestamp>,
         channel: Arc<Channel>,
         operations: Vec<Operation>,
     ) -> Result<Vec<Operation>, String> {
         let (reply, ended) = oneshot::channel();
-        let proposed = self.ticket.take().expect("it has not been dropped");
-        self.sequencer.order.lock().settle(proposed, tickets, Job { channel, operations, reply });
+        let proposed = self.timestamp.take().expect("it has not been dropped");
+        self.sequencer.order.lock().settle(
+            proposed,
+            timestamps,
+            Job { channel, operations, reply },
+        );
         self.sequencer.changed.notify_one();
         ended.await.unwrap_or_else(|_| Err("its library panicked".to_owned()))
     }
@@ -173,8 +177,8 @@ impl Place<'_> {
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
-            self.sequencer.order.lock().withdraw(ticket);
+        if let Some(timestamp) = self.timestamp {
+            self.sequencer.order.lock().withdraw(timestamp);
             self.sequencer.changed.notify_one();
         }
     }

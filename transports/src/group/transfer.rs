@@ -196,7 +196,7 @@ async fn take_part(
 
 #[async_trait]
 impl Transport for Nccl {
-    /// A group's forming was the probe, and the courier asks for one each time.
+    /// A group's forming was the probe, and the transport set asks for one each time.
     async fn probe(&self, _: &Remote) -> Result<(), BoxError> {
         Ok(())
     }

@@ -82,7 +82,7 @@ impl<M: Mail> Attached<'_, M> {
         }
     }
 
-    /// Reads a ring whenever no lookout is there to, and once more after its writer has gone.
+    /// Reads a ring whenever no poller is there to, and once more after its writer has gone.
     async fn answer(&self, bell: Bell) -> io::Result<()> {
         let (channels, mut is_open) = (&self.mesh.channels, true);
         loop {

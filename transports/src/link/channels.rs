@@ -1,11 +1,11 @@
 //! Everything that a mesh knows of its peers, which any thread may work on under the mesh's lock.
 //!
-//! A ring is *hot* if it has been used lately. While some thread is on the *lookout*, it polls the
+//! A ring is *hot* if it has been used lately. While some thread is on the *poller*, it polls the
 //! hot rings, and their writers make no system call.
 //!
 //! Invariants:
 //! 1. Frames join the one inbox in their session's order, whichever pipe and thread bring them.
-//! 2. A ring is armed, or its task is due to read it, or it is hot and there is a lookout. So no
+//! 2. A ring is armed, or its task is due to read it, or it is hot and there is a poller. So no
 //!    message lies unnoticed.
 //! 3. Only its task reads the ring of an impaired peer.
 
@@ -103,7 +103,7 @@ pub(super) struct Channels<M> {
     lazy: Lazy,
     /// The coldest first.
     hot: VecDeque<PipeId>,
-    pub lookouts: usize,
+    pub pollers: usize,
     pub shortcut_traffic: Traffic,
     /// How many frames with messages have gone to the link proper, or come from it.
     pub link_frames: u64,
@@ -155,7 +155,7 @@ impl<M: DeserializeOwned> Channels<M> {
             urgent: Vec::new(),
             lazy: Lazy { start_ticking, ..Lazy::default() },
             hot: VecDeque::new(),
-            lookouts: 0,
+            pollers: 0,
             shortcut_traffic: Traffic::default(),
             link_frames: 0,
             on_ack: None,
@@ -410,7 +410,7 @@ impl<M: DeserializeOwned> Channels<M> {
             }
             self.hot.push_back(id);
         }
-        let is_polled = self.lookouts > 0 && !is_impaired;
+        let is_polled = self.pollers > 0 && !is_impaired;
         shortcut(&mut self.all, id).is_some_and(|shortcut| !is_polled && shortcut.ring.arm())
     }
 
@@ -423,18 +423,18 @@ impl<M: DeserializeOwned> Channels<M> {
         }
     }
 
-    pub fn add_lookout(&mut self) {
-        self.lookouts += 1;
-        for &id in self.hot.iter().take_while(|_| self.lookouts == 1) {
+    pub fn add_poller(&mut self) {
+        self.pollers += 1;
+        for &id in self.hot.iter().take_while(|_| self.pollers == 1) {
             shortcut(&mut self.all, id).inspect(|shortcut| shortcut.ring.disarm());
         }
     }
 
     /// True if it was the last, and leaves mail behind.
-    pub fn remove_lookout(&mut self) -> bool {
-        self.lookouts -= 1;
-        let mut has_mail = self.lookouts == 0 && !self.inbox.is_empty();
-        for &id in self.hot.iter().take_while(|_| self.lookouts == 0) {
+    pub fn remove_poller(&mut self) -> bool {
+        self.pollers -= 1;
+        let mut has_mail = self.pollers == 0 && !self.inbox.is_empty();
+        for &id in self.hot.iter().take_while(|_| self.pollers == 0) {
             has_mail |= shortcut(&mut self.all, id).is_some_and(|shortcut| shortcut.ring.arm());
         }
         has_mail

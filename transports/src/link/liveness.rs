@@ -62,7 +62,7 @@ mod tests {
     fn a_silence_outlasts_the_detection_time_and_the_grace_ends_with_the_first_word() {
         let mut returning = Liveness::with_grace(30);
         assert_eq!(ticks_until_silent(returning), 55);
-        (0..53).for_each(|_| returning.handle_tick());
+        (0..53).for_each(|_| _ = returning.handle_tick());
         returning.handle_heard();
         assert_eq!(ticks_until_silent(returning), 25);
     }

@@ -65,11 +65,11 @@ pub(super) struct Shared<M> {
 
 /// While it lives, peers on this host do not wake this process. Its owner sees to it that
 /// [`Mesh::receive`] is called instead.
-pub struct Lookout<'a, M: Mail>(&'a Shared<M>);
+pub struct Poller<'a, M: Mail>(&'a Shared<M>);
 
-impl<M: Mail> Drop for Lookout<'_, M> {
+impl<M: Mail> Drop for Poller<'_, M> {
     fn drop(&mut self) {
-        let has_mail = self.0.channels.lock().remove_lookout();
+        let has_mail = self.0.channels.lock().remove_poller();
         if has_mail {
             self.0.stirred.notify_one();
         }
@@ -161,24 +161,24 @@ impl<M: Mail> Mesh<M> {
         self.0.channels.lock().has_mail()
     }
 
-    /// Waits until there may be messages that no [`Lookout`] is there to find, or the link proper
+    /// Waits until there may be messages that no [`Poller`] is there to find, or the link proper
     /// has been used. Cancel safe.
     pub async fn stirred(&self) {
         self.0.stirred.notified().await;
     }
 
-    /// See [`Lookout`].
-    pub fn look_out(&self) -> Lookout<'_, M> {
-        self.0.channels.lock().add_lookout();
-        Lookout(&self.0)
+    /// See [`Poller`].
+    pub fn start_polling(&self) -> Poller<'_, M> {
+        self.0.channels.lock().add_poller();
+        Poller(&self.0)
     }
 
-    /// How many [`Lookout`]s there are.
-    pub fn lookouts(&self) -> usize {
-        self.0.channels.lock().lookouts
+    /// How many [`Poller`]s there are.
+    pub fn pollers(&self) -> usize {
+        self.0.channels.lock().pollers
     }
 
-    /// A count that rises with the messages on the link proper, whose sockets no lookout polls.
+    /// A count that rises with the messages on the link proper, whose sockets no poller polls.
     pub fn link_frames(&self) -> u64 {
         self.0.channels.lock().link_frames
     }

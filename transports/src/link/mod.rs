@@ -31,7 +31,7 @@ pub use channels::Inbox;
 use futures::future::LocalBoxFuture;
 pub use impairment::Impairment;
 pub use liveness::{Liveness, SILENT_TICKS, TICKS_PER_DETECTION};
-pub use mesh::{Lookout, Mail, Mesh, Urgency};
+pub use mesh::{Mail, Mesh, Poller, Urgency};
 pub use quic::QuicLink;
 pub use secret::{SERVER_NAME, Secret};
 use serde::{Deserialize, Serialize};

@@ -34,7 +34,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) const SPEC: TransportSpec = TransportSpec::two_sided(NAME, Stream::start).rank(0);
 
-struct Pool {
+struct Connections {
     turns: Semaphore,
     idle: Mutex<Vec<Wire>>,
 }
@@ -46,7 +46,7 @@ struct Stream {
     patience: Duration,
     handshake: Arc<Handshake>,
     giver: Giver,
-    pools: Mutex<FxHashMap<ProcessId, Arc<Pool>>>,
+    pools: Mutex<FxHashMap<ProcessId, Arc<Connections>>>,
 }
 
 impl Stream {
@@ -128,7 +128,7 @@ impl Transport for Stream {
 
     async fn probe(&self, producer: &Remote) -> Result<(), BoxError> {
         let idle = Mutex::new(vec![self.connect(producer, &mut None).await?]);
-        let pool = Pool { turns: Semaphore::new(CONNECTIONS_PER_PRODUCER), idle };
+        let pool = Connections { turns: Semaphore::new(CONNECTIONS_PER_PRODUCER), idle };
         self.pools.lock().insert(producer.process(), Arc::new(pool));
         Ok(())
     }

@@ -255,29 +255,29 @@ fn shortcuts_that_break_lose_and_repeat_nothing() {
 }
 
 #[test]
-fn what_comes_while_a_lookout_does_not_look_is_announced_when_it_leaves() {
+fn what_comes_while_a_poller_does_not_look_is_announced_when_it_leaves() {
     run(async {
         let secret = Secret::random();
         let (mut a, mut b) = (End::with_shortcuts(&secret), End::with_shortcuts(&secret));
         exchange(&mut a, &mut b, 10).await;
         let mesh = b.mesh.clone();
-        let lookout = mesh.look_out();
+        let poller = mesh.start_polling();
         while mesh.stirred().now_or_never().is_some() {}
         a.send(&b, "unseen");
         assert!(mesh.has_mail() && mesh.stirred().now_or_never().is_none());
-        drop(lookout);
+        drop(poller);
         assert!(mesh.stirred().now_or_never().is_some());
         assert_eq!(b.receive(1).await, ["unseen"]);
     });
 }
 
 #[test]
-fn more_peers_than_are_polled_all_get_through_to_a_lookout() {
+fn more_peers_than_are_polled_all_get_through_to_a_poller() {
     run(async {
         let secret = Secret::random();
         let hub = End::with_shortcuts(&secret);
         let peers: Vec<_> = (0..40).map(|_| End::with_shortcuts(&secret)).collect();
-        let _lookout = hub.mesh.look_out();
+        let _poller = hub.mesh.start_polling();
         for round in 0..20 {
             peers.iter().for_each(|peer| peer.send(&hub, &round.to_string()));
             let mut inbox = Inbox::new();

@@ -13,7 +13,7 @@ fn object(count: usize) -> (Vec<Region>, Landing) {
 async fn shm_and_stream_refuse_each_others_descriptions_and_those_of_other_objects() {
     let pair = Pair::new();
     let paths = [pair.paths("shm").await, pair.paths("stream").await];
-    let id = pair.consumer.courier.next_transfer();
+    let id = pair.consumer.transports.next_transfer();
     let (sources, mut landing) = object(2);
     let targets = landing.targets("cpu").unwrap();
     targets.iter_mut().for_each(|target| target.as_host_mut().unwrap().fill(0));
@@ -37,7 +37,7 @@ async fn shm_and_stream_refuse_each_others_descriptions_and_those_of_other_objec
 #[tokio::test]
 async fn shm_refuses_to_send_and_stream_to_send_what_it_has_not_described() {
     let pair = Pair::new();
-    let id = pair.consumer.courier.next_transfer();
+    let id = pair.consumer.transports.next_transfer();
     let (sources, _) = object(1);
     let (shm, _) = pair.paths("shm").await;
     shm.describe(id, &sources).unwrap();

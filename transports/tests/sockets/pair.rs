@@ -6,7 +6,7 @@ use stayput_gpu_objects::{
     BoxError, DType, Envelope, Landing, Manifest, ProcessId, Region, Tensor,
 };
 use stayput_transports::link::Secret;
-use stayput_transports::{Courier, Network, Path};
+use stayput_transports::{Network, Path, TransportSet};
 
 pub fn secret() -> Secret {
     Secret::from_text(b"shared")
@@ -34,13 +34,16 @@ pub fn object(contents: &[Vec<u8>]) -> (Vec<Region>, Landing) {
 
 pub struct End {
     pub id: ProcessId,
-    pub courier: Courier,
+    pub transports: TransportSet,
 }
 
 impl End {
     pub fn new(network: Network, secret: Secret) -> Self {
         let id = ProcessId::random();
-        Self { id, courier: Courier::new(id, network, secret, Duration::from_secs(60)).unwrap() }
+        Self {
+            id,
+            transports: TransportSet::new(id, network, secret, Duration::from_secs(60)).unwrap(),
+        }
     }
 }
 
@@ -57,17 +60,22 @@ impl Pair {
 
     /// What the producer tells the consumer of how to reach a transport.
     pub async fn contact(&self, name: &str) -> Vec<u8> {
-        self.producer.courier.meet(self.consumer.id);
-        self.producer.courier.answer_probe(self.consumer.id, name, true, Vec::new()).await.unwrap()
+        self.producer.transports.meet(self.consumer.id);
+        self.producer
+            .transports
+            .answer_probe(self.consumer.id, name, true, Vec::new())
+            .await
+            .unwrap()
     }
 
     /// The producer's end of a transport, then the consumer's, which is given `contact`.
     pub async fn paths_by(&self, name: &str, contact: Vec<u8>) -> Result<(Path, Path), String> {
         let Self { producer, consumer } = self;
-        consumer.courier.meet(producer.id);
-        consumer.courier.probe(producer.id, name, true, |_| async { Ok(contact) }).await;
-        let chosen = consumer.courier.choose(producer.id, "cpu", Some(name), false, &[])?.unwrap();
-        Ok((producer.courier.path_to(consumer.id, name)?, chosen))
+        consumer.transports.meet(producer.id);
+        consumer.transports.probe(producer.id, name, true, |_| async { Ok(contact) }).await;
+        let chosen =
+            consumer.transports.choose(producer.id, "cpu", Some(name), false, &[])?.unwrap();
+        Ok((producer.transports.path_to(consumer.id, name)?, chosen))
     }
 
     pub async fn paths(&self, name: &str) -> (Path, Path) {
@@ -86,7 +94,7 @@ impl Pair {
         (giver, taker): &(Path, Path),
         contents: &[Vec<u8>],
     ) -> Result<(), String> {
-        let (id, mut landing) = (self.consumer.courier.next_transfer(), object(contents).1);
+        let (id, mut landing) = (self.consumer.transports.next_transfer(), object(contents).1);
         let targets = landing.targets("cpu").unwrap();
         targets.iter_mut().for_each(|target| target.as_host_mut().unwrap().fill(0));
         let description = giver.describe(id, sources)?;

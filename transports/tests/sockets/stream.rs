@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::net::sockopt::set_socket_linger;
 use stayput_gpu_objects::{BoxError, DType, Device, Envelope, Manifest, Tensor};
 use stayput_transports::link::Secret;
-use stayput_transports::{Courier, Network, Path};
+use stayput_transports::{Network, Path, TransportSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -158,7 +158,8 @@ async fn a_transfer_from_a_gpu_goes_on_where_its_connection_broke() {
 async fn connections_that_never_stop_breaking_fail_with_the_cause() {
     let (mut pair, stall_timeout) = (Pair::new(), Duration::from_secs(6));
     let id = pair.consumer.id;
-    pair.consumer.courier = Courier::new(id, Network::LOOPBACK, secret(), stall_timeout).unwrap();
+    pair.consumer.transports =
+        TransportSet::new(id, Network::LOOPBACK, secret(), stall_timeout).unwrap();
     let (contact, _) = breaking_relay(&pair, std::iter::repeat(0)).await;
     let error = pair.paths_by("stream", contact).await.err().unwrap();
     assert!(error.contains("cannot connect to TCP") && error.contains("reset"), "{error}");
@@ -169,7 +170,7 @@ async fn a_transfer_that_the_producer_has_released_is_not_resumed() {
     let pair = Pair::new();
     let (giver, taker) = pair.paths("stream").await;
     let (id, (sources, mut landing)) =
-        (pair.consumer.courier.next_transfer(), object(&[noise(9, 1)]));
+        (pair.consumer.transports.next_transfer(), object(&[noise(9, 1)]));
     let description = giver.describe(id, &sources).unwrap();
     giver.release(id);
     let error = taker.receive(id, &description, landing.targets("cpu").unwrap()).await.unwrap_err();
@@ -254,7 +255,7 @@ async fn listeners_keep_to_the_allowed_ports() {
         let free = network.bind(TcpListener::bind).unwrap().local_addr().unwrap();
         let (ports, net_devices) = (Some(free.port()..=free.port()), "lo".parse().unwrap());
         let end = End::new(Network { ports, net_devices, ..network }, secret());
-        match end.courier.answer_probe(end.id, name, true, Vec::new()).await {
+        match end.transports.answer_probe(end.id, name, true, Vec::new()).await {
             Ok(_) => assert!(TcpListener::bind(free).is_err(), "{name} is not at {free}"),
             Err(cause) if cause.contains("--features nixl") || cause.contains("pip install") => {
                 assert!(std::env::var_os("CI").is_none(), "CI must have NIXL: {cause}");

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use stayput_gpu_objects::{ObjectId, ProcessId};
-use stayput_scheduler::{Chore, DeathCause, Name, ToHead};
+use stayput_scheduler::{Cleanup, DeathCause, Name, ToHead};
 use stayput_transports::link::Peer;
 pub use watchers::Watcher;
 use watchers::Watchers;
@@ -27,7 +27,7 @@ use crate::{Error, Result};
 
 pub enum Action<H> {
     Tell(ToHead),
-    Chores(Option<Chore>),
+    Cleanups(Option<Cleanup>),
     /// No more calls come.
     Close(H),
     /// Fail the calls that have not started.
@@ -82,25 +82,25 @@ pub struct Actors<H> {
     /// By token, the names of the actors that have not been dropped yet.
     undropped: FxHashMap<ObjectId, Arc<str>>,
     watchers: Watchers,
-    chores: Chores,
+    cleanups: Cleanups,
     actions: VecDeque<Action<H>>,
 }
 
 #[derive(Default)]
-struct Chores {
+struct Cleanups {
     /// The actors that have an `on_stop` hook, and have not been dropped.
     hooked: FxHashSet<ObjectId>,
     /// How many actors are in their hook or their drop.
     stopping: usize,
     has_job_ended: bool,
-    told: Option<Chore>,
+    told: Option<Cleanup>,
     /// The restartable actor that was stopped for its hook, and the calls that it ran then.
     interrupted: Option<(ObjectId, Vec<ObjectId>)>,
 }
 
 impl<H: Clone> Actors<H> {
     pub fn new(me: Arc<Peer>) -> Self {
-        let (all, first, spawner, packed_made, undropped, watchers, chores, actions) =
+        let (all, first, spawner, packed_made, undropped, watchers, cleanups, actions) =
             Default::default();
         let [is_restartable, is_open, runs_tasks, is_let_go] = [false; 4];
         Self {
@@ -115,7 +115,7 @@ impl<H: Clone> Actors<H> {
             packed_made,
             undropped,
             watchers,
-            chores,
+            cleanups,
             actions,
         }
     }
@@ -140,7 +140,7 @@ impl<H: Clone> Actors<H> {
     /// If a restartable actor's call has ended for the sake of its hook, the error that lets its
     /// caller try the next incarnation.
     pub fn interruption(&self, token: ObjectId, call: ObjectId, error: &Error) -> Option<Error> {
-        let (_, running) = self.chores.interrupted.as_ref().filter(|it| it.0 == token)?;
+        let (_, running) = self.cleanups.interrupted.as_ref().filter(|it| it.0 == token)?;
         let ended = |has_run| Error::ended(&self.me.name, DeathCause::Stopped, has_run);
         match running.contains(&call) {
             true => matches!(error, Error::Cancelled { .. }).then(|| ended(true)),
@@ -205,8 +205,8 @@ impl<H: Clone> Actors<H> {
         let actor = Actor { identity, host, unfinished_calls, death, registered, is_stopping };
         self.all.insert(token, actor);
         if spec.has_stop_hook {
-            self.chores.hooked.insert(token);
-            self.report_chores();
+            self.cleanups.hooked.insert(token);
+            self.report_cleanups();
         }
         Ok(())
     }
@@ -275,14 +275,14 @@ impl<H: Clone> Actors<H> {
         self.actions.push_back(Action::FailWaiting(actor.host.clone(), cause.clone()));
         self.handle_stop(token);
         self.tell_watchers(token, cause);
-        self.chores.hooked.remove(&token);
-        self.report_chores();
+        self.cleanups.hooked.remove(&token);
+        self.report_cleanups();
     }
 
     /// An actor's lane has begun its hook or its drop.
     pub fn handle_stopping(&mut self) {
-        self.chores.stopping += 1;
-        self.report_chores();
+        self.cleanups.stopping += 1;
+        self.report_cleanups();
     }
 
     /// It has been dropped. `failure` says how its hook or its drop failed.
@@ -296,9 +296,9 @@ impl<H: Clone> Actors<H> {
         self.actions.extend(failure.map(|failure| Action::Tell(ToHead::Exiting(failure))));
         self.tell_watchers(token, cause.unwrap_or(DeathCause::Stopped));
         self.undropped.remove(&token);
-        self.chores.hooked.remove(&token);
-        self.chores.stopping -= 1;
-        self.report_chores();
+        self.cleanups.hooked.remove(&token);
+        self.cleanups.stopping -= 1;
+        self.report_cleanups();
         self.close_if_idle();
     }
 
@@ -323,18 +323,18 @@ impl<H: Clone> Actors<H> {
         }
     }
 
-    /// The head may have restarted, and know of no chore.
+    /// The head may have restarted, and know of no cleanup.
     pub fn handle_job_end(&mut self) {
-        self.chores.has_job_ended = true;
-        if self.chores.stopping > 0 || !self.chores.hooked.is_empty() {
-            self.chores.told = None;
+        self.cleanups.has_job_ended = true;
+        if self.cleanups.stopping > 0 || !self.cleanups.hooked.is_empty() {
+            self.cleanups.told = None;
         }
-        self.report_chores();
+        self.report_cleanups();
     }
 
     /// The node is stopping, so the hooks must run now.
     pub fn handle_hooks(&mut self) {
-        for token in self.chores.hooked.clone() {
+        for token in self.cleanups.hooked.clone() {
             self.handle_stop(token);
             let interrupt = self.get(token).map(|it| Action::Interrupt(token, it.host.clone()));
             self.actions.extend(interrupt);
@@ -343,7 +343,7 @@ impl<H: Clone> Actors<H> {
 
     pub fn handle_interrupted(&mut self, token: ObjectId, running: Vec<ObjectId>) {
         if self.is_restartable && self.first.as_ref().is_some_and(|first| first.0 == token) {
-            self.chores.interrupted.get_or_insert((token, running));
+            self.cleanups.interrupted.get_or_insert((token, running));
         }
     }
 
@@ -360,14 +360,14 @@ impl<H: Clone> Actors<H> {
         self.actions.extend(self.watchers.take(token).into_iter().map(ended));
     }
 
-    fn report_chores(&mut self) {
-        let Chores { hooked, stopping, has_job_ended, told, .. } = &mut self.chores;
-        let chore = match *stopping > 0 && *has_job_ended {
-            true => Some(Chore::Stopping),
-            false => (!hooked.is_empty()).then_some(Chore::Hook),
+    fn report_cleanups(&mut self) {
+        let Cleanups { hooked, stopping, has_job_ended, told, .. } = &mut self.cleanups;
+        let cleanup = match *stopping > 0 && *has_job_ended {
+            true => Some(Cleanup::Stopping),
+            false => (!hooked.is_empty()).then_some(Cleanup::Hook),
         };
-        if std::mem::replace(told, chore) != chore {
-            self.actions.push_back(Action::Chores(chore));
+        if std::mem::replace(told, cleanup) != cleanup {
+            self.actions.push_back(Action::Cleanups(cleanup));
         }
     }
 

@@ -121,8 +121,8 @@ impl<E: Clone> Objects<E> {
             Some(&Origin::Part(tuple, _)) if self.store.get(tuple).is_none() => {
                 return self.abandon(tuple, error, upstream);
             }
-            Some(Origin::Errand(errand)) => {
-                Some(Action::CancelErrand { errand: errand.clone(), upstream })
+            Some(Origin::ProxyCall(proxy_call)) => {
+                Some(Action::CancelProxyCall { proxy_call: proxy_call.clone(), upstream })
             }
             Some(&Origin::Call { token, .. }) => {
                 Some(Action::CancelCall { token, call: object, upstream })
@@ -144,7 +144,7 @@ impl<E: Clone> Objects<E> {
     fn revoke(&mut self, object: ObjectId, is_unfinished: bool) {
         let error = Error::Revoked { object };
         self.actions.push_back(Action::Expire(self.members(object), Time::ZERO));
-        self.actions.extend(self.errand(object).map(Action::ForgetErrand));
+        self.actions.extend(self.proxy_call(object).map(Action::ForgetProxyCall));
         match is_unfinished {
             true => self.fail_early(object, error),
             false => self.store.insert(object, Stored::Failed(Box::new(error))),

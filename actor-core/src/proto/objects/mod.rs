@@ -60,12 +60,12 @@ pub enum Action<E> {
         call: ObjectId,
         upstream: bool,
     },
-    CancelErrand {
-        errand: E,
+    CancelProxyCall {
+        proxy_call: E,
         upstream: bool,
     },
     /// Its result is not to be made again.
-    ForgetErrand(E),
+    ForgetProxyCall(E),
     TellRevoked(ProcessId, ObjectId),
     Freed(ObjectId),
 }
@@ -78,16 +78,16 @@ pub enum Origin<E> {
         method: &'static str,
         caller: Arc<Peer>,
     },
-    Errand(E),
+    ProxyCall(E),
     /// A copy of this object, whose keeper is dead.
     Copy(ObjectId),
     /// A part of this tuple, which that made.
     Part(ObjectId, Box<str>),
     /// A group's tensor. Its one holder may have been told where it lies.
-    Parcel,
+    Attachment,
 }
 
-/// With `E` an errand of this process's.
+/// With `E` a proxy call of this process's.
 pub struct Objects<E> {
     me: Arc<Peer>,
     ledger: Ledger,
@@ -134,7 +134,7 @@ impl<E: Clone> Objects<E> {
             match self.ledger.poll_action()? {
                 ledger::Action::Send(to, note) => {
                     let is_urgent = match note {
-                        // The keeper of an errand's result answers with a spare.
+                        // The keeper of a proxy call's result answers with a spare.
                         Note::Acquire(_) | Note::Inquire(_) | Note::Cleared(_) => true,
                         Note::Release(_) => self.is_unwinding,
                         _ => false,
@@ -174,8 +174,12 @@ impl<E: Clone> Objects<E> {
         self.origins.get(&object)
     }
 
-    pub fn errand(&self, object: ObjectId) -> Option<E> {
-        if let Origin::Errand(errand) = self.origin(object)? { Some(errand.clone()) } else { None }
+    pub fn proxy_call(&self, object: ObjectId) -> Option<E> {
+        if let Origin::ProxyCall(proxy_call) = self.origin(object)? {
+            Some(proxy_call.clone())
+        } else {
+            None
+        }
     }
 
     /// Whether nothing here needs ticks.
@@ -206,7 +210,9 @@ impl<E: Clone> Objects<E> {
         let held = self.ledger.kept().filter(|&it| self.ledger.holders(it).contains(&reader));
         held.flat_map(|object| match (self.store.get(object), self.origin(object)) {
             (Some(Stored::View(region)), _) => vec![region.clone()],
-            (Some(Stored::Value(parcel)), Some(Origin::Parcel)) => Manifest::of(parcel).1,
+            (Some(Stored::Value(attachment)), Some(Origin::Attachment)) => {
+                Manifest::of(attachment).1
+            }
             _ => Vec::new(),
         })
         .collect()
@@ -248,7 +254,7 @@ impl<E: Clone> Objects<E> {
         }
     }
 
-    /// An errand is to finish its result once more.
+    /// A proxy call is to finish its result once more.
     pub fn handle_rebuild(&mut self, object: ObjectId) {
         self.store.remove(object);
     }

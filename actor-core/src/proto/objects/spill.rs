@@ -21,7 +21,7 @@ impl<E: Clone> Objects<E> {
         let (mut victims, mut freed_bytes) = (Vec::new(), 0);
         for (used, object) in self.store.coldest() {
             let freeable = match self.store.get(object) {
-                _ if matches!(self.origin(object), Some(Origin::Parcel)) => continue,
+                _ if matches!(self.origin(object), Some(Origin::Attachment)) => continue,
                 Some(Stored::Value(envelope)) if Arc::strong_count(envelope) == 1 => {
                     Freeable::of(envelope, device)
                 }

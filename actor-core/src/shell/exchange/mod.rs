@@ -10,13 +10,13 @@ use std::time::Duration;
 pub use refs::Outgoing;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{ObjectId, ProcessId};
-use stayput_scheduler::{ToHead, is_guardian};
+use stayput_scheduler::{ToHead, is_supervisor};
 use stayput_transports::link::{Peer, TICKS_PER_DETECTION, Urgency};
 use tokio::sync::oneshot;
 
 use super::command::{Answer, Ask, Command, Timer};
-use super::errand::Errand;
 use super::io::Wires;
+use super::proxy_call::ProxyCall;
 use super::runtime::Runtime;
 use super::slot::{Outcome, Promise, Slot};
 use super::supervision::Follower;
@@ -39,7 +39,7 @@ pub struct Exchange {
     pub runtime: Runtime,
     pub wires: Box<dyn Wires>,
     pub peers: Peers,
-    pub objects: Objects<Arc<Errand>>,
+    pub objects: Objects<Arc<ProxyCall>>,
     calls: Calls<Promise, Waiter>,
     outbox: Outbox,
     /// Messages to this process itself.
@@ -97,7 +97,7 @@ impl Exchange {
             peers::Action::GiveUp(peer) => {
                 self.calls.handle_silence(peer.id, &self.unreachable(&peer, true))
             }
-            peers::Action::Forgive(process) => self.runtime.courier.forgive(process),
+            peers::Action::Forgive(process) => self.runtime.transports.forgive(process),
             peers::Action::Forget(process) => self.objects.holds().forget_death(process),
         }
     }
@@ -112,7 +112,7 @@ impl Exchange {
         match self.peers.handle_meeting(peer) {
             Met::Known => {}
             Met::New => {
-                self.runtime.courier.meet(peer.id);
+                self.runtime.transports.meet(peer.id);
                 self.wires.tell_head(ToHead::Watch(peer.id));
             }
             Met::Dead => {
@@ -130,8 +130,8 @@ impl Exchange {
     }
 
     fn end_following(&self, dead: &Peer) {
-        if is_guardian(dead) {
-            Follower::of(&self.runtime, dead).despair(self.peers.died(dead, false), true);
+        if is_supervisor(dead) {
+            Follower::of(&self.runtime, dead).fail_waiting(self.peers.died(dead, false), true);
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Envelope, Hold, ObjectId, Structure};
-use stayput_scheduler::is_guardian;
+use stayput_scheduler::is_supervisor;
 use stayput_transports::link::{Peer, Urgency};
 
 use super::Exchange;
@@ -91,7 +91,7 @@ impl Exchange {
     /// Tells a keeper who gets its refs from here. True if it is known to have heard.
     fn introduce(&mut self, keeper: &Arc<Peer>, borrower: &Arc<Peer>) -> bool {
         let ledger = self.objects.holds();
-        let has_heard = is_guardian(keeper) || ledger.is_introduced(keeper.id, borrower.id);
+        let has_heard = is_supervisor(keeper) || ledger.is_introduced(keeper.id, borrower.id);
         if !has_heard && ledger.introduce(keeper.id, borrower.id).is_some() {
             self.send(keeper, Message::Introduce(borrower.clone()), Urgency::Now);
         }
@@ -156,7 +156,7 @@ impl Exchange {
         let spares = slots.split_off(slots.len() - spare_of.len());
         spare_of.into_iter().zip(spares).for_each(|(of, spare)| slots[of].add_spare(spare));
         // A handle's slot has its follower by now, which is to hear if the actor is gone for good.
-        keepers.iter().filter(|it| is_guardian(it)).for_each(|keeper| _ = self.meet(keeper));
+        keepers.iter().filter(|it| is_supervisor(it)).for_each(|keeper| _ = self.meet(keeper));
         slots
     }
 
@@ -273,7 +273,7 @@ impl Exchange {
         if let Err(error) = self.reach(&keeper, true) {
             return promise.keep(Outcome::Unheard(Box::new(error)));
         }
-        promise.seat = self.calls.handle_call_end(object).and_then(Promise::supersede);
+        promise.permit = self.calls.handle_call_end(object).and_then(Promise::supersede);
         self.send(&keeper, Message::Subscribe(object), Urgency::Now);
         self.calls.handle_call(object, keeper.id, promise);
     }

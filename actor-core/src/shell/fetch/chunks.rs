@@ -34,7 +34,7 @@ impl Drop for Relaying {
 }
 
 impl Incoming {
-    /// Lands what has not been mapped. This must run on the courier's threads.
+    /// Lands what has not been mapped. This must run on the transfer threads.
     pub async fn land(&mut self, landing: &mut Landing) -> Result<()> {
         let len_bytes = landing.manifest().lens_bytes().map(|len| len as u64).sum::<u64>();
         let chunk_bytes = self.slot.runtime.chunk_bytes;

@@ -88,14 +88,14 @@ impl Ends {
         Route {
             kind: kind.to_owned(),
             transport: path.name().to_owned(),
-            transfer: self.runtime.courier.next_transfer(),
+            transfer: self.runtime.transports.next_transfer(),
             map: self.may_map && path.can_map(),
         }
     }
 
     fn forced_for(&self, kind: &str) -> Option<&str> {
-        let courier = &self.runtime.courier;
-        self.forced.as_deref().filter(|name| !self.may_mix || courier.carries(name, kind))
+        let transports = &self.runtime.transports;
+        self.forced.as_deref().filter(|name| !self.may_mix || transports.carries(name, kind))
     }
 
     fn choose(
@@ -104,7 +104,7 @@ impl Ends {
         failed: &[(&str, String)],
     ) -> Result<Result<Path, &'static str>, String> {
         let forced = self.forced_for(kind);
-        self.runtime.courier.choose(self.producer.id, kind, forced, self.for_many, failed)
+        self.runtime.transports.choose(self.producer.id, kind, forced, self.for_many, failed)
     }
 
     fn count(&self, path: &Path, len_bytes: u64, start: Instant) {
@@ -139,13 +139,13 @@ impl Ends {
                 let request = request::Probe { transport: transport.to_owned(), is_asked, contact };
                 runtime.ask(&producer, request).reply().await.map_err(|error| error.to_string())?
             };
-            let probe = runtime.courier.probe(producer.id, transport, is_asked, exchange);
+            let probe = runtime.transports.probe(producer.id, transport, is_asked, exchange);
             if let Some(advice) = probe.await {
                 runtime.submit(Command::Head(ToHead::Advise(advice)));
             }
             let _ = done.send(());
         };
-        let threads = self.runtime.courier.threads().map_err(|cause| self.error(cause))?;
+        let threads = self.runtime.transports.threads().map_err(|cause| self.error(cause))?;
         self.runtime.platform.spawn(threads, Box::pin(probe));
         tokio::select! {
             biased;
@@ -186,7 +186,7 @@ impl Incoming {
             may_map,
         };
 
-        let kinds = ends.runtime.courier.kinds_seen(ends.producer.id);
+        let kinds = ends.runtime.transports.kinds_seen(ends.producer.id);
         let paths =
             kinds.iter().filter_map(|kind| Some((kind, ends.choose(kind, &[]).ok()?.ok()?)));
         let (routes, guesses): (Vec<_>, Vec<_>) = paths
@@ -214,8 +214,9 @@ impl Incoming {
         if is_forced_anew {
             ends.forced.clone_from(&manifest.transport);
         }
-        let carries =
-            |name: &String| manifest.kinds().any(|kind| ends.runtime.courier.carries(name, kind));
+        let carries = |name: &String| {
+            manifest.kinds().any(|kind| ends.runtime.transports.carries(name, kind))
+        };
         ends.may_mix = !manifest.has_tensors() || ends.forced.as_ref().is_some_and(carries);
         let holds = slots.by_ref().take(refs).map(hold).collect();
         let mut legs: Vec<_> = manifest.kinds().map(|kind| (kind.to_owned(), None)).collect();
@@ -243,7 +244,7 @@ impl Incoming {
     }
 
     pub fn threads(&self) -> Result<Handle> {
-        self.ends.runtime.courier.threads().cloned().map_err(|cause| self.ends.error(cause))
+        self.ends.runtime.transports.threads().cloned().map_err(|cause| self.ends.error(cause))
     }
 
     pub fn has_landed(&self) -> bool {
@@ -278,8 +279,8 @@ impl Incoming {
 
     /// The forced transport, if it carries the host tensors that relays keep.
     pub fn forced_transport(&self) -> Option<String> {
-        let courier = &self.ends.runtime.courier;
-        self.ends.forced.clone().filter(|name| courier.carries(name, Device::CPU.kind()))
+        let transports = &self.ends.runtime.transports;
+        self.ends.forced.clone().filter(|name| transports.carries(name, Device::CPU.kind()))
     }
 
     /// Whether nothing can be mapped, and no group would broadcast the object.
@@ -303,8 +304,8 @@ impl Incoming {
                 let Err(reason) = self.try_to_land(&kind, &attempt, landing).await? else { break };
                 self.ends.ping().await?;
                 let (transport, producer) = (attempt.path.name(), &self.ends.producer.name);
-                let courier = &self.ends.runtime.courier;
-                if courier.suspect(&attempt.path, &kind, reason.clone())
+                let transports = &self.ends.runtime.transports;
+                if transports.suspect(&attempt.path, &kind, reason.clone())
                     && self.ends.forced.is_none()
                 {
                     stayput_gpu_objects::log!(

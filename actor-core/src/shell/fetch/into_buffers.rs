@@ -20,7 +20,7 @@ pub async fn into_buffers(
     timed_out: impl Future<Output = Error> + Send + 'static,
 ) -> (Result<Envelope>, Option<Buffers>) {
     let runtime = slot.runtime.clone();
-    let threads = runtime.courier.threads().map_err(Error::usage);
+    let threads = runtime.transports.threads().map_err(Error::usage);
     let (threads, fences) = match threads.and_then(|threads| Ok((threads, taken.fences()?))) {
         Ok(ready) => ready,
         Err(error) => return (Err(error), Some(taken)),

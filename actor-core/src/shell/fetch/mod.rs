@@ -1,7 +1,7 @@
 //! Getting an object's value into this process.
 //!
 //! A fetch is a plain future, so dropping it cancels it. Whoever awaits it drives it as far as
-//! mapping memory, which takes no time; copies run on the courier's threads.
+//! mapping memory, which takes no time; copies run on the transfer threads.
 
 mod chunks;
 mod incoming;

@@ -102,7 +102,7 @@ async fn from_elsewhere(
             }
         } else if !std::mem::replace(&mut has_searched, true) {
             let (reply, searched) = oneshot::channel();
-            slot.runtime.submit(Command::Salvage(slot.clone(), reply));
+            slot.runtime.submit(Command::CopySearch(slot.clone(), reply));
             let _ = searched.await;
         } else {
             // What was said at the time also says whether the call may have run.

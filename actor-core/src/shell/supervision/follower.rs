@@ -1,6 +1,6 @@
-//! One process's way to a restartable actor: the shell around its [`Course`].
+//! One process's way to a restartable actor: the shell around its [`CallOrder`].
 //!
-//! Calls are submitted under the course's lock, so they reach the link in the course's order.
+//! Calls are submitted under the order's lock, so they reach the link in the order's order.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use stayput_transports::link::Peer;
 use tokio::sync::{Notify, mpsc};
 
 use crate::proto::message::CallHeader;
-use crate::proto::retries::Course;
+use crate::proto::retries::CallOrder;
 use crate::shell::calls::Source;
 use crate::shell::calls::send_call;
 use crate::shell::runtime::{Runtime, WeakRuntime};
@@ -26,9 +26,9 @@ struct Call {
 
 #[derive(Default)]
 struct State {
-    course: Course<Arc<Peer>, Call>,
+    order: CallOrder<Arc<Peer>, Call>,
     /// Why no incarnation can be expected.
-    despair: Option<Error>,
+    failure: Option<Error>,
     /// Whether that is for good.
     has_ended: bool,
     /// Whether this process is the actor. It then never turns to another incarnation.
@@ -36,21 +36,21 @@ struct State {
 }
 
 pub struct Follower {
-    guardian: ProcessId,
+    supervisor: ProcessId,
     runtime: WeakRuntime,
     state: Mutex<State>,
     changed: Notify,
 }
 
 impl Follower {
-    /// The one follower of a guardian's actor.
-    pub fn of(runtime: &Runtime, guardian: &Peer) -> Arc<Self> {
+    /// The one follower of a supervisor's actor.
+    pub fn of(runtime: &Runtime, supervisor: &Peer) -> Arc<Self> {
         let mut followers = runtime.followers.lock();
-        let known = followers.entry(guardian.id).or_default();
+        let known = followers.entry(supervisor.id).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let (guardian, runtime) = (guardian.id, runtime.downgrade());
+            let (supervisor, runtime) = (supervisor.id, runtime.downgrade());
             let (state, changed) = Default::default();
-            let follower = Arc::new(Follower { guardian, runtime, state, changed });
+            let follower = Arc::new(Follower { supervisor, runtime, state, changed });
             *known = Arc::downgrade(&follower);
             follower
         })
@@ -64,7 +64,7 @@ impl Follower {
         send: impl FnOnce(&Arc<Peer>, C) -> R,
     ) -> Result<R, C> {
         let state = self.state.lock();
-        match state.course.direct().filter(|_| !has_retries || state.is_self) {
+        match state.order.direct().filter(|_| !has_retries || state.is_self) {
             Some(process) => Ok(send(process, call)),
             None => Err(call),
         }
@@ -76,11 +76,11 @@ impl Follower {
         header: CallHeader,
         arguments: Vec<Source>,
         retries: u32,
-    ) -> Ticket {
+    ) -> ListedCall {
         let (sender, attempts) = mpsc::unbounded_channel();
         let call = Call { header, arguments, attempts: sender };
-        let number = self.update(|state| state.course.handle_call(call, retries));
-        Ticket { follower: self.clone(), number, attempts }
+        let number = self.update(|state| state.order.handle_call(call, retries));
+        ListedCall { follower: self.clone(), number, attempts }
     }
 
     /// The incarnation that serves, once every listed call has gone to it. Cancel safe.
@@ -90,7 +90,7 @@ impl Follower {
             changed.as_mut().enable();
             let known = {
                 let state = self.state.lock();
-                state.course.direct().cloned().map(Ok).or_else(|| state.despair.clone().map(Err))
+                state.order.direct().cloned().map(Ok).or_else(|| state.failure.clone().map(Err))
             };
             match known {
                 Some(known) => return known,
@@ -107,24 +107,24 @@ impl Follower {
     pub fn handle_life(&self, serving: Option<Arc<Peer>>) {
         self.update(|state| {
             if !state.is_self && !state.has_ended {
-                state.despair = None;
-                state.course.handle_life(serving);
+                state.failure = None;
+                state.order.handle_life(serving);
             }
         });
     }
 
     pub fn handle_closing(&self, process: ProcessId) {
-        self.state.lock().course.handle_closing(|serving| serving.id == process);
+        self.state.lock().order.handle_closing(|serving| serving.id == process);
     }
 
     /// Fails what waits for an incarnation: for good, or until there is news of one.
-    pub fn despair(&self, error: Error, for_good: bool) {
+    pub fn fail_waiting(&self, error: Error, for_good: bool) {
         self.update(|state| {
             if !state.has_ended {
-                (state.despair, state.has_ended) = (Some(error), for_good);
+                (state.failure, state.has_ended) = (Some(error), for_good);
             }
             if for_good {
-                state.course.handle_life(None);
+                state.order.handle_life(None);
             }
         });
     }
@@ -133,13 +133,12 @@ impl Follower {
         let mut state = self.state.lock();
         let result = change(&mut state);
         let runtime = self.runtime.upgrade();
-        while let Some((runtime, (process, call))) = runtime.as_ref().zip(state.course.poll_send())
-        {
+        while let Some((runtime, (process, call))) = runtime.as_ref().zip(state.order.poll_send()) {
             let Call { header, arguments, attempts } = call;
             let attempt = send_call(runtime, process, header.clone(), arguments.clone(), None);
             let _ = attempts.send(Ok(attempt));
         }
-        let refused = state.despair.clone().map(|error| (error, state.course.take_unsent()));
+        let refused = state.failure.clone().map(|error| (error, state.order.take_unsent()));
         drop(state);
         if let Some((error, calls)) = refused {
             calls.into_iter().for_each(|call| drop(call.attempts.send(Err(error.clone()))));
@@ -153,20 +152,20 @@ impl Drop for Follower {
     fn drop(&mut self) {
         let Some(runtime) = self.runtime.upgrade() else { return };
         let mut followers = runtime.followers.lock();
-        if followers.get(&self.guardian).is_some_and(|known| known.strong_count() == 0) {
-            followers.remove(&self.guardian);
+        if followers.get(&self.supervisor).is_some_and(|known| known.strong_count() == 0) {
+            followers.remove(&self.supervisor);
         }
     }
 }
 
 /// A listed call. Dropping this takes it off the list.
-pub struct Ticket {
+pub struct ListedCall {
     follower: Arc<Follower>,
     number: u64,
     attempts: mpsc::UnboundedReceiver<Result<Arc<Slot>>>,
 }
 
-impl Ticket {
+impl ListedCall {
     /// The call's result at the next incarnation that gets it. Cancel safe.
     pub async fn attempt(&mut self) -> Result<Arc<Slot>> {
         self.attempts.recv().await.unwrap_or(Err(Error::Shutdown))
@@ -174,18 +173,18 @@ impl Ticket {
 
     /// The last attempt was lost. True if another will be made.
     pub fn retry(&self, may_have_run: bool) -> bool {
-        self.follower.update(|state| state.course.handle_loss(self.number, may_have_run))
+        self.follower.update(|state| state.order.handle_loss(self.number, may_have_run))
     }
 
     /// Takes the call off the list, and gives an attempt that was made and not yet taken.
     pub fn withdraw(mut self) -> Option<Arc<Slot>> {
-        self.follower.update(|state| state.course.handle_end(self.number));
+        self.follower.update(|state| state.order.handle_end(self.number));
         self.attempts.try_recv().ok()?.ok()
     }
 }
 
-impl Drop for Ticket {
+impl Drop for ListedCall {
     fn drop(&mut self) {
-        self.follower.update(|state| state.course.handle_end(self.number));
+        self.follower.update(|state| state.order.handle_end(self.number));
     }
 }

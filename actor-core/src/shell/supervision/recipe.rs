@@ -1,7 +1,7 @@
 //! What each incarnation of a restartable actor is made from.
 //!
 //! The head keeps a recipe as bytes. Arguments that this process made go into it whole while there is
-//! room, so that they outlive this process. Other refs are pinned: their keepers count the guardian
+//! room, so that they outlive this process. Other refs are pinned: their keepers count the supervisor
 //! as a holder.
 
 use std::sync::Arc;

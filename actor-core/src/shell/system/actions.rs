@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::ledger::Note;
 use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId};
-use stayput_scheduler::{Death, DeathCause, QueryId, ToHead, is_guardian};
+use stayput_scheduler::{Death, DeathCause, QueryId, ToHead, is_supervisor};
 use stayput_transports::link::{Peer, Urgency};
 
 use super::{System, Token};
@@ -12,7 +12,7 @@ use crate::proto::faults::Point;
 use crate::proto::message::{Ending, Message, WireOutcome};
 use crate::proto::{following, objects};
 use crate::shell::command::{Command, Timer};
-use crate::shell::errand::Errand;
+use crate::shell::proxy_call::ProxyCall;
 use crate::shell::supervision::{Follower, handle_object};
 
 impl System {
@@ -34,12 +34,12 @@ impl System {
         }
     }
 
-    fn act_for_objects(&mut self, action: objects::Action<Arc<Errand>>) {
+    fn act_for_objects(&mut self, action: objects::Action<Arc<ProxyCall>>) {
         use objects::Action::*;
         let exchange = &mut self.exchange;
         match action {
             Send(to, note, urgency) => match exchange.peers.live(to).cloned() {
-                Some(peer) if is_guardian(&peer) => self.tell_guardian(&peer, note),
+                Some(peer) if is_supervisor(&peer) => self.tell_supervisor(&peer, note),
                 Some(peer) => exchange.send(&peer, Message::Ledger(note), urgency),
                 None => {}
             },
@@ -80,8 +80,8 @@ impl System {
                     .get(token)
                     .inspect(|it| it.host.clone().cancel(call, upstream));
             }
-            CancelErrand { errand, upstream } => errand.cancel(upstream),
-            ForgetErrand(errand) => errand.forget(),
+            CancelProxyCall { proxy_call, upstream } => proxy_call.cancel(upstream),
+            ForgetProxyCall(proxy_call) => proxy_call.forget(),
             Freed(object) => self.forget(object),
         }
     }
@@ -97,19 +97,23 @@ impl System {
         self.exchange.drop_timers(freed);
         self.relays.forget(freed);
         if let Some(Token::Group) = self.tokens.remove(&freed) {
-            self.exchange.runtime.courier.groups().destroy(freed);
+            self.exchange.runtime.transports.groups().destroy(freed);
         }
         self.residents.actors.handle_freed(freed);
     }
 
-    fn tell_guardian(&mut self, guardian: &Peer, note: Note) {
+    fn tell_supervisor(&mut self, supervisor: &Peer, note: Note) {
         let runtime = &self.exchange.runtime;
         match note {
             Note::Acquire(_) => {
                 let query = QueryId(runtime.next_request());
-                self.following.handle_acquire(guardian.id, Follower::of(runtime, guardian), query);
+                self.following.handle_acquire(
+                    supervisor.id,
+                    Follower::of(runtime, supervisor),
+                    query,
+                );
             }
-            Note::Release(_) => self.following.handle_release(guardian.id),
+            Note::Release(_) => self.following.handle_release(supervisor.id),
             _ => {}
         }
     }
@@ -125,12 +129,12 @@ impl System {
                 exchange.wires.tell_head(ToHead::Watch(predecessor));
                 self.handle_death(predecessor, Death { is_reaped: false, ..cause.into() });
             }
-            Life { guardian, follower, serving } => {
+            Life { supervisor, follower, serving } => {
                 // Watched from now on, so that no call goes to it once its death is known.
                 follower.handle_life(serving.filter(|peer| exchange.meet(peer)));
-                exchange.objects.handle_note(guardian, Note::Acquired(handle_object(guardian)));
+                exchange.objects.handle_note(supervisor, Note::Acquired(handle_object(supervisor)));
             }
-            Refused(follower, error) => follower.despair(error, false),
+            Refused(follower, error) => follower.fail_waiting(error, false),
             AskLater(query) => {
                 exchange.after(2 * exchange.tick_length(), Timer::FollowAgain(query))
             }
@@ -150,11 +154,11 @@ impl System {
         exchange.wires.forget(process);
         self.following.followers().for_each(|follower| follower.handle_closing(process));
         self.following.handle_release(process);
-        runtime.courier.groups().handle_death(process, &cause.to_string(), in_good_order);
-        runtime.courier.forget(process);
+        runtime.transports.groups().handle_death(process, &cause.to_string(), in_good_order);
+        runtime.transports.forget(process);
         runtime.journal.lock().forget(process);
         exchange.objects.handle_death(process);
-        if !in_good_order && !peer.as_deref().is_some_and(is_guardian) {
+        if !in_good_order && !peer.as_deref().is_some_and(is_supervisor) {
             self.searches.start_all(exchange, process);
         }
         peer.into_iter().for_each(|peer| exchange.fail_waits(&peer));

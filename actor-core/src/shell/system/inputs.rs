@@ -17,12 +17,12 @@ use crate::proto::message::Message;
 use crate::proto::objects::Origin;
 use crate::proto::request::{self, Received};
 use crate::shell::command::{Command, Timer};
-use crate::shell::errand::results;
 use crate::shell::exchange::Outgoing;
 use crate::shell::producer::reply_later;
+use crate::shell::proxy_call::results;
 use crate::shell::slot::Slot;
 use crate::shell::spill::Relief;
-use crate::shell::{fetch, groups, salvage, service};
+use crate::shell::{copy_search, fetch, groups, service};
 
 /// How long a kill waits for the keepers of the refs that its victim has sent here. One may be frozen.
 const KILL_PATIENCE: Duration = Duration::from_secs(1);
@@ -136,11 +136,11 @@ impl System {
             Received::Probe(Probe { transport, is_asked, contact }, asker) => {
                 let consumer = asker.peer.id;
                 reply_later(&exchange.runtime, asker, async move {
-                    runtime.courier.answer_probe(consumer, &transport, is_asked, contact).await
+                    runtime.transports.answer_probe(consumer, &transport, is_asked, contact).await
                 });
             }
             Received::Check(Check { transport }, asker) => {
-                let check = async move { runtime.courier.check(&transport).await };
+                let check = async move { runtime.transports.check(&transport).await };
                 reply_later(&exchange.runtime, asker, check);
             }
             Received::ForcedTransport(_, asker) => {
@@ -148,9 +148,9 @@ impl System {
             }
 
             Received::Derive(derive, asker) => service::derive(exchange, derive, asker),
-            Received::Pin(Pin { object, guardian }, asker) => {
-                exchange.meet(&guardian);
-                exchange.objects.holds().handle_pin(object, guardian.id);
+            Received::Pin(Pin { object, supervisor }, asker) => {
+                exchange.meet(&supervisor);
+                exchange.objects.holds().handle_pin(object, supervisor.id);
                 exchange.reply(asker, ());
             }
             Received::Replicate(_, asker) => exchange.runtime.spawn(async move {
@@ -159,7 +159,7 @@ impl System {
                     .reply_with_ref(asker, value.map(|it| Slot::publish_shared(&runtime, Ok(it))));
             }),
             Received::GiveCopy(GiveCopy { object }, asker) => {
-                salvage::give_copy(exchange, object, asker)
+                copy_search::give_copy(exchange, object, asker)
             }
             Received::Rebuild(rebuild, asker) => {
                 let rebuilding = results::rebuild(exchange, rebuild);
@@ -188,11 +188,11 @@ impl System {
                 self.tokens.extend(token.map(|token| (token, Token::Group)));
             }
             Received::Leave(Leave { group }, asker) => {
-                runtime.courier.groups().destroy(group);
+                runtime.transports.groups().destroy(group);
                 exchange.reply(asker, ());
             }
             Received::DefaultGroup(_, asker) => {
-                exchange.reply(asker, runtime.courier.groups().default_group())
+                exchange.reply(asker, runtime.transports.groups().default_group())
             }
 
             Received::Attach(attach, asker) => residents.attach(exchange, attach, asker),
@@ -249,9 +249,9 @@ impl System {
                     |arguments, refs| Message::Call { sequence, header, will_ask, arguments, refs };
                 exchange.send_call(object, arguments, promise, message);
             }
-            Command::Errand { object, errand } => {
+            Command::ProxyCall { object, proxy_call } => {
                 exchange.objects.handle_own_birth(object);
-                exchange.objects.handle_origin(object, Origin::Errand(errand));
+                exchange.objects.handle_origin(object, Origin::ProxyCall(proxy_call));
             }
             Command::Attempted(object, attempt) => results::take_attempt(exchange, object, attempt),
             Command::Publish { object, value } => exchange.publish(object, value),
@@ -269,7 +269,7 @@ impl System {
                 exchange.drop_slot(object);
             }
             Command::End(slot, ending) => exchange.send_ending(&slot, ending),
-            Command::Salvage(slot, reply) => self.searches.await_copy(exchange, slot, reply),
+            Command::CopySearch(slot, reply) => self.searches.await_copy(exchange, slot, reply),
             Command::Searched(object) => self.searches.end(object),
             Command::ReaderEnded(reader) => self.producer.leases.handle_end(reader),
 
@@ -299,8 +299,8 @@ impl System {
             Command::Reply { to, id, reply, refs } => {
                 exchange.send_reply(&to, id, reply, refs.into_iter().map(Outgoing::Lent).collect())
             }
-            Command::Note { to, note, parcel } => {
-                groups::send_note(exchange, &self.producer, &to, note, parcel)
+            Command::Note { to, note, attachment } => {
+                groups::send_note(exchange, &self.producer, &to, note, attachment)
             }
             Command::Watch(members) => groups::watch(exchange, &members),
 

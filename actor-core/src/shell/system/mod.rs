@@ -17,15 +17,15 @@ use stayput_transports::link::{Inbox, Peer};
 use tokio::sync::oneshot;
 
 use super::command::{Command, Timer};
-use super::errand::ERRANDS_LIMIT;
+use super::copy_search::Searches;
 use super::exchange::Exchange;
 use super::io::Wires;
 use super::producer::Producer;
+use super::proxy_call::PROXY_CALLS_LIMIT;
 use super::query::Queried;
 use super::relays::Relays;
 use super::residents::Residents;
 use super::runtime::Runtime;
-use super::salvage::Searches;
 use super::spill::Pressure;
 use super::supervision::Follower;
 use crate::Error;
@@ -214,14 +214,14 @@ impl System {
             matches!(self.tokens.get(&object), Some(Token::Group))
                 || self.residents.actors.get(object).is_some()
         };
-        self.exchange.runtime.errand_turns.available_permits() == ERRANDS_LIMIT
+        self.exchange.runtime.proxy_call_turns.available_permits() == PROXY_CALLS_LIMIT
             && self.exchange.objects.ledger().is_unneeded(is_dispensable)
     }
 
     fn retire(&mut self, cause: DeathCause) {
         if cause == DeathCause::Stopped {
             // The process may stay for long, for the sake of its objects.
-            self.exchange.runtime.courier.groups().leave_all();
+            self.exchange.runtime.transports.groups().leave_all();
             self.exchange.wires.tell_head(ToHead::Idle);
         } else if self.retiring.is_none() {
             self.exchange.after(CRASH_GRACE, Timer::GraceOver);
@@ -237,7 +237,7 @@ impl System {
         if self.state == State::Broken {
             return None;
         }
-        runtime.courier.shut_down();
+        runtime.transports.shut_down();
         self.end.cause = self.retiring.clone().unwrap_or(DeathCause::Killed);
         super::journal::last_words(runtime).into_iter().for_each(|words| wires.tell_head(words));
         wires.tell_head(ToHead::Exiting(self.end.cause.clone()));
@@ -248,6 +248,8 @@ impl System {
 /// Fails what still waits for a restart.
 impl Drop for System {
     fn drop(&mut self) {
-        self.following.followers().for_each(|follower| follower.despair(Error::Shutdown, true));
+        self.following
+            .followers()
+            .for_each(|follower| follower.fail_waiting(Error::Shutdown, true));
     }
 }

@@ -43,10 +43,10 @@ impl Report<'_> {
             Some(Origin::Call { actor, method, caller, .. }) => {
                 format!("{actor}.{method}, called by {}", caller.name)
             }
-            Some(Origin::Errand(errand)) => format!("{}, called by {me}", errand.name),
+            Some(Origin::ProxyCall(proxy_call)) => format!("{}, called by {me}", proxy_call.name),
             Some(Origin::Copy(object)) => format!("{me}'s copy of {object}"),
             Some(Origin::Part(_, tuple)) => format!("a part of {tuple}"),
-            Some(Origin::Parcel) => format!("a group's operation in {me}"),
+            Some(Origin::Attachment) => format!("a group's operation in {me}"),
             None if self.is_view(object) => format!("a fetch from {me}"),
             None if self.0.residents.actors.get(object).is_some() => {
                 format!("a constructor in {me}")
@@ -68,7 +68,7 @@ impl Report<'_> {
         let because =
             |reason: &str, objects| Waiting { reason: reason.to_owned(), objects, query: None };
         let actor = match self.objects.origin(object) {
-            Some(Origin::Errand(errand)) => return errand.waiting.lock().clone(),
+            Some(Origin::ProxyCall(proxy_call)) => return proxy_call.waiting.lock().clone(),
             Some(Origin::Part(tuple, _)) => return because("it waits for its tuple", vec![*tuple]),
             Some(Origin::Call { token, .. }) => self.0.residents.actors.get(*token),
             _ => self.0.residents.actors.get(object),
@@ -162,9 +162,12 @@ impl Report<'_> {
                 *holders.entry(holder).or_insert(0) += 1;
             }
         }
-        let courier = &self.runtime.courier;
-        let mut paths: Vec<_> =
-            self.peers.all_live().flat_map(|peer| courier.choices(peer.id, &peer.name)).collect();
+        let transports = &self.runtime.transports;
+        let mut paths: Vec<_> = self
+            .peers
+            .all_live()
+            .flat_map(|peer| transports.choices(peer.id, &peer.name))
+            .collect();
         paths.sort_by(|a, b| a.producer.cmp(&b.producer));
         let ((quic, shared), usage) = (self.wires.traffic(), host::usage());
         let traffic = quic + shared;
@@ -184,8 +187,8 @@ impl Report<'_> {
                 .map(|(holder, count)| (self.peers.name(holder), count))
                 .collect(),
             fetches: self.0.producer.leases.all().count(),
-            groups: courier.groups().count(),
-            moved: courier.moved(),
+            groups: transports.groups().count(),
+            moved: transports.moved(),
             paths,
             link_sent_bytes: traffic.sent_bytes,
             link_received_bytes: traffic.received_bytes,

@@ -71,7 +71,7 @@ enum Lingered {
 
 impl Lingerer<'_> {
     fn linger(&mut self, alert: &Alert<AtomicU64>, pause_at: Option<Instant>) -> Lingered {
-        let (turns, mut now, mut lookout) = (&self.runtime.turns, Instant::now(), None);
+        let (turns, mut now, mut poller) = (&self.runtime.turns, Instant::now(), None);
         let Some(mesh) = turns.polled.get() else { return Lingered::InVain };
         loop {
             if turns.worked() != self.worked.0 {
@@ -84,7 +84,7 @@ impl Lingerer<'_> {
                 (true, false) => return Lingered::Woken,
                 (false, false) => {}
             }
-            lookout.get_or_insert_with(|| mesh.look_out());
+            poller.get_or_insert_with(|| mesh.start_polling());
             if (turns.has_backlog() || mesh.has_mail()) && self.runtime.try_to_help().is_some() {
                 now = Instant::now();
             } else {

@@ -6,7 +6,7 @@
 //!
 //! If helpers are taking turn after turn, it *naps* instead. They are in user code between turns,
 //! and each message that came then would wake this thread, only to find that a helper has it. So it
-//! stands in as the mesh's lookout, and wakes on a timer to see that they have not stopped. It naps
+//! stands in as the mesh's poller, and wakes on a timer to see that they have not stopped. It naps
 //! in a flood of messages too, which leaves the core to the thread that they are for.
 
 use std::cell::Cell;
@@ -121,7 +121,7 @@ impl Spinner {
         let (mut counts, mut crowd) = (Counts::of(turns), Crowd::default());
         loop {
             self.worked.notified().await;
-            let _lookout = self.mesh.look_out();
+            let _poller = self.mesh.start_polling();
             loop {
                 if !self.is_link_busy() && counts.has_been_busy(turns) {
                     self.nap().await;
@@ -161,7 +161,7 @@ impl Spinner {
         }
         let now = Instant::now();
         now - last_work <= WINDOW
-            && (self.mesh.lookouts() == 1 || self.is_link_busy())
+            && (self.mesh.pollers() == 1 || self.is_link_busy())
             && crowd.yield_core(now).is_some_and(|later| later - now <= LONE_YIELD)
     }
 

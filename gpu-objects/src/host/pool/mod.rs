@@ -39,7 +39,7 @@ const UNCHECKED_BYTES: usize = 16 << 20;
 const SWEEP_CHUNKS: usize = 32;
 const SWEEPS_PER_IDLE: u32 = 2;
 
-static POOL: PerProcess<Mutex<Pool>> = PerProcess::unmade();
+static POOL: PerProcess<Mutex<HostPool>> = PerProcess::unmade();
 
 /// How much host memory this process's tensors take.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +67,7 @@ pub(crate) fn idle() -> Duration {
 }
 
 #[derive(Default)]
-struct Pool {
+struct HostPool {
     arenas: Vec<Pooled>,
     free: FreeList,
     used_bytes: usize,
@@ -205,7 +205,7 @@ fn check_available(asked_bytes: usize) -> Result<(), String> {
     }
 }
 
-impl Pool {
+impl HostPool {
     fn idle(&self) -> Duration {
         self.idle.unwrap_or(Duration::from_secs(10))
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CHUNK_BYTES, POOL, Pool, bytes_of, chunks_of};
+use super::{CHUNK_BYTES, HostPool, POOL, bytes_of, chunks_of};
 use crate::Wanted;
 use crate::host::{Arena, SPAN_BYTES};
 
@@ -66,7 +66,7 @@ impl Drop for SpanPin {
     }
 }
 
-impl Pool {
+impl HostPool {
     /// Asks for the pins that keep free chunks committed. True if there is one.
     pub(super) fn ask_for_pinned(&self) -> bool {
         let mut asked = false;

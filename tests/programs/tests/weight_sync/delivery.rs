@@ -9,7 +9,7 @@ use safetensors::SafeTensors;
 
 use stayput_programs::{has_models, has_nixl};
 
-use crate::example::{Example, small_model};
+use crate::example::{Example, PATIENCE, small_model};
 
 #[tokio::test]
 async fn with_no_steps_each_generator_saves_the_model_over_either_transport() {
@@ -123,10 +123,10 @@ async fn with_nodes_the_generators_share_no_memory_with_the_trainer() {
 #[tokio::test]
 async fn the_multi_node_example_reaches_every_node() {
     let example = Example::new();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_multi-node-example"));
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_multi-node-example"));
     let output =
         command.arg("--model").arg(example.path("model.safetensors")).kill_on_drop(true).output();
-    let output = promptly(output).await.unwrap();
+    let output = tokio::time::timeout(PATIENCE, output).await.expect("it hangs").unwrap();
     let report = str::from_utf8(&output.stdout).unwrap();
     assert!(
         output.status.success() && report.matches("the same weights").count() == 2,

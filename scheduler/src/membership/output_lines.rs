@@ -10,7 +10,7 @@ use super::Frame;
 /// How much may wait to be acknowledged. Past it the oldest lines are dropped.
 const LIMIT_BYTES: usize = 16 << 20;
 
-pub(super) struct Asides<T> {
+pub(super) struct OutputLines<T> {
     /// Each with its weight.
     lines: Window<(T, usize)>,
     len_bytes: usize,
@@ -18,7 +18,7 @@ pub(super) struct Asides<T> {
     pub received: u64,
 }
 
-impl<T: Clone> Asides<T> {
+impl<T: Clone> OutputLines<T> {
     pub fn new() -> Self {
         Self { lines: Window::default(), len_bytes: 0, received: 0 }
     }
@@ -60,6 +60,6 @@ impl<T: Clone> Asides<T> {
     pub fn poll_transmit(&mut self) -> Option<Frame<T>> {
         self.lines
             .poll_transmit(u64::MAX)
-            .map(|(number, (line, _))| Frame::Aside(number, line.clone()))
+            .map(|(number, (line, _))| Frame::OutputLine(number, line.clone()))
     }
 }

@@ -1,4 +1,4 @@
-//! The results of this process's errands, as their keeper sees them.
+//! The results of this process's proxy calls, as their keeper sees them.
 
 use std::sync::Arc;
 
@@ -11,21 +11,21 @@ use crate::proto::request::{Rebuild, Rebuilding};
 use crate::shell::exchange::{Exchange, Outgoing};
 use crate::shell::slot::Slot;
 
-/// An errand, or the device work before a publication, has ended.
+/// A proxy call, or the device work before a publication, has ended.
 pub fn take_value(exchange: &mut Exchange, object: ObjectId, value: Value) {
     let is_small = !value.as_ref().is_ok_and(|envelope| envelope.as_moved().is_some());
     exchange.objects.handle_value(object, value);
-    if is_small && let Some(errand) = exchange.objects.errand(object) {
-        errand.forget();
+    if is_small && let Some(proxy_call) = exchange.objects.proxy_call(object) {
+        proxy_call.forget();
         share_with_all(exchange, object);
     }
 }
 
 pub fn take_attempt(exchange: &mut Exchange, object: ObjectId, attempt: Arc<Slot>) {
-    if let Some(errand) = exchange.objects.errand(object)
+    if let Some(proxy_call) = exchange.objects.proxy_call(object)
         && exchange.objects.store().get(object).is_none()
     {
-        errand.set_attempt(attempt);
+        proxy_call.set_attempt(attempt);
         share_with_all(exchange, object);
     }
 }
@@ -38,10 +38,10 @@ fn share_with_all(exchange: &mut Exchange, object: ObjectId) {
     }
 }
 
-/// Gives another holder of an errand's result what it needs to do without this process.
+/// Gives another holder of a proxy call's result what it needs to do without this process.
 pub fn share(exchange: &mut Exchange, holder: &Arc<Peer>, object: ObjectId) {
-    let Some(errand) = exchange.objects.errand(object) else { return };
-    match (errand.attempt(), exchange.objects.value(object)) {
+    let Some(proxy_call) = exchange.objects.proxy_call(object) else { return };
+    match (proxy_call.attempt(), exchange.objects.value(object)) {
         (Some(attempt), _) => {
             let refs = exchange.lend(holder, vec![Outgoing::Lent(attempt)]);
             exchange.send(holder, Message::Spare(object, refs), Urgency::Now);
@@ -59,8 +59,9 @@ pub fn rebuild(exchange: &mut Exchange, Rebuild { object, lost }: Rebuild) -> Re
         _ => None,
     };
     if target == Some(lost) {
-        let errand = exchange.objects.errand(object);
-        if errand.and_then(|errand| errand.rebuild(&exchange.runtime, object)).is_none() {
+        let proxy_call = exchange.objects.proxy_call(object);
+        if proxy_call.and_then(|proxy_call| proxy_call.rebuild(&exchange.runtime, object)).is_none()
+        {
             return Rebuilding::Impossible;
         }
         exchange.objects.handle_rebuild(object);

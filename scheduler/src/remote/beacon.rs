@@ -1,4 +1,4 @@
-//! A member's witness: a UDP socket that answers with the member's id for as long as that lives.
+//! A member's beacon: a UDP socket that answers with the member's id for as long as that lives.
 //!
 //! Once it is closed, the member's own kernel refuses what is sent there. So the head learns of an
 //! exit at once, and takes no reset connection for one. It trusts a refusal only from an address that
@@ -20,7 +20,7 @@ use super::wire;
 const QUESTION: &[u8] = b"stayput: who is there?";
 const ANSWER: &[u8] = b"stayput!";
 
-pub(super) struct Witness {
+pub(super) struct Beacon {
     socket: UdpSocket,
     answer: Vec<u8>,
     pub address: SocketAddr,
@@ -37,7 +37,7 @@ fn answer_of(id: ProcessId) -> Vec<u8> {
     postcard::to_extend(&id, ANSWER.to_vec()).expect("an id encodes")
 }
 
-impl Witness {
+impl Beacon {
     pub fn open(network: &Network, id: ProcessId) -> io::Result<Self> {
         let socket = network.bind(std::net::UdpSocket::bind).inspect(withhold)?;
         socket.set_nonblocking(true)?;

@@ -12,7 +12,7 @@ use crate::{Device, StorageId, TensorError};
 /// How long an error waits for its details.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-static WITNESSES: PerProcess<Mutex<Vec<Weak<dyn Witness>>>> = PerProcess::unmade();
+static MEMORY_OWNERS: PerProcess<Mutex<Vec<Weak<dyn MemoryOwner>>>> = PerProcess::unmade();
 
 /// The memory that is asked about.
 #[derive(Clone, Copy, Debug)]
@@ -24,12 +24,12 @@ pub enum Subject {
 }
 
 /// Takes a description of each holder.
-pub type Testimony = Box<dyn FnOnce(Vec<String>) + Send>;
+pub type HoldersReply = Box<dyn FnOnce(Vec<String>) + Send>;
 
 /// A store that can say who holds memory through it.
-pub trait Witness: Send + Sync {
+pub trait MemoryOwner: Send + Sync {
     /// Answers later, or drops `answer`. It must not block.
-    fn ask(&self, subject: Subject, answer: Testimony);
+    fn ask(&self, subject: Subject, answer: HoldersReply);
 
     /// Frees about `len_bytes` on a device if it can, and blocks meanwhile. False if it had nothing
     /// to free.
@@ -38,14 +38,14 @@ pub trait Witness: Send + Sync {
 }
 
 /// Adds a store to those that are asked.
-pub fn add_witness(witness: Weak<dyn Witness>) {
-    let mut witnesses = WITNESSES.lock();
-    witnesses.retain(|witness| witness.strong_count() > 0);
-    witnesses.push(witness);
+pub fn add_memory_owner(memory_owner: Weak<dyn MemoryOwner>) {
+    let mut memory_owners = MEMORY_OWNERS.lock();
+    memory_owners.retain(|memory_owner| memory_owner.strong_count() > 0);
+    memory_owners.push(memory_owner);
 }
 
-fn witnesses() -> Vec<std::sync::Arc<dyn Witness>> {
-    WITNESSES.lock().iter().filter_map(Weak::upgrade).collect()
+fn memory_owners() -> Vec<std::sync::Arc<dyn MemoryOwner>> {
+    MEMORY_OWNERS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
 pub(crate) fn relieve(
@@ -53,17 +53,17 @@ pub(crate) fn relieve(
     len_bytes: u64,
     may_spill: bool,
 ) -> Result<bool, TensorError> {
-    let relieve = |any, witness: &std::sync::Arc<dyn Witness>| {
-        Ok(witness.relieve(device, len_bytes, may_spill)? || any)
+    let relieve = |any, memory_owner: &std::sync::Arc<dyn MemoryOwner>| {
+        Ok(memory_owner.relieve(device, len_bytes, may_spill)? || any)
     };
-    witnesses().iter().try_fold(false, relieve)
+    memory_owners().iter().try_fold(false, relieve)
 }
 
 pub(crate) async fn holders_of(storage: StorageId) -> Vec<String> {
     let mut holders = Vec::new();
-    for witness in witnesses() {
+    for memory_owner in memory_owners() {
         let (reply, answer) = oneshot::channel();
-        witness.ask(Subject::Storage(storage), Box::new(|holders| drop(reply.send(holders))));
+        memory_owner.ask(Subject::Storage(storage), Box::new(|holders| drop(reply.send(holders))));
         holders.extend(answer.await.unwrap_or_default());
     }
     holders
@@ -72,9 +72,10 @@ pub(crate) async fn holders_of(storage: StorageId) -> Vec<String> {
 /// This blocks, briefly: allocation is not async.
 pub(crate) fn holders_on(device: Device) -> Vec<String> {
     let (reply, answers) = mpsc::channel();
-    for witness in witnesses() {
+    for memory_owner in memory_owners() {
         let reply = reply.clone();
-        witness.ask(Subject::Device(device), Box::new(move |holders| drop(reply.send(holders))));
+        memory_owner
+            .ask(Subject::Device(device), Box::new(move |holders| drop(reply.send(holders))));
     }
     drop(reply);
     std::iter::from_fn(|| answers.recv_timeout(ANSWER_TIMEOUT).ok()).flatten().collect()

@@ -1,4 +1,4 @@
-//! Errands: calls whose keeper is not known when they are made. Those are tasks, and calls to a
+//! Proxy calls: calls whose keeper is not known when they are made. Those are tasks, and calls to a
 //! restartable actor that may be retried or must wait for it.
 //!
 //! A ref must name its keeper from the start, so the caller keeps the result's object. Each *attempt*
@@ -6,15 +6,15 @@
 //! holds a ref to the attempt's, to which it sends each fetch on. Every holder gets the attempt as a
 //! spare, so the result outlives the caller.
 
-mod plan;
+mod callee;
 pub(super) mod results;
 pub mod task;
 
 use std::sync::Arc;
 
+pub use callee::{Callee, Derivation, Runner};
 use futures::future::Either;
 use parking_lot::Mutex;
-pub use plan::{Derivation, Plan, Runner};
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Envelope, Hold, ObjectId};
 use tokio::sync::SetOnce;
@@ -23,16 +23,16 @@ use crate::proto::inspection::Waiting;
 use crate::proto::message::Ending;
 use crate::shell::calls::Source;
 use crate::shell::command::Command;
-use crate::shell::room::Seat;
+use crate::shell::room::Permit;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::{Outcome, Slot};
-use crate::shell::supervision::Ticket;
+use crate::shell::supervision::ListedCall;
 use crate::{Error, Result};
 
-/// How many unfinished errands one process may have.
-pub const ERRANDS_LIMIT: usize = 100_000;
+/// How many unfinished proxy calls one process may have.
+pub const PROXY_CALLS_LIMIT: usize = 100_000;
 
-pub struct Errand {
+pub struct ProxyCall {
     /// What is called.
     pub name: String,
     pub waiting: Mutex<Waiting>,
@@ -47,53 +47,56 @@ struct State {
     rebuilds_left: u32,
 }
 
-/// One run of an errand, to its first result.
+/// One run of a proxy call, to its first result.
 pub struct Run {
     pub runtime: Runtime,
-    pub errand: Arc<Errand>,
+    pub proxy_call: Arc<ProxyCall>,
     pub object: ObjectId,
-    pub plan: Plan,
+    pub callee: Callee,
     pub arguments: Vec<Source>,
 }
 
-/// Starts an errand, and gives its result.
+/// Starts a proxy call, and gives its result.
 pub fn start(
     runtime: &Runtime,
-    plan: Plan,
+    callee: Callee,
     arguments: Vec<Source>,
-    seat: Option<Seat>,
+    permit: Option<Permit>,
 ) -> Result<Arc<Slot>> {
     let turn = take_turn(runtime)?;
-    let name = match &plan.runner {
-        Runner::Task(_) => format!("task {}", plan.spec.name),
+    let name = match &callee.runner {
+        Runner::Task(_) => format!("task {}", callee.spec.name),
         Runner::Actor(actor) => {
-            format!("{}.{}", actor.keeper.name, plan.spec.methods[plan.header.method as usize].name)
+            format!(
+                "{}.{}",
+                actor.keeper.name, callee.spec.methods[callee.header.method as usize].name
+            )
         }
     };
-    let derivation = plan.rebuilds.then(|| Derivation::new(&plan, &arguments));
-    let state = Mutex::new(State { attempt: None, derivation, rebuilds_left: plan.retries });
-    let errand =
-        Arc::new(Errand { name, waiting: Mutex::default(), state, cancelled: SetOnce::new() });
+    let derivation = callee.rebuilds.then(|| Derivation::new(&callee, &arguments));
+    let state = Mutex::new(State { attempt: None, derivation, rebuilds_left: callee.retries });
+    let proxy_call =
+        Arc::new(ProxyCall { name, waiting: Mutex::default(), state, cancelled: SetOnce::new() });
     let slot = runtime.submit_births(1, |object| {
         let mut slot = Slot::new(runtime, object, runtime.me.clone());
-        slot.errand = Some(errand.clone());
-        (Command::Errand { object, errand: errand.clone() }, Arc::new(slot))
+        slot.proxy_call = Some(proxy_call.clone());
+        (Command::ProxyCall { object, proxy_call: proxy_call.clone() }, Arc::new(slot))
     });
-    Run { runtime: runtime.clone(), errand, object: slot.object, plan, arguments }
-        .spawn((turn, seat));
+    Run { runtime: runtime.clone(), proxy_call, object: slot.object, callee, arguments }
+        .spawn((turn, permit));
     Ok(slot)
 }
 
 fn take_turn(runtime: &Runtime) -> Result<tokio::sync::OwnedSemaphorePermit> {
-    runtime.errand_turns.clone().try_acquire_owned().map_err(|_| {
+    runtime.proxy_call_turns.clone().try_acquire_owned().map_err(|_| {
         Error::usage(format!(
-            "this process has {ERRANDS_LIMIT} unfinished tasks and retried calls; await some before \
+            "this process has {PROXY_CALLS_LIMIT} unfinished tasks and retried calls; await some before \
              calling more"
         ))
     })
 }
 
-impl Errand {
+impl ProxyCall {
     pub fn attempt(&self) -> Option<Arc<Slot>> {
         self.state.lock().attempt.clone()
     }
@@ -128,8 +131,9 @@ impl Errand {
             state.derivation.clone()?
         };
         let arguments = arguments_of(runtime, &derivation, &mut FxHashMap::default()).ok()?;
-        let (turn, plan) = (take_turn(runtime).ok()?, derivation.plan.clone());
-        Run { runtime: runtime.clone(), errand: self.clone(), object, plan, arguments }.spawn(turn);
+        let (turn, callee) = (take_turn(runtime).ok()?, derivation.callee.clone());
+        Run { runtime: runtime.clone(), proxy_call: self.clone(), object, callee, arguments }
+            .spawn(turn);
         Some(())
     }
 }
@@ -144,7 +148,7 @@ fn arguments_of(
             return Ok(slot.clone());
         }
         let slot =
-            start(runtime, earlier.plan.clone(), arguments_of(runtime, earlier, remade)?, None)?;
+            start(runtime, earlier.callee.clone(), arguments_of(runtime, earlier, remade)?, None)?;
         remade.insert(Arc::as_ptr(earlier), slot.clone());
         Ok(slot)
     })
@@ -165,18 +169,18 @@ impl Run {
     /// `room` is kept until there is a result.
     fn spawn(self, room: impl Send + 'static) {
         // A call takes its place in its caller's order now.
-        let way = match &self.plan.runner {
+        let way = match &self.callee.runner {
             Runner::Task(needs) => Either::Left(needs.clone()),
             Runner::Actor(actor) => {
                 let follower = actor.follower.as_ref().expect("the actor is restartable");
-                let (header, arguments) = (self.plan.header.clone(), self.arguments.clone());
-                Either::Right(follower.list(header, arguments, self.plan.retries))
+                let (header, arguments) = (self.callee.header.clone(), self.arguments.clone());
+                Either::Right(follower.list(header, arguments, self.callee.retries))
             }
         };
         self.runtime.clone().spawn(async move {
             let value = match way {
                 Either::Left(needs) => task::run(&self, &needs).await,
-                Either::Right(ticket) => self.call_actor(ticket).await,
+                Either::Right(listed_call) => self.call_actor(listed_call).await,
             };
             let Self { runtime, object, .. } = self;
             // First, since a process that is ending looks at the turns when it takes the command.
@@ -185,24 +189,25 @@ impl Run {
         });
     }
 
-    async fn call_actor(&self, mut ticket: Ticket) -> Result<Arc<Envelope>> {
+    async fn call_actor(&self, mut listed_call: ListedCall) -> Result<Arc<Envelope>> {
         loop {
             self.note("it waits for its actor to restart", Vec::new());
-            let Some(attempt) = self.unless_cancelled(ticket.attempt()).await else {
-                ticket.withdraw().iter().for_each(|attempt| self.cancel(attempt));
+            let Some(attempt) = self.unless_cancelled(listed_call.attempt()).await else {
+                listed_call.withdraw().iter().for_each(|attempt| self.cancel(attempt));
                 return Err(self.cancelled());
             };
             match self.follow(attempt?).await {
                 Attempted::Value(value) => return value,
                 Attempted::Cancelled => return Err(self.cancelled()),
-                Attempted::Lost { may_have_run, .. } if ticket.retry(may_have_run) => {}
+                Attempted::Lost { may_have_run, .. } if listed_call.retry(may_have_run) => {}
                 Attempted::Lost { error, .. } => return Err(error),
             }
         }
     }
 
     pub fn note(&self, reason: &str, objects: Vec<ObjectId>) {
-        *self.errand.waiting.lock() = Waiting { reason: reason.to_owned(), objects, query: None };
+        *self.proxy_call.waiting.lock() =
+            Waiting { reason: reason.to_owned(), objects, query: None };
     }
 
     /// What the system lane has told the holders already.
@@ -213,7 +218,7 @@ impl Run {
     pub async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            &upstream = self.errand.cancelled.wait() => {
+            &upstream = self.proxy_call.cancelled.wait() => {
                 let inputs = self.arguments.iter().filter_map(Source::slot).filter(|_| upstream);
                 inputs.for_each(|input| input.end(Ending::Unneeded));
                 None
@@ -223,7 +228,7 @@ impl Run {
     }
 
     fn cancel(&self, attempt: &Arc<Slot>) {
-        attempt.end(Ending::Cancel { upstream: self.errand.cancelled.get() == Some(&true) });
+        attempt.end(Ending::Cancel { upstream: self.proxy_call.cancelled.get() == Some(&true) });
     }
 
     /// Waits for an attempt's end.

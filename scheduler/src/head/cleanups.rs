@@ -1,6 +1,6 @@
 //! The time between the end of a job's program and the killing of its workers.
 //!
-//! They are killed once a second has passed in which none had a chore. While one has, all live on,
+//! They are killed once a second has passed in which none had a cleanup. While one has, all live on,
 //! since a hook may call any of them. Actors that are still held or busy are stopped for the sake of
 //! their hooks only when no other is stopping, so a hook can call the actors that its own holds.
 
@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use stayput_gpu_objects::ProcessId;
 
 use super::{Action, Head, Timer};
-use crate::{Chore, DeathCause, FromHead, JobId};
+use crate::{Cleanup, DeathCause, FromHead, JobId};
 
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
@@ -23,47 +23,49 @@ pub(super) fn out_of_time(time: Duration, since: &str) -> DeathCause {
 
 /// Those of one job. A head that starts from its store asks for them again.
 #[derive(Default)]
-pub(super) struct Chores {
-    open: FxHashMap<ProcessId, (Chore, Duration)>,
+pub(super) struct Cleanups {
+    open: FxHashMap<ProcessId, (Cleanup, Duration)>,
     /// Whether an actor has been stopping since the last review.
     was_busy: bool,
     waited: Duration,
 }
 
-impl Chores {
+impl Cleanups {
     pub fn forget(&mut self, worker: ProcessId) {
         self.open.remove(&worker);
     }
 }
 
 impl Head {
-    fn chores(&mut self, job: JobId) -> Option<&mut Chores> {
-        self.jobs.live.get_mut(&job).map(|job| &mut job.chores)
+    fn cleanups(&mut self, job: JobId) -> Option<&mut Cleanups> {
+        self.jobs.live.get_mut(&job).map(|job| &mut job.cleanups)
     }
 
-    pub(super) fn chore_of(&self, worker: ProcessId) -> Option<(Chore, Duration)> {
-        self.jobs.live.get(&self.live.get(&worker)?.job?)?.chores.open.get(&worker).copied()
+    pub(super) fn cleanup_of(&self, worker: ProcessId) -> Option<(Cleanup, Duration)> {
+        self.jobs.live.get(&self.live.get(&worker)?.job?)?.cleanups.open.get(&worker).copied()
     }
 
-    pub(super) fn forget_chore(&mut self, worker: ProcessId) {
-        let chores = self.live[&worker].job.and_then(|job| self.chores(job));
-        chores.into_iter().for_each(|chores| chores.forget(worker));
+    pub(super) fn forget_cleanup(&mut self, worker: ProcessId) {
+        let cleanups = self.live[&worker].job.and_then(|job| self.cleanups(job));
+        cleanups.into_iter().for_each(|cleanups| cleanups.forget(worker));
     }
 
-    pub(super) fn note_chore(&mut self, worker: ProcessId, chore: Option<(Chore, Duration)>) {
-        if let Some(cause) = self.live[&worker].cause.clone().filter(|_| chore.is_none()) {
-            self.note_failed_chore(worker, &cause);
+    pub(super) fn note_cleanup(&mut self, worker: ProcessId, cleanup: Option<(Cleanup, Duration)>) {
+        if let Some(cause) = self.live[&worker].cause.clone().filter(|_| cleanup.is_none()) {
+            self.note_failed_cleanup(worker, &cause);
         }
-        let Some(chores) = self.live[&worker].job.and_then(|job| self.chores(job)) else { return };
-        chores.was_busy |= matches!(chore, Some((Chore::Stopping, _)));
-        match chore {
-            Some(chore) => drop(chores.open.insert(worker, chore)),
-            None => chores.forget(worker),
+        let Some(cleanups) = self.live[&worker].job.and_then(|job| self.cleanups(job)) else {
+            return;
+        };
+        cleanups.was_busy |= matches!(cleanup, Some((Cleanup::Stopping, _)));
+        match cleanup {
+            Some(cleanup) => drop(cleanups.open.insert(worker, cleanup)),
+            None => cleanups.forget(worker),
         }
     }
 
     /// Starts the time of a job whose program has ended.
-    pub(super) fn await_chores(&mut self, job: JobId) {
+    pub(super) fn await_cleanups(&mut self, job: JobId) {
         for worker in self.jobs.workers(job) {
             if self.live.get(&worker).is_some_and(|it| !it.is_detached && it.peer.is_some()) {
                 self.tell(worker, FromHead::JobEnded);
@@ -72,15 +74,15 @@ impl Head {
         self.actions.push_back(Action::Timer(GRACE, Timer::Grace(job)));
     }
 
-    pub(super) fn review_chores(&mut self, job: JobId) {
-        let Some(Chores { open, was_busy, waited }) =
-            self.jobs.live.get_mut(&job).map(|it| &mut it.chores)
+    pub(super) fn review_cleanups(&mut self, job: JobId) {
+        let Some(Cleanups { open, was_busy, waited }) =
+            self.jobs.live.get_mut(&job).map(|it| &mut it.cleanups)
         else {
             return;
         };
         *waited += GRACE;
         let open = open.iter().filter(|it| self.live.get(it.0).is_some_and(|it| !it.is_detached));
-        let is_busy = open.clone().any(|(_, (chore, _))| *chore == Chore::Stopping);
+        let is_busy = open.clone().any(|(_, (cleanup, _))| *cleanup == Cleanup::Stopping);
         let (was_busy, waited) = (std::mem::replace(was_busy, is_busy), *waited);
         let mut open = Vec::from_iter(open.map(|(&worker, &(_, time))| (time, worker)));
         open.sort_unstable();
@@ -98,10 +100,10 @@ impl Head {
 
     fn cut_short(&mut self, job: JobId, worker: ProcessId, time: Duration) {
         let cause = out_of_time(time, "its job did");
-        self.note_failed_chore(worker, &cause);
+        self.note_failed_cleanup(worker, &cause);
         self.warn(worker, format!("{} is killed: {cause}", self.live[&worker].name));
         self.note_cause(worker, cause);
-        self.forget_chore(worker);
+        self.forget_cleanup(worker);
         self.jobs.driver(job).into_iter().for_each(|it| self.tell(it, FromHead::CutShort));
     }
 }

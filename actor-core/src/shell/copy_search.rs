@@ -11,7 +11,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId};
-use stayput_scheduler::{Query, Reply, Salvage};
+use stayput_scheduler::{CopySearch, Query, Reply};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
@@ -72,7 +72,8 @@ impl Searches {
         let (runtime, wants) =
             (exchange.runtime.clone(), Vec::from_iter(wanted.iter().map(|it| it.object)));
         wants.iter().for_each(|&object| _ = self.0.entry(object).or_default());
-        let mut query = Queried::new(&runtime, Query::Salvage(Salvage { keeper, has, wants }));
+        let mut query =
+            Queried::new(&runtime, Query::CopySearch(CopySearch { keeper, has, wants }));
         if wanted.is_empty() {
             return;
         }

@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
 use super::{Action, Asker, Grant, Head, Timer};
-use crate::{Reply, Salvage};
+use crate::{CopySearch, Reply};
 
 const SEARCH_LIMIT: Duration = Duration::from_secs(1);
 /// How many copies stay on record. The oldest go first.
@@ -64,7 +64,11 @@ impl Head {
         }
     }
 
-    pub(super) fn salvage(&mut self, asker: Asker, Salvage { keeper, has, wants }: Salvage) {
+    pub(super) fn copy_search(
+        &mut self,
+        asker: Asker,
+        CopySearch { keeper, has, wants }: CopySearch,
+    ) {
         for object in has {
             self.searches.record((keeper, object), asker.0);
             let search = self.searches.open.get_mut(&keeper);

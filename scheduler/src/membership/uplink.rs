@@ -23,7 +23,7 @@ const QUIET_TICKS: u32 = 6;
 /// A query of one of a node's workers, or else of the member itself.
 type Asker = (Option<ProcessId>, QueryId);
 
-pub struct Tether {
+pub struct Uplink {
     line: Line<Up>,
     liveness: Liveness,
     follows: BTreeSet<Asker>,
@@ -34,7 +34,7 @@ pub struct Tether {
     deliveries: VecDeque<Down>,
 }
 
-impl Default for Tether {
+impl Default for Uplink {
     fn default() -> Self {
         let (liveness, follows, store_error, unstored, deliveries) = Default::default();
         let line = Line::new(Window::default());
@@ -42,7 +42,7 @@ impl Default for Tether {
     }
 }
 
-impl Tether {
+impl Uplink {
     pub fn position(&self) -> Position {
         self.line.letters.position()
     }
@@ -78,7 +78,7 @@ impl Tether {
         match &message {
             Up::Node(FromNode::Output(_, _, text)) => {
                 let text_bytes = text.len();
-                return self.line.asides.push(message, text_bytes);
+                return self.line.output_lines.push(message, text_bytes);
             }
             Up::Node(FromNode::Exit(worker, _)) => {
                 self.follows.retain(|it| it.0 != Some(*worker));
@@ -92,7 +92,7 @@ impl Tether {
     /// The head says again on each connection if it cannot write its store.
     pub fn handle_new_connection(&mut self, is_same_head: bool) {
         if !is_same_head {
-            self.line.asides.handle_new_peer();
+            self.line.output_lines.handle_new_peer();
         }
         self.line.handle_new_connection();
         self.liveness.handle_heard();

@@ -1,4 +1,4 @@
-//! What an errand runs, and what it takes to run it again.
+//! What a proxy call runs, and what it takes to run it again.
 //!
 //! A derivation keeps the inputs that could not be made again. Of the others it keeps only their own
 //! derivations, so a chain of results does not pin every link.
@@ -23,7 +23,7 @@ pub enum Runner {
 }
 
 #[derive(Clone)]
-pub struct Plan {
+pub struct Callee {
     pub spec: &'static ActorSpec,
     pub runner: Runner,
     /// A task's `actor` is filled in for each attempt.
@@ -39,30 +39,31 @@ enum Input {
 }
 
 pub struct Derivation {
-    pub plan: Plan,
+    pub callee: Callee,
     inputs: Vec<Input>,
     depth: usize,
 }
 
 impl Derivation {
-    pub fn new(plan: &Plan, arguments: &[Source]) -> Arc<Self> {
+    pub fn new(callee: &Callee, arguments: &[Source]) -> Arc<Self> {
         let mut depth = 0;
         let input = |source: &Source| {
-            let derived = source.slot().and_then(|s| Some((s, s.errand.as_ref()?.derivation()?)));
+            let derived =
+                source.slot().and_then(|s| Some((s, s.proxy_call.as_ref()?.derivation()?)));
             let Some((slot, derivation)) = derived else { return Input::Kept(source.clone()) };
             let derivation = Some(derivation).filter(|earlier| earlier.depth < DEPTH_LIMIT);
             depth = depth.max(derivation.as_ref().map_or(0, |earlier| earlier.depth + 1));
             Input::Derived(Arc::downgrade(slot), derivation)
         };
-        let (inputs, mut plan) = (arguments.iter().map(input).collect(), plan.clone());
-        plan.header.is_rebuild = true;
-        if let Runner::Task(needs) = &mut plan.runner {
+        let (inputs, mut callee) = (arguments.iter().map(input).collect(), callee.clone());
+        callee.header.is_rebuild = true;
+        if let Runner::Task(needs) = &mut callee.runner {
             needs.loosen();
         }
-        Arc::new(Self { plan, inputs, depth })
+        Arc::new(Self { callee, inputs, depth })
     }
 
-    /// The arguments. Those that have been freed are made again by errands of their own, once each.
+    /// The arguments. Those that have been freed are made again by proxy calls of their own, once each.
     pub fn arguments(
         &self,
         remake: &mut impl FnMut(&Arc<Self>) -> Result<Arc<Slot>>,

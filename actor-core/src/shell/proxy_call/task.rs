@@ -1,4 +1,4 @@
-//! A task is an errand. On its worker, which the head lends, it is a packed actor with one call.
+//! A task is a proxy call. On its worker, which the head lends, it is a packed actor with one call.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use stayput_gpu_objects::{Envelope, ObjectId};
 use stayput_scheduler::{Place, ToHead};
 use stayput_transports::link::Peer;
 
-use super::{Attempted, Plan, Run, Runner};
+use super::{Attempted, Callee, Run, Runner};
 use crate::proto::message::{ActorOptions, CallHeader, Lineage};
 use crate::proto::request::Stop;
 use crate::proto::spec::ActorSpec;
@@ -29,25 +29,26 @@ pub fn start(
     needs.resources.entry(CPU.to_owned()).or_insert(1.0);
     let header = CallHeader::new(spec.interface_id, ObjectId::new(runtime.me.id, 0), 0, lineage);
     let retries = spec.methods[0].retries;
-    let plan = Plan { spec, runner: Runner::Task(needs), header, retries, rebuilds: retries > 0 };
-    super::start(runtime, plan, arguments, None)
+    let callee =
+        Callee { spec, runner: Runner::Task(needs), header, retries, rebuilds: retries > 0 };
+    super::start(runtime, callee, arguments, None)
 }
 
 pub async fn run(run: &Run, needs: &Requirements) -> Result<Arc<Envelope>> {
-    let Run { runtime, plan, arguments, .. } = run;
-    let mut retries_left = plan.retries;
+    let Run { runtime, callee, arguments, .. } = run;
+    let mut retries_left = callee.retries;
     // A worker that is about to end must get no other task.
     let retire = |worker: &Peer, error: &Error| {
         runtime.submit(Command::Head(ToHead::Abandon(worker.id, error.as_cause(&worker.name))))
     };
     loop {
-        let leased = run.unless_cancelled(lease(run, needs)).await;
-        let (lease, worker) = leased.ok_or_else(|| run.cancelled())??;
-        let actor = construct(runtime, &worker, ActorOptions::new(plan.spec, None), Vec::new());
-        let header = CallHeader { actor: actor.object, ..plan.header.clone() };
+        let booked = run.unless_cancelled(booking(run, needs)).await;
+        let (booking, worker) = booked.ok_or_else(|| run.cancelled())??;
+        let actor = construct(runtime, &worker, ActorOptions::new(callee.spec, None), Vec::new());
+        let header = CallHeader { actor: actor.object, ..callee.header.clone() };
         match run.follow(send_call(runtime, &worker, header, arguments.clone(), None)).await {
             // The task says so itself if its device has failed, which ends its worker.
-            Attempted::Value(Err(error)) if matches!(&error, Error::Died { actor, .. } if *actor == plan.spec.task_name(&worker)) =>
+            Attempted::Value(Err(error)) if matches!(&error, Error::Died { actor, .. } if *actor == callee.spec.task_name(&worker)) =>
             {
                 retire(&worker, &error);
                 return Err(error);
@@ -60,15 +61,15 @@ pub async fn run(run: &Run, needs: &Requirements) -> Result<Arc<Envelope>> {
             Attempted::Cancelled => {
                 // The function may run on, and its worker is not free until it returns.
                 runtime.ask(&worker, Stop { actor: actor.object }).failure().await;
-                drop(lease);
+                drop(booking);
                 return Err(run.cancelled());
             }
         }
     }
 }
 
-async fn lease(run: &Run, needs: &Requirements) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
-    let (mut needs, name) = (needs.clone(), run.plan.spec.name);
+async fn booking(run: &Run, needs: &Requirements) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
+    let (mut needs, name) = (needs.clone(), run.callee.spec.name);
     // A task that took its worker first could keep the one that makes its argument from running.
     let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
     run.note("it waits for its arguments", inputs.iter().map(|slot| slot.object).collect());
@@ -79,11 +80,11 @@ async fn lease(run: &Run, needs: &Requirements) -> Result<(Queried<Arc<Peer>>, A
     }
 
     let refused = |cause| Error::Spawn { actor: format!("task {name}"), cause };
-    let mut lease = query::worker(&run.runtime, needs.claim(name).await.map_err(refused)?);
+    let mut booking = query::worker(&run.runtime, needs.claim(name).await.map_err(refused)?);
     run.note("it waits for a worker", Vec::new());
-    run.errand.waiting.lock().query = Some(lease.id);
-    match lease.reply().await {
-        Ok(worker) => Ok((lease, worker)),
+    run.proxy_call.waiting.lock().query = Some(booking.id);
+    match booking.reply().await {
+        Ok(worker) => Ok((booking, worker)),
         Err(Error::Refused { reason }) => Err(refused(reason)),
         Err(error) => Err(error),
     }

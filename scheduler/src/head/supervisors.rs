@@ -1,10 +1,10 @@
-//! Guardians: the lasting identities of actors that are restarted, and who keeps them alive.
+//! Supervisors: the lasting identities of actors that are restarted, and who keeps them alive.
 //!
 //! Invariants:
-//! 1. A guardian has at most one current incarnation. Any other has died, been given up for silent,
+//! 1. A supervisor has at most one current incarnation. Any other has died, been given up for silent,
 //!    or said that it runs nothing any more.
 //! 2. Followers are told `Serving` only of the current incarnation, and `Away` before of another.
-//! 3. Once a guardian has a fate, it gets no new incarnation.
+//! 3. Once a supervisor has a fate, it gets no new incarnation.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::moves::Berth;
 use super::processes::{Kind, Process};
 use super::{Asker, Grant, Head};
 use crate::{
-    Death, DeathCause, FromHead, KEPT_LIMIT_BYTES, Life, Reply, Supervision, guardian_peer,
+    Death, DeathCause, FromHead, KEPT_LIMIT_BYTES, Life, Reply, Supervision, supervisor_peer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub(super) enum Phase {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Guardian {
+pub(super) struct Supervisor {
     /// Without the recipe.
     pub terms: Supervision,
     pub phase: Phase,
@@ -51,11 +51,11 @@ pub(super) struct Guardian {
     /// Room for its next incarnation, while its node is drained.
     pub berth: Option<Berth>,
     followers: BTreeSet<Asker>,
-    /// The guardians that follow it.
+    /// The supervisors that follow it.
     keepers: BTreeSet<ProcessId>,
 }
 
-impl Guardian {
+impl Supervisor {
     pub fn new(terms: Supervision) -> Self {
         Self {
             terms,
@@ -81,28 +81,28 @@ fn check_size(what: &str, bytes: &[u8]) -> Result<(), String> {
 }
 
 impl Head {
-    pub(super) fn guardian(&self, id: ProcessId) -> Option<&Guardian> {
+    pub(super) fn supervisor(&self, id: ProcessId) -> Option<&Supervisor> {
         match &self.live.get(&id)?.kind {
-            Kind::Guardian(guardian) => Some(guardian),
+            Kind::Supervisor(supervisor) => Some(supervisor),
             _ => None,
         }
     }
 
-    pub(super) fn guardian_mut(&mut self, id: ProcessId) -> Option<&mut Guardian> {
+    pub(super) fn supervisor_mut(&mut self, id: ProcessId) -> Option<&mut Supervisor> {
         match &mut self.live.get_mut(&id)?.kind {
-            Kind::Guardian(guardian) => Some(guardian),
+            Kind::Supervisor(supervisor) => Some(supervisor),
             _ => None,
         }
     }
 
-    /// The guardian whose current incarnation this is.
-    pub(super) fn guardian_of(&self, worker: ProcessId) -> Option<ProcessId> {
+    /// The supervisor whose current incarnation this is.
+    pub(super) fn supervisor_of(&self, worker: ProcessId) -> Option<ProcessId> {
         let Kind::Actor { spawner, .. } = self.live.get(&worker)?.kind else { return None };
-        (self.guardian(spawner)?.current == Some(worker)).then_some(spawner)
+        (self.supervisor(spawner)?.current == Some(worker)).then_some(spawner)
     }
 
     pub(super) fn supervise(&mut self, asker: Asker, mut terms: Supervision) {
-        let id = terms.guardian;
+        let id = terms.supervisor;
         if !self.is_known(id) {
             let checked = self.check_parent(asker.0).and(check_size("recipe", &terms.recipe));
             if let Err(reason) = checked {
@@ -112,51 +112,51 @@ impl Head {
             let (job, is_detached) = (parent.job, parent.is_detached || terms.spec.is_detached);
             let name = self.jobs.number(job.expect("it was checked"), &terms.spec.claim.label);
             self.recipes.insert(id, std::mem::take(&mut terms.recipe));
-            let kind = Kind::Guardian(Box::new(Guardian::new(terms)));
+            let kind = Kind::Supervisor(Box::new(Supervisor::new(terms)));
             let mut process = Process::new(kind, name.clone(), job);
-            (process.is_detached, process.peer) = (is_detached, Some(guardian_peer(id, name)));
+            (process.is_detached, process.peer) = (is_detached, Some(supervisor_peer(id, name)));
             self.add_process(id, process);
             self.keep_followed(id);
         }
-        if let Some(peer) = self.guardian(id).and_then(|_| self.live[&id].peer.clone()) {
+        if let Some(peer) = self.supervisor(id).and_then(|_| self.live[&id].peer.clone()) {
             self.reply(asker, Ok(Reply::Supervised(peer)));
         }
         self.follow(asker, id);
         self.start_if_gathered(id);
     }
 
-    /// Makes a guardian a follower of those to which its recipe has handles.
+    /// Makes a supervisor a follower of those to which its recipe has handles.
     pub(super) fn keep_followed(&mut self, id: ProcessId) {
-        for other in self.guardian(id).map(|it| it.terms.follows.clone()).unwrap_or_default() {
-            self.guardian_mut(other).filter(|_| other != id).map(|it| it.keepers.insert(id));
+        for other in self.supervisor(id).map(|it| it.terms.follows.clone()).unwrap_or_default() {
+            self.supervisor_mut(other).filter(|_| other != id).map(|it| it.keepers.insert(id));
         }
     }
 
     pub(super) fn follow(&mut self, asker: Asker, id: ProcessId) {
-        let Some(guardian) = self.guardian_mut(id) else {
+        let Some(supervisor) = self.supervisor_mut(id) else {
             return self.reply(asker, Err(self.deaths.of(id).cause.to_string()));
         };
-        guardian.followers.insert(asker);
+        supervisor.followers.insert(asker);
         self.grants.insert(asker, Grant::Follow(id));
         self.reply(asker, Ok(Reply::Life(self.life(id))));
     }
 
     pub(super) fn unfollow(&mut self, asker: Asker, id: ProcessId) {
-        self.guardian_mut(id).map(|guardian| guardian.followers.remove(&asker));
+        self.supervisor_mut(id).map(|supervisor| supervisor.followers.remove(&asker));
         self.stop_if_unfollowed(id);
     }
 
     pub(super) fn stop_if_unfollowed(&mut self, id: ProcessId) {
-        let is_unfollowed = |it: &Guardian| {
+        let is_unfollowed = |it: &Supervisor| {
             it.followers.is_empty() && it.keepers.is_empty() && !it.terms.spec.is_detached
         };
-        if self.guardian(id).is_some_and(is_unfollowed) && !self.is_handed_over(id) {
-            self.end_guardian(id, DeathCause::Stopped);
+        if self.supervisor(id).is_some_and(is_unfollowed) && !self.is_handed_over(id) {
+            self.end_supervisor(id, DeathCause::Stopped);
         }
     }
 
     fn life(&self, id: ProcessId) -> Life {
-        let serving = self.guardian(id).filter(|it| it.phase == Phase::Serving).and_then(|it| {
+        let serving = self.supervisor(id).filter(|it| it.phase == Phase::Serving).and_then(|it| {
             let fenced = it.fenced.iter().filter(|&&old| !self.deaths.of(old).is_reaped);
             Some(Life::Serving {
                 peer: self.live.get(&it.current?)?.peer.clone()?,
@@ -169,10 +169,10 @@ impl Head {
 
     /// Invariant 2.
     pub(super) fn enter(&mut self, id: ProcessId, phase: Phase) {
-        let Some(guardian) = self.guardian_mut(id) else { return };
-        let before = std::mem::replace(&mut guardian.phase, phase);
+        let Some(supervisor) = self.supervisor_mut(id) else { return };
+        let before = std::mem::replace(&mut supervisor.phase, phase);
         if (before == Phase::Serving) != (phase == Phase::Serving) {
-            let (followers, life) = (guardian.followers.clone(), self.life(id));
+            let (followers, life) = (supervisor.followers.clone(), self.life(id));
             for follower in followers {
                 self.reply(follower, Ok(Reply::Life(life.clone())));
             }
@@ -181,20 +181,20 @@ impl Head {
 
     pub(super) fn checkpoint(&mut self, from: ProcessId, bytes: Arc<[u8]>) -> Result<(), String> {
         check_size("checkpoint", &bytes)?;
-        let id = self.guardian_of(from);
+        let id = self.supervisor_of(from);
         let id = id.ok_or("only the latest incarnation of a restartable actor can checkpoint")?;
         self.checkpoints.insert(id, bytes);
         Ok(())
     }
 
-    /// Seals a guardian's fate. For `Stopped` an actor that has been constructed runs its calls first.
-    pub(super) fn end_guardian(&mut self, id: ProcessId, cause: DeathCause) {
-        let Some(guardian) = self.guardian_mut(id) else { return };
-        if guardian.fate.as_ref().is_some_and(|fate| *fate != DeathCause::Stopped) {
+    /// Seals a supervisor's fate. For `Stopped` an actor that has been constructed runs its calls first.
+    pub(super) fn end_supervisor(&mut self, id: ProcessId, cause: DeathCause) {
+        let Some(supervisor) = self.supervisor_mut(id) else { return };
+        if supervisor.fate.as_ref().is_some_and(|fate| *fate != DeathCause::Stopped) {
             return;
         }
-        guardian.fate = Some(cause.clone());
-        match (guardian.current, guardian.phase) {
+        supervisor.fate = Some(cause.clone());
+        match (supervisor.current, supervisor.phase) {
             (None, _) => self.bury(id, cause.into()),
             (Some(_), Phase::Retiring) if cause == DeathCause::Stopped => {}
             (Some(worker), Phase::Constructed | Phase::Serving) if cause == DeathCause::Stopped => {
@@ -205,33 +205,35 @@ impl Head {
         }
     }
 
-    /// Kills a guardian's incarnation.
+    /// Kills a supervisor's incarnation.
     pub(super) fn doom(&mut self, id: ProcessId, cause: DeathCause) {
-        let Some(worker) = self.guardian(id).and_then(|guardian| guardian.current) else { return };
+        let Some(worker) = self.supervisor(id).and_then(|supervisor| supervisor.current) else {
+            return;
+        };
         self.enter(id, Phase::Doomed);
         self.note_cause(worker, cause);
         self.kill(worker);
     }
 
-    /// What follows from a guardian's death, which its watchers have been told of.
-    pub(super) fn lose_guardian(&mut self, id: ProcessId, name: &str, guardian: Guardian) {
+    /// What follows from a supervisor's death, which its watchers have been told of.
+    pub(super) fn lose_supervisor(&mut self, id: ProcessId, name: &str, supervisor: Supervisor) {
         let cause = self.deaths.of(id).cause;
         self.recipes.remove(&id);
         self.checkpoints.remove(&id);
-        for follower in guardian.followers {
+        for follower in supervisor.followers {
             self.grants.remove(&follower);
             self.reply(follower, Err(cause.to_string()));
         }
-        guardian.berth.into_iter().for_each(|berth| self.claims.release(berth.claim));
-        for other in guardian.terms.follows {
-            if self.guardian_mut(other).is_some_and(|other| other.keepers.remove(&id)) {
+        supervisor.berth.into_iter().for_each(|berth| self.claims.release(berth.claim));
+        for other in supervisor.terms.follows {
+            if self.supervisor_mut(other).is_some_and(|other| other.keepers.remove(&id)) {
                 self.stop_if_unfollowed(other);
             }
         }
-        self.leave_gang(&guardian.terms.gang, name, &cause);
+        self.leave_gang(&supervisor.terms.gang, name, &cause);
     }
 
-    /// A guardian has no memory that others could have mapped, so it counts as reaped.
+    /// A supervisor has no memory that others could have mapped, so it counts as reaped.
     pub(super) fn bury(&mut self, id: ProcessId, death: Death) {
         self.handle_exit(id, Death { is_reaped: true, ..death });
     }

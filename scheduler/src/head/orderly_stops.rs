@@ -1,7 +1,7 @@
 //! The time between a request to stop a node, or the cluster, and the killing of its workers.
 //!
 //! As at a job's end, calls get a second. Then the actors that have a hook are stopped, and the other
-//! workers live on until a second has passed with no chore. A farewell goes on if its asker leaves,
+//! workers live on until a second has passed with no cleanup. An orderly stop goes on if its asker leaves,
 //! and is not stored: a head that starts again has a cluster that still runs.
 
 use std::collections::BTreeSet;
@@ -9,19 +9,19 @@ use std::time::Duration;
 
 use stayput_gpu_objects::ProcessId;
 
-use super::chores::{GRACE, out_of_time};
-use super::guardians::Phase;
+use super::cleanups::{GRACE, out_of_time};
+use super::supervisors::Phase;
 use super::{Action, Asker, Head, Timer};
 use crate::placement::NodeId;
-use crate::{Checkpoints, Chore, DeathCause, FromHead, Reply, Stopped};
+use crate::{Checkpoints, Cleanup, DeathCause, FromHead, Reply, Stopped};
 
-pub(super) struct Farewell {
+pub(super) struct OrderlyStop {
     asker: Asker,
     /// For the cluster's.
     checkpoints: Checkpoints,
     /// Its nodes' workers, and the members of their gangs that retire with them.
     workers: BTreeSet<ProcessId>,
-    /// Whether any had a chore at the last review.
+    /// Whether any had a cleanup at the last review.
     was_busy: bool,
     waited: Duration,
     failures: Vec<String>,
@@ -29,18 +29,18 @@ pub(super) struct Farewell {
 
 impl Head {
     pub(super) fn is_cluster_stopping(&self) -> bool {
-        self.farewells.contains_key(&None)
+        self.orderly_stops.contains_key(&None)
     }
 
     /// With no name it is the cluster's. The asker is answered when the nodes are told to stop.
-    pub(super) fn begin_farewell(
+    pub(super) fn begin_orderly_stop(
         &mut self,
         asker: Asker,
         name: Option<String>,
         checkpoints: Checkpoints,
     ) -> Result<(), String> {
         let node = name.as_ref().map(|name| self.find_node(name)).transpose()?;
-        if self.is_cluster_stopping() || self.farewells.contains_key(&node) {
+        if self.is_cluster_stopping() || self.orderly_stops.contains_key(&node) {
             return Err(
                 "an earlier stop waits for on_stop hooks; add --now to cut them short".into()
             );
@@ -53,7 +53,7 @@ impl Head {
         match &self.store_error {
             Some(error) if is_stored => return Err(error.clone()),
             // No worker would hear that it is to stop.
-            Some(error) if workers.iter().any(|&worker| self.chore_of(worker).is_some()) => {
+            Some(error) if workers.iter().any(|&worker| self.cleanup_of(worker).is_some()) => {
                 return Err(format!("{error}; or add --now to stop without on_stop hooks"));
             }
             _ => {}
@@ -63,11 +63,11 @@ impl Head {
         }
         let is_empty = workers.is_empty();
         let (workers, was_busy, waited, failures) = Default::default();
-        let farewell = Farewell { asker, checkpoints, workers, was_busy, waited, failures };
-        self.farewells.insert(node, farewell);
+        let orderly_stop = OrderlyStop { asker, checkpoints, workers, was_busy, waited, failures };
+        self.orderly_stops.insert(node, orderly_stop);
         match is_empty {
-            true => self.end_farewell(node),
-            false => self.await_farewell(node),
+            true => self.end_orderly_stop(node),
+            false => self.await_orderly_stop(node),
         }
         Ok(())
     }
@@ -79,97 +79,104 @@ impl Head {
         nodes.flat_map(|(_, node)| &node.workers).copied().filter(is_ready).collect()
     }
 
-    fn await_farewell(&mut self, node: Option<NodeId>) {
+    fn await_orderly_stop(&mut self, node: Option<NodeId>) {
         for worker in self.workers_of(node) {
-            if self.farewells.get_mut(&node).is_some_and(|it| it.workers.insert(worker)) {
+            if self.orderly_stops.get_mut(&node).is_some_and(|it| it.workers.insert(worker)) {
                 self.tell(worker, FromHead::JobEnded);
             }
         }
-        self.actions.push_back(Action::Timer(GRACE, Timer::Farewell(node)));
+        self.actions.push_back(Action::Timer(GRACE, Timer::OrderlyStop(node)));
     }
 
     /// An incarnation that does not serve yet has nothing to save. To cancel its constructor would
     /// end its actor for good.
-    fn awaited_chore(&self, worker: ProcessId) -> Option<(Chore, Duration)> {
-        let phase = self.guardian_of(worker).and_then(|id| self.guardian(id)).map(|it| it.phase);
+    fn awaited_cleanup(&self, worker: ProcessId) -> Option<(Cleanup, Duration)> {
+        let phase =
+            self.supervisor_of(worker).and_then(|id| self.supervisor(id)).map(|it| it.phase);
         let has_served = matches!(phase, None | Some(Phase::Serving | Phase::Retiring));
-        self.chore_of(worker).filter(|_| has_served)
+        self.cleanup_of(worker).filter(|_| has_served)
     }
 
     fn awaited(&self, node: Option<NodeId>) -> Vec<(ProcessId, Duration)> {
-        let workers = self.farewells.get(&node).into_iter().flat_map(|it| &it.workers);
-        workers.filter_map(|&worker| Some((worker, self.awaited_chore(worker)?.1))).collect()
+        let workers = self.orderly_stops.get(&node).into_iter().flat_map(|it| &it.workers);
+        workers.filter_map(|&worker| Some((worker, self.awaited_cleanup(worker)?.1))).collect()
     }
 
-    pub(super) fn review_farewell(&mut self, node: Option<NodeId>) {
+    pub(super) fn review_orderly_stop(&mut self, node: Option<NodeId>) {
         let open = self.awaited(node);
-        let Some(farewell) = self.farewells.get_mut(&node) else { return };
-        let was_busy = std::mem::replace(&mut farewell.was_busy, !open.is_empty());
+        let Some(orderly_stop) = self.orderly_stops.get_mut(&node) else { return };
+        let was_busy = std::mem::replace(&mut orderly_stop.was_busy, !open.is_empty());
         // The first second is not counted, since no hook is asked for until then.
-        let waited = farewell.waited;
-        farewell.waited += GRACE;
+        let waited = orderly_stop.waited;
+        orderly_stop.waited += GRACE;
         if open.iter().map(|it| it.1).max().map_or(!was_busy, |longest| waited >= longest) {
             for (worker, time) in open {
                 let cause = out_of_time(time, "it was told to stop");
-                self.note_failed_chore(worker, &cause);
+                self.note_failed_cleanup(worker, &cause);
                 self.note_cause(worker, cause);
-                self.forget_chore(worker);
+                self.forget_cleanup(worker);
             }
-            return self.end_farewell(node);
+            return self.end_orderly_stop(node);
         }
         for (worker, _) in open {
             self.ask_for_hooks(node, worker);
         }
-        self.await_farewell(node);
+        self.await_orderly_stop(node);
     }
 
     /// A restartable actor's gang ends as one that moves, and so uses up no restart.
     fn ask_for_hooks(&mut self, node: Option<NodeId>, worker: ProcessId) {
-        let retired = self.guardian_of(worker).map(|id| self.retire_gang(id)).unwrap_or_default();
+        let retired = self.supervisor_of(worker).map(|id| self.retire_gang(id)).unwrap_or_default();
         for member in retired {
-            if self.farewells.get_mut(&node).is_some_and(|it| it.workers.insert(member)) {
+            if self.orderly_stops.get_mut(&node).is_some_and(|it| it.workers.insert(member)) {
                 self.tell(member, FromHead::JobEnded);
             }
         }
         // An incarnation that has a cause may have been evicted before it served.
-        if self.live[&worker].cause.is_none() || self.guardian_of(worker).is_none() {
+        if self.live[&worker].cause.is_none() || self.supervisor_of(worker).is_none() {
             self.tell(worker, FromHead::RunHooks);
         }
     }
 
-    /// A worker's chore is over, or will not be done, for this reason.
-    pub(super) fn note_failed_chore(&mut self, worker: ProcessId, cause: &DeathCause) {
-        if self.farewells.is_empty()
+    /// A worker's cleanup is over, or will not be done, for this reason.
+    pub(super) fn note_failed_cleanup(&mut self, worker: ProcessId, cause: &DeathCause) {
+        if self.orderly_stops.is_empty()
             || *cause == DeathCause::Stopped
-            || self.awaited_chore(worker).is_none()
+            || self.awaited_cleanup(worker).is_none()
         {
             return;
         }
         let process = &self.live[&worker];
         let Some(job) = process.job else { return };
-        for farewell in self.farewells.values_mut().filter(|it| it.workers.contains(&worker)) {
-            farewell.failures.push(format!("{} of job {job}: {cause}", process.name));
+        for orderly_stop in
+            self.orderly_stops.values_mut().filter(|it| it.workers.contains(&worker))
+        {
+            orderly_stop.failures.push(format!("{} of job {job}: {cause}", process.name));
         }
     }
 
-    fn end_farewell(&mut self, node: Option<NodeId>) {
-        let Some(farewell) = self.farewells.get(&node) else { return };
+    fn end_orderly_stop(&mut self, node: Option<NodeId>) {
+        let Some(orderly_stop) = self.orderly_stops.get(&node) else { return };
         let Some(id) = node else {
             // The stop was not told to discard what its hooks have written.
-            let keeps = farewell.checkpoints == Checkpoints::Guard
+            let keeps = orderly_stop.checkpoints == Checkpoints::Guard
                 && self.is_stored
                 && !self.detached_with_checkpoints().is_empty();
-            return self.stop_cluster(if keeps { Checkpoints::Keep } else { farewell.checkpoints });
+            return self.stop_cluster(if keeps {
+                Checkpoints::Keep
+            } else {
+                orderly_stop.checkpoints
+            });
         };
         self.tell_to_stop(id);
     }
 
-    /// The node, or the cluster, is being killed. Its farewell is over, if it has one.
-    pub(super) fn close_farewell(&mut self, node: Option<NodeId>, keeps_store: bool) {
+    /// The node, or the cluster, is being killed. Its orderly stop is over, if it has one.
+    pub(super) fn close_orderly_stop(&mut self, node: Option<NodeId>, keeps_store: bool) {
         let cut = DeathCause::Crashed("another stop did not wait for its on_stop hook".into());
         let open = self.awaited(node);
-        let Some(Farewell { asker, checkpoints, workers, mut failures, .. }) =
-            self.farewells.remove(&node)
+        let Some(OrderlyStop { asker, checkpoints, workers, mut failures, .. }) =
+            self.orderly_stops.remove(&node)
         else {
             return;
         };
@@ -182,7 +189,7 @@ impl Head {
         // A gang starts again only when its members on other nodes have ended too.
         for worker in workers {
             let is_elsewhere = node.is_some() && self.node_of(worker) != node;
-            if is_elsewhere && self.guardian_of(worker).is_some() {
+            if is_elsewhere && self.supervisor_of(worker).is_some() {
                 self.kill_for(worker, DeathCause::Crashed("a node of its gang was stopped".into()));
             }
         }

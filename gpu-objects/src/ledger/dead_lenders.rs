@@ -1,6 +1,6 @@
-//! When a keeper may let go of a dead process's holds, which are its *estate*.
+//! When a keeper may let go of a dead process's holds, which are its *dead lender*.
 //!
-//! Invariant: an estate is open while a live process may have a ref from the dead one, directly or by
+//! Invariant: a dead lender is open while a live process may have a ref from the dead one, directly or by
 //! way of other dead ones, of which the keeper has not heard.
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -8,13 +8,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::ProcessId;
 
 #[derive(Default)]
-pub(super) struct Estates {
-    /// By lender. Each is alive or has an open estate. A dead lender's are those yet to answer.
+pub(super) struct DeadLenders {
+    /// By lender. Each is alive or has an open dead lender. A dead lender's are those yet to answer.
     borrowers: FxHashMap<ProcessId, FxHashSet<ProcessId>>,
     open: FxHashSet<ProcessId>,
 }
 
-impl Estates {
+impl DeadLenders {
     pub fn is_open(&self, process: ProcessId) -> bool {
         self.open.contains(&process)
     }

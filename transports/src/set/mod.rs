@@ -1,6 +1,6 @@
 //! One process's transports: started on first use, probed once for each peer, and counted.
 //!
-//! The courier also owns the threads on which transports run. They are apart from the thread that
+//! The transport set also owns the threads on which transports run. They are apart from the thread that
 //! drives the link, so that a large copy delays no call.
 
 mod path;
@@ -47,7 +47,7 @@ struct Entry {
 }
 
 /// A process's transports. Any thread may use it.
-pub struct Courier {
+pub struct TransportSet {
     setup: Setup,
     entries: Vec<Entry>,
     threads: Mutex<Option<Runtime>>,
@@ -55,11 +55,11 @@ pub struct Courier {
     peers: Mutex<FxHashMap<ProcessId, Known>>,
     moved: Mutex<BTreeMap<&'static str, Moved>>,
     transfers: AtomicU64,
-    /// Outlasts `shut_down`. Each view keeps the courier through its hold, and so keeps this.
+    /// Outlasts `shut_down`. Each view keeps the transport set through its hold, and so keeps this.
     presence: Mutex<Option<UnixListener>>,
 }
 
-impl Courier {
+impl TransportSet {
     /// Collects the registered transports, and starts none. The error names a duplicate.
     pub fn new(
         process: ProcessId,
@@ -101,12 +101,12 @@ impl Courier {
 
     /// One whose transports the caller has started, and whose threads are the current runtime's.
     pub fn with_started(process: ProcessId, started: Vec<(TransportSpec, Instance)>) -> Self {
-        let mut courier = Self::without_transports(process);
+        let mut transports = Self::without_transports(process);
         let entry = |(spec, instance)| Entry { spec, instance: OnceCell::from(Ok(instance)) };
-        courier.entries = started.into_iter().map(entry).collect();
-        courier.setup.stall_timeout = Duration::MAX;
-        courier.handle = Handle::current().into();
-        courier
+        transports.entries = started.into_iter().map(entry).collect();
+        transports.setup.stall_timeout = Duration::MAX;
+        transports.handle = Handle::current().into();
+        transports
     }
 
     fn with(setup: Setup, specs: Vec<TransportSpec>) -> Self {
@@ -136,7 +136,7 @@ impl Courier {
     }
 
     /// Says why this process cannot use a transport, if so. That starts it, unless it would open the
-    /// process to the network. This must run on the courier's [threads](Self::threads).
+    /// process to the network. This must run on the transfer [threads](Self::threads).
     pub async fn check(&self, name: &str) -> Result<(), String> {
         let index = self.position(name)?;
         match &self.entries[index] {
@@ -278,7 +278,7 @@ impl Courier {
     }
 }
 
-impl Drop for Courier {
+impl Drop for TransportSet {
     fn drop(&mut self) {
         self.shut_down();
     }

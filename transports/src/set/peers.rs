@@ -1,4 +1,4 @@
-//! What the courier knows of each peer: which transports reach it, and which to use.
+//! What the transport set knows of each peer: which transports reach it, and which to use.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use stayput_gpu_objects::{Device, ProcessId};
 use tokio::sync::OnceCell;
 
 use super::path::caught;
-use super::{Courier, Entry, Path};
+use super::{Entry, Path, TransportSet};
 use crate::{Candidate, Pick, Remote, TransportSpec, Trial, pick};
 
 /// How long a failed probe stands, and how long a transport that failed a transfer is avoided for
@@ -49,7 +49,7 @@ pub(super) struct Known {
     choices: BTreeMap<String, (usize, String)>,
 }
 
-impl Courier {
+impl TransportSet {
     fn probe_key(&self, index: usize, is_asked: bool) -> ProbeKey {
         (index, is_asked && self.entries[index].spec.guard.is_some())
     }
@@ -119,7 +119,7 @@ impl Courier {
 
     /// Probes a transport, unless that has been done. With `is_asked`, the user has named it.
     /// `exchange` takes this end's contact to the producer and returns its. The result is what the
-    /// user should hear. This must run on the courier's [threads](Self::threads).
+    /// user should hear. This must run on the transfer [threads](Self::threads).
     pub async fn probe<F>(
         &self,
         producer: ProcessId,
@@ -160,7 +160,7 @@ impl Courier {
     }
 
     /// The producer's half of a probe: records the consumer's contact and returns this end's. This
-    /// must run on the courier's [threads](Self::threads).
+    /// must run on the transfer [threads](Self::threads).
     pub async fn answer_probe(
         &self,
         consumer: ProcessId,

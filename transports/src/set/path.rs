@@ -99,7 +99,7 @@ impl Path {
         catch_unwind(AssertUnwindSafe(ask)).unwrap_or(false)
     }
 
-    /// Describes the sources again, after any slow work. This must run on the courier's threads.
+    /// Describes the sources again, after any slow work. This must run on the transfer threads.
     pub async fn prepare(&self, id: TransferId, sources: &[Region]) -> Result<Vec<u8>, String> {
         let transfer = self.transfer(id);
         let prepared = self.unless_stalled(self.instance.transport.prepare(&transfer, sources));
