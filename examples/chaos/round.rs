@@ -77,7 +77,8 @@ pub async fn run(stage: &Stage, mut rng: Rng, tally: &mut Tally, is_quiet: bool)
 
     let errors = round.sweep(&mut rng).await?;
     // A machine that is overloaded can keep a process silent.
-    let unexplained = errors.iter().find(|error| is_quiet || !matches!(error, Error::Unreachable { .. }));
+    let unexplained =
+        errors.iter().find(|error| is_quiet || !matches!(error, Error::Unreachable { .. }));
     ensure!(unexplained.is_none(), "a job failed with no fault: {unexplained:?}");
     if stage.wires.is_some() {
         round.drizzle(&mut rng).await?;

@@ -10,6 +10,7 @@ mod device;
 mod dtype;
 mod envelope;
 mod error;
+mod explained;
 pub mod fork;
 mod free_list;
 pub mod gather;
@@ -41,6 +42,7 @@ pub use device::{
 pub use dtype::{DType, Element};
 pub use envelope::{Envelope, INLINE_LIMIT_BYTES};
 pub use error::TensorError;
+pub use explained::Unavailable;
 pub use hold::{Held, Hold};
 pub use ids::{ObjectId, ProcessId, random_bytes};
 pub use landing::{Buffers, Landing};

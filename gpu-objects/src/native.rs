@@ -7,6 +7,8 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Unavailable;
+
 static GIVEN: OnceLock<LibraryPaths> = OnceLock::new();
 
 /// The file, or the folder, that the settings name for each library.
@@ -41,11 +43,15 @@ pub struct NativeLibrary {
 
 impl NativeLibrary {
     /// Tries the system's search path, then the wheels of the Python environments in reach.
-    pub fn open<T>(&self, open: impl Fn(&Path) -> Result<T, String>) -> Result<T, String> {
+    pub fn open<T>(
+        &self,
+        open: impl Fn(&Path) -> Result<T, Unavailable>,
+    ) -> Result<T, Unavailable> {
         let Self { variable, file, remedy, .. } = self;
         if let Some(given) = GIVEN.get().and_then(self.given) {
             let path = if given.is_dir() { given.join(file) } else { given.to_owned() };
-            return open(&path).map_err(|cause| format!("{variable} does not load: {cause}"));
+            return open(&path)
+                .map_err(|cause| format!("{variable} does not load: {cause}").into());
         }
         let mut cause = match open(Path::new(file)) {
             Ok(opened) => return Ok(opened),
@@ -60,7 +66,7 @@ impl NativeLibrary {
                 }
             }
         }
-        Err(format!("{cause}; {remedy}, or set {variable} to its path"))
+        Err(format!("{cause}; {remedy}, or set {variable} to its path").into())
     }
 }
 

@@ -7,6 +7,7 @@ mod agent;
 pub mod config;
 mod control;
 mod embedded;
+mod error;
 mod failure;
 mod head;
 mod hub;
@@ -27,6 +28,7 @@ mod store;
 mod worker;
 
 pub use control::Control;
+pub use error::{ConfigError, Refusal, StartError, StoreError};
 pub use failure::{
     CopySearch, Fault, Incarnation, KEPT_LIMIT_BYTES, Life, Supervision, is_supervisor,
     supervisor_peer,

@@ -17,6 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use crate::StartError;
 use crate::retention::{self, Retention};
 
 /// The layout's version is in the folder's name.
@@ -73,11 +74,12 @@ impl Drop for Partial {
 }
 
 impl Programs {
-    pub fn open(parent: &Path) -> Result<Self, String> {
+    pub fn open(parent: &Path) -> Result<Self, StartError> {
         let made = std::path::absolute(parent.join(FOLDER)).and_then(|folder| {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
         });
-        made.map(Self).map_err(|cause| format!("cannot use {parent:?}: {cause}; set state_dir"))
+        made.map(Self)
+            .map_err(|cause| format!("cannot use {parent:?}: {cause}; set state_dir").into())
     }
 
     /// The program's file, if it is here whole.

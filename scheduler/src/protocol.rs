@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{ObjectId, ProcessId};
+use stayput_gpu_objects::{ObjectId, ProcessId, Unavailable};
 use stayput_transports::Network;
 use stayput_transports::link::{Peer, Secret};
 
+use crate::Refusal;
 use crate::config::ProcessConfig;
 use crate::failure::{CopySearch, Fault, Incarnation, Life, Supervision};
 use crate::placement::{Demand, Packing, ReservationId};
@@ -345,7 +346,7 @@ pub enum FromHead {
     /// This worker is rank 0 of a gang whose members have been constructed, and is to form its group.
     Assemble(Vec<Arc<Peer>>),
     /// The answer to a query, or why there is none.
-    Reply(QueryId, Result<Reply, String>),
+    Reply(QueryId, Result<Reply, Refusal>),
     /// This worker gets no more tasks; or its restartable actor is to stop once its calls have run.
     Retire,
     /// A line for the driver to show, from the process with this name.
@@ -411,7 +412,7 @@ pub enum FromNode {
     Silent(Duration),
     /// It is over.
     Woken,
-    Discovered(String, Result<Vec<String>, String>),
+    Discovered(String, Result<Vec<String>, Unavailable>),
     /// It is about to end its workers, and then itself.
     Leaving,
 }

@@ -11,6 +11,8 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::StoreError;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Table {
     Counts = 1,
@@ -60,12 +62,14 @@ impl Changes {
 pub(crate) fn read<K: DeserializeOwned, V: DeserializeOwned, C: FromIterator<(K, V)>>(
     records: &Records,
     table: Table,
-) -> Result<C, String> {
+) -> Result<C, StoreError> {
     let decode = |(key, value): (&Vec<u8>, &Vec<u8>)| {
         postcard::Result::Ok((postcard::from_bytes(&key[1..])?, postcard::from_bytes(value)?))
     };
     let decoded = records.range(vec![table as u8]..vec![table as u8 + 1]).map(decode);
-    decoded.collect::<Result<_, _>>().map_err(|cause| format!("a record of {table:?}: {cause}"))
+    decoded
+        .collect::<Result<_, _>>()
+        .map_err(|cause| format!("a record of {table:?}: {cause}").into())
 }
 
 /// A map that notes its changed keys, if it was [loaded](Self::load).
@@ -109,7 +113,7 @@ macro_rules! track {
                 self.map.remove(key).inspect(|_| note(&mut self.changed, key))
             }
 
-            pub fn load(records: &Records, table: Table) -> Result<Self, String>
+            pub fn load(records: &Records, table: Table) -> Result<Self, StoreError>
             where
                 K: DeserializeOwned,
                 V: DeserializeOwned,

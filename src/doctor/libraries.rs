@@ -1,7 +1,7 @@
 //! The checks of drivers and libraries.
 
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{DeviceInfo, Kind, cuda};
+use stayput_gpu_objects::{BoxError, DeviceInfo, Kind, Unavailable, cuda};
 
 /// What came of a check.
 #[derive(Serialize, Deserialize)]
@@ -23,9 +23,9 @@ impl<T> Finding<T> {
     }
 }
 
-impl<T> From<Result<T, String>> for Finding<T> {
-    fn from(result: Result<T, String>) -> Self {
-        result.map_or_else(Self::Missing, Self::Found)
+impl<T, E: ToString> From<Result<T, E>> for Finding<T> {
+    fn from(result: Result<T, E>) -> Self {
+        result.map_or_else(|cause| Self::Missing(cause.to_string()), Self::Found)
     }
 }
 
@@ -64,7 +64,7 @@ pub struct Device {
     pub memory_bytes: u64,
 }
 
-pub fn driver(kind: &str) -> Result<Driver, String> {
+pub fn driver(kind: &str) -> Result<Driver, Unavailable> {
     let describe = |info: &DeviceInfo| Device {
         id: info.id().to_owned(),
         name: info.name().to_owned(),
@@ -76,7 +76,7 @@ pub fn driver(kind: &str) -> Result<Driver, String> {
     Ok(Driver { version, devices })
 }
 
-pub fn collectives(kind: &str) -> Result<String, String> {
+pub fn collectives(kind: &str) -> Result<String, BoxError> {
     let library = Kind::find(kind)?.backend().collective_backend().ok_or("it has none")?;
-    library.version().map_err(|cause| cause.to_string())
+    library.version()
 }

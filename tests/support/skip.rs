@@ -25,7 +25,7 @@ pub fn skip_on_this_machine(reason: &str) {
 pub fn nixl_status() -> Result<NixlStatus, String> {
     let config = Config::load(&[])?;
     config.process.libraries.set_for_process();
-    stayput_transports::nixl_status(&config.net_devices)
+    Ok(stayput_transports::nixl_status(&config.net_devices)?)
 }
 
 /// Whether NIXL works here. If not, its part of a test is skipped, or fails in CI.

@@ -7,6 +7,7 @@ mod blocking;
 mod cuda_ipc;
 mod descriptors;
 mod door;
+mod error;
 pub mod group;
 pub mod link;
 mod network;
@@ -23,6 +24,7 @@ mod trust;
 pub use blocking::block_on;
 pub use descriptors::{receive_file, send_file};
 pub use door::{Door, Place};
+pub use error::TransportError;
 pub use network::{NetDevices, Network};
 #[cfg(feature = "nixl")]
 pub use nixl::NixlCounts;

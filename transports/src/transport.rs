@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{BoxError, Hold, ProcessId, Region, RegionMut};
 
-use crate::Network;
 use crate::group::Groups;
 use crate::link::Secret;
 use crate::trust::Guard;
+use crate::{Network, TransportError};
 
 /// A way to move bytes from a producer to a consumer.
 ///
@@ -191,7 +191,7 @@ impl Transfer {
 }
 
 type Start = fn(&Setup) -> Result<Arc<dyn Transport>, BoxError>;
-type Reaches = fn(&Setup, ProcessId) -> Result<(), String>;
+type Reaches = fn(&Setup, ProcessId) -> Result<(), TransportError>;
 type StartMapper = fn(&Setup) -> Result<Arc<dyn Mapper>, BoxError>;
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! The rule for libraries whose traffic is neither encrypted nor authenticated, NIXL and NCCL among
 //! them: between hosts they run only on a network that the user has named, or when asked for by name.
 
-use crate::Setup;
+use crate::{Setup, TransportError};
 
 /// How the user gives their word.
 pub const TRUST_REMEDY: &str = "if you trust the network with plaintext, add `--net-devices all` to \
@@ -18,14 +18,14 @@ pub(crate) struct Guard {
     /// Whether it may be the automatic choice. This may block, and opens nothing.
     pub allows_unasked: fn(&Setup) -> Result<(), Withheld>,
     /// Whether it could start. This may block, and opens nothing.
-    pub check: fn(&Setup) -> Result<(), String>,
+    pub check: fn(&Setup) -> Result<(), TransportError>,
 }
 
 /// Why a library is not the automatic choice.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Withheld {
     /// It would not work, or not be faster, for this reason.
-    Useless(String),
+    Useless(TransportError),
     /// This would be faster, but the user has named no network.
     Untrusted(String),
 }
@@ -33,7 +33,7 @@ pub(crate) enum Withheld {
 impl Withheld {
     pub fn reason(&self) -> String {
         match self {
-            Self::Useless(reason) => reason.clone(),
+            Self::Useless(reason) => reason.to_string(),
             Self::Untrusted(what) => trust_advice(what),
         }
     }

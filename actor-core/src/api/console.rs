@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Config;
-use stayput_scheduler::{Log, Query, Reply, Session, Snapshot};
+use stayput_scheduler::{Log, Query, Reply, Session, Snapshot, StartError};
 use stayput_transports::link::Peer;
 
 use super::driver::Client;
@@ -19,7 +19,7 @@ pub struct Console(Client);
 
 impl Console {
     /// Joins the cluster at `config.address`. It blocks, and must not be called in a tokio runtime.
-    pub fn connect(config: &Config) -> Result<Self, String> {
+    pub fn connect(config: &Config) -> Result<Self, StartError> {
         let (session, joined) = Session::remote(config, None)?;
         Client::start("console", config, session, joined, None).map(Self)
     }

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 
 use stayput_gpu_objects::BoxError;
 use stayput_scheduler::config::Config;
-use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, ToHead, is_worker};
+use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, StartError, ToHead, is_worker};
 
 pub use super::argument::Arguments;
 pub use super::handle::RawHandle;
@@ -139,7 +139,7 @@ impl Client {
         session: Session,
         Joined { id, secret, network, context, control }: Joined,
         local: Option<LocalCluster>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, StartError> {
         let (name, config) = (name.to_owned(), config.process.clone());
         let startup = Startup { id, name, secret, network, context, config, local, on_end: drop };
         let (runtime, system) = start(startup, || Ok(control))?;

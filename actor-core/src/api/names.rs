@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use stayput_scheduler::{Name, Named, Query, Reply, ToHead, is_supervisor};
+use stayput_scheduler::{Name, Named, Query, Refusal, Reply, ToHead, is_supervisor};
 
 use super::handle::RawHandle;
 use super::wait::expiry;
-use crate::host::note_blocked;
 use crate::proto::request::{Attach, Attached};
 use crate::proto::spec::ActorSpec;
+use crate::shell::blocked::note_blocked;
 use crate::shell::command::Command;
 use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
@@ -37,11 +37,11 @@ pub async fn named_in<H: ActorHandle>(namespace: &str, name: &str) -> Result<Opt
     Ok(look_up(&runtime, H::__spec(), &name, false).await?.ok().map(H::__from_raw))
 }
 
-pub(crate) fn checked(namespace: &str, name: &str) -> Result<Name, String> {
+pub(crate) fn checked(namespace: &str, name: &str) -> Result<Name, Refusal> {
     if [namespace, name].iter().all(|text| NAME_BYTES.contains(&text.len())) {
         return Ok(Name { namespace: namespace.to_owned(), name: name.to_owned() });
     }
-    Err(format!("a name, and a namespace, have 1 to {} bytes", NAME_BYTES.end()))
+    Err(format!("a name, and a namespace, have 1 to {} bytes", NAME_BYTES.end()).into())
 }
 
 /// The actor; or else the query, which with `claim` keeps the name for this process.

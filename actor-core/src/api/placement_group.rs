@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Envelope, random_bytes};
 use stayput_scheduler::placement::{Packing, ReservationId};
 
-use crate::host::note_blocked;
+use crate::shell::blocked::note_blocked;
 use crate::shell::command::Command;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
@@ -34,9 +34,7 @@ impl PlacementGroup {
         packing: Packing,
     ) -> Result<Self> {
         let demand = |Needs(bundle)| match bundle.placement {
-            Some(_) => {
-                Err("a bundle is placed by its group's packing, and by its labels".to_owned())
-            }
+            Some(_) => Err("a bundle is placed by its group's packing, and by its labels".into()),
             None => bundle.demand(),
         };
         let demands = bundles.into_iter().take(BUNDLES_LIMIT + 1).map(demand);

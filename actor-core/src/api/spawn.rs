@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Override;
-use stayput_scheduler::{DeathCause, Name, Named, Query, SpawnSpec, ToHead};
+use stayput_scheduler::{DeathCause, Name, Named, Query, Refusal, SpawnSpec, ToHead};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
@@ -16,10 +16,11 @@ use super::argument::Arguments;
 use super::handle::RawHandle;
 use super::names;
 use super::needs::needs_options;
-use crate::host::{self, note_blocked};
+use crate::host::{self};
 use crate::proto::message::ActorOptions;
 use crate::proto::request::Detach;
 use crate::proto::spec::ActorSpec;
+use crate::shell::blocked::note_blocked;
 use crate::shell::calls::{Source, construct};
 use crate::shell::command::Command;
 use crate::shell::needs::Requirements;
@@ -204,7 +205,7 @@ impl<H> Spawn<H> {
     }
 
     /// It gives the actor's name, if it has one.
-    fn check(&self, runtime: &Runtime) -> Result<Option<Name>, String> {
+    fn check(&self, runtime: &Runtime) -> Result<Option<Name>, Refusal> {
         if self.options.mailbox_limit == 0 {
             return Err("mailbox_limit is 0, so no call could be made".into());
         }
@@ -213,17 +214,20 @@ impl<H> Spawn<H> {
         }
         for (name, value) in &self.env {
             if name.is_empty() || name.contains(['=', '\0']) {
-                return Err(format!("{name:?} cannot name a variable"));
+                return Err(format!("{name:?} cannot name a variable").into());
             }
             if value.contains('\0') {
-                return Err(format!("the value of {name} has a zero byte; pass it as an argument"));
+                return Err(
+                    format!("the value of {name} has a zero byte; pass it as an argument").into()
+                );
             }
         }
         let env_bytes: usize = self.env.iter().map(|(name, value)| name.len() + value.len()).sum();
         if env_bytes > ENV_LIMIT_BYTES {
             return Err(format!(
                 "its variables take over {ENV_LIMIT_BYTES} bytes; pass arguments instead"
-            ));
+            )
+            .into());
         }
         if self.neighbour.is_some()
             && (self.is_detached || !self.needs.0.is_empty() || !self.env.is_empty())
@@ -245,7 +249,7 @@ impl<H> Spawn<H> {
 
     async fn start(mut self, runtime: Runtime) -> Result<H> {
         let label = self.spec.name;
-        let failed = |cause| Error::Spawn { actor: label.to_owned(), cause };
+        let failed = |cause: Refusal| Error::Spawn { actor: label.to_owned(), cause: cause.into() };
         let name = self.check(&runtime).map_err(failed)?;
         let arguments = self.arguments.prepare(&runtime)?;
         let _blocked = note_blocked(&runtime);
@@ -256,7 +260,7 @@ impl<H> Spawn<H> {
                 Ok(_) => {
                     return Err(failed(format!(
                         "namespace {namespace:?} has an actor named {text:?}; use get_or_create() to share it"
-                    )));
+                    ).into()));
                 }
                 Err(claim) => _claim_on_name = Some(claim),
             }
@@ -328,11 +332,11 @@ struct Unclaimed<'a> {
 }
 
 impl Unclaimed<'_> {
-    async fn launch(&mut self, spec: SpawnSpec) -> Result<Result<Arc<Peer>, String>> {
+    async fn launch(&mut self, spec: SpawnSpec) -> Result<Result<Arc<Peer>, Refusal>> {
         let (id, (reply, started)) =
             (*self.process.insert(ProcessId::random()), oneshot::channel());
         self.runtime.submit(Command::Spawn { id, spec: Box::new(spec), reply });
-        Ok(started.await.map_err(|_| Error::Shutdown)?.map_err(|cause| cause.to_string()))
+        Ok(started.await.map_err(|_| Error::Shutdown)?.map_err(|cause| cause.to_string().into()))
     }
 }
 

@@ -8,7 +8,8 @@ use futures::stream::FuturesUnordered;
 use futures_timer::Delay;
 
 use crate::ObjectRef;
-use crate::host::{note_blocked, note_wait};
+use crate::host::note_wait;
+use crate::shell::blocked::note_blocked;
 
 /// Waits until `count` of `refs` are finished, or until `timeout` has passed.
 ///

@@ -12,6 +12,7 @@ mod waits;
 pub mod worker;
 
 use std::cell::Cell;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
@@ -25,12 +26,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
-pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_blocked, note_wait};
+pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_wait};
 
 use crate::proto::actors::Identity;
 use crate::proto::inspection::Waiting;
 use crate::proto::message::{ActorOptions, Ending, Lineage};
 use crate::proto::spec::{ActorSpec, MethodSpec};
+use crate::shell::blocked::blocked_if_slow;
 use crate::shell::calls::Source;
 use crate::shell::command::Command;
 use crate::shell::hosting::{Admitted, Caller, Hosted};
@@ -182,7 +184,7 @@ impl Host {
 
     async fn size(self: Arc<Self>, call: ObjectId, objects: Vec<Arc<Slot>>) {
         async fn size(slot: Arc<Slot>) -> Result<u64> {
-            match slot.finished().await {
+            match blocked_if_slow(&slot.runtime, pin!(slot.finished())).await {
                 Outcome::Here(_) | Outcome::Unheard(_) => Ok(0),
                 Outcome::Stored { len_bytes, .. } => Ok(len_bytes),
                 Outcome::Failed(error) => Err(*error),

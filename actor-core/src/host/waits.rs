@@ -7,9 +7,8 @@ use stayput_gpu_objects::ObjectId;
 
 use super::Host;
 use crate::proto::message::Lineage;
-use crate::shell::command::Command;
+use crate::shell::blocked::{Blocked, note_blocked};
 use crate::shell::query::Queried;
-use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 
 tokio::task_local! {
@@ -49,23 +48,6 @@ pub(crate) fn lineage() -> Option<Lineage> {
 /// The actor whose method runs here; on another thread or task, the process's first.
 pub(crate) fn current() -> Option<Arc<Host>> {
     RUNNING.try_with(|running| running.host.clone()).ok().or_else(|| FIRST.get().cloned())
-}
-
-/// While it lives, a task lends its CPU to those that it may be waiting for.
-pub(crate) struct Blocked(Runtime);
-
-/// To be kept during any wait that another task or actor may have to end.
-pub(crate) fn note_blocked(runtime: &Runtime) -> Option<Blocked> {
-    (runtime.runs_tasks.get() == Some(&true)).then(|| {
-        runtime.submit(Command::Blocked(true));
-        Blocked(runtime.clone())
-    })
-}
-
-impl Drop for Blocked {
-    fn drop(&mut self) {
-        self.0.submit(Command::Blocked(false));
-    }
 }
 
 /// Tells an actor's mailbox, for as long as it lives, that a method awaits an object.

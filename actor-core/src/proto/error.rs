@@ -222,6 +222,15 @@ impl Error {
         }
     }
 
+    /// For a call that an earlier attempt may have run.
+    pub(crate) fn after_a_run(mut self) -> Self {
+        if let Self::Died { may_have_run, .. } | Self::Unreachable { may_have_run, .. } = &mut self
+        {
+            *may_have_run = true;
+        }
+        self
+    }
+
     /// Names the object that a death has cost, unless the error names one already.
     pub(crate) fn about(mut self, lost: ObjectId) -> Self {
         if let Self::Died { object, may_have_run: true, .. } = &mut self {
@@ -241,11 +250,12 @@ fn quoted(stderr: &[String]) -> String {
 }
 
 /// Cuts a user's text to a size that any message can carry.
-pub(crate) fn bounded(mut text: String) -> String {
+pub(crate) fn bounded<T: From<String> + Into<String>>(text: T) -> T {
+    let mut text: String = text.into();
     if text.len() > TEXT_LIMIT_BYTES {
         let end = (0..=TEXT_LIMIT_BYTES).rfind(|&end| text.is_char_boundary(end));
         text.truncate(end.unwrap_or(0));
         text.push('…');
     }
-    text
+    text.into()
 }

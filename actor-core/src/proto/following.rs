@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::ProcessId;
-use stayput_scheduler::{Life, Query, QueryId, Reply, ToHead};
+use stayput_scheduler::{Life, Query, QueryId, Refusal, Reply, ToHead};
 use stayput_transports::link::Peer;
 
 use crate::Error;
@@ -87,7 +87,7 @@ impl<F: Clone> Following<F> {
     }
 
     /// The query is one that this [has asked](Self::has_asked).
-    pub fn handle_reply(&mut self, query: QueryId, reply: Result<Reply, String>) {
+    pub fn handle_reply(&mut self, query: QueryId, reply: Result<Reply, Refusal>) {
         let supervisor = self.supervisors[&query];
         let followed = self.actors.get_mut(&supervisor).expect("its query is open");
         let follower = followed.follower.clone();
@@ -99,7 +99,7 @@ impl<F: Clone> Following<F> {
             }
             Ok(_) => None,
             Err(reason) => {
-                let refusal = Action::Refused(follower, Error::Refused { reason });
+                let refusal = Action::Refused(follower, Error::Refused { reason: reason.into() });
                 self.actions.extend(was_refused.then_some(refusal));
                 return self.actions.push_back(Action::AskLater(query));
             }

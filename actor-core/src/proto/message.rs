@@ -82,7 +82,7 @@ pub fn skip_message(bytes: &[u8]) -> Option<&[u8]> {
 }
 
 /// How an object is to end early.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Ending {
     Cancel {
         upstream: bool,

@@ -7,9 +7,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Envelope, Manifest, ObjectId, ProcessId, Structure};
-use stayput_transports::TransferId;
 use stayput_transports::group::{Backend, Roster};
 use stayput_transports::link::{Impairment, Peer};
+use stayput_transports::{TransferId, TransportError};
 
 use super::faults::{Effect, Point};
 use super::inspection::{Inspection, StoreStats, Wanted};
@@ -79,6 +79,10 @@ macro_rules! requests {
         pub enum Received { $($name($name, Asker<$name>)),* }
 
         impl AnyRequest {
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$name(_) => stringify!($name)),* }
+            }
+
             pub fn received(self, from: Arc<Peer>, id: RequestId) -> Received {
                 match self {
                     $(Self::$name(request) => Received::$name(request, Asker::new(from, id))),*
@@ -95,13 +99,13 @@ requests! {
     /// Describe one kind of a leased object's tensors for another route.
     Describe { fetch: RequestId, route: Route } -> Offer;
     /// Give another description of a transfer, which may take time to make.
-    Prepare { fetch: RequestId, transfer: TransferId } -> Result<Vec<u8>, String>;
+    Prepare { fetch: RequestId, transfer: TransferId } -> Result<Vec<u8>, TransportError>;
     /// Run the producer's half of a two-sided transfer.
-    Transmit { fetch: RequestId, transfer: TransferId } -> Result<(), String>;
+    Transmit { fetch: RequestId, transfer: TransferId } -> Result<(), TransportError>;
     /// Exchange contacts for a transport. `is_asked` says whether the user has named it.
-    Probe { transport: String, is_asked: bool, contact: Vec<u8> } -> Result<Vec<u8>, String>;
+    Probe { transport: String, is_asked: bool, contact: Vec<u8> } -> Result<Vec<u8>, TransportError>;
     /// Start a transport, to learn whether it can be.
-    Check { transport: String } -> Result<(), String>;
+    Check { transport: String } -> Result<(), TransportError>;
     /// Name the only transport that this process fetches with, if it has one.
     ForcedTransport {} -> Option<String>;
 
@@ -194,7 +198,7 @@ pub enum Fetched {
 
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
-    pub description: Result<Vec<u8>, String>,
+    pub description: Result<Vec<u8>, TransportError>,
     /// How many of the message's refs are holds for views.
     pub refs: usize,
     /// Whether some of the memory is a third process's, which the producer only has a view of.

@@ -1,5 +1,6 @@
 //! What callers and hosts know of an actor type: its lanes and its methods.
 
+use stayput_scheduler::Refusal;
 use stayput_transports::link::Peer;
 
 /// The method number of a constructor. Its result is the object that handles hold.
@@ -70,11 +71,13 @@ impl ActorSpec {
     }
 
     /// The first difference from another program's idea of this actor, if there is one.
-    pub fn compare(&self, interface: &str) -> Result<(), String> {
+    pub fn compare(&self, interface: &str) -> Result<(), Refusal> {
         let (ours, theirs) =
             (self.interface.lines().chain(["no more"]), interface.lines().chain(["no more"]));
         match ours.zip(theirs).find(|(ours, theirs)| ours != theirs) {
-            Some((ours, theirs)) => Err(format!("it has `{ours}` where the caller has `{theirs}`")),
+            Some((ours, theirs)) => {
+                Err(format!("it has `{ours}` where the caller has `{theirs}`").into())
+            }
             None => Ok(()),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use stayput_gpu_objects::{Device, Envelope, HoldersReply, ObjectId, ProcessId, Subject};
-use stayput_scheduler::{DeathCause, Query, QueryId, Reply, SpawnSpec, ToHead};
+use stayput_scheduler::{DeathCause, Query, QueryId, Refusal, Reply, SpawnSpec, ToHead};
 use stayput_transports::group::Note;
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
@@ -89,6 +89,7 @@ pub enum Command {
     Searched(ObjectId),
     /// A process that had left the cluster with views has ended.
     ReaderEnded(ProcessId),
+    After(Duration, Timer),
     Timer(Timer),
     Ask(Ask),
     Withdraw {
@@ -125,7 +126,7 @@ pub enum Command {
     Query {
         id: QueryId,
         query: Box<Query>,
-        reply: oneshot::Sender<Result<Reply, String>>,
+        reply: oneshot::Sender<Result<Reply, Refusal>>,
     },
     EndQuery(QueryId),
     /// Keep a query open until an object of this process's is freed.

@@ -11,6 +11,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all, pending};
 use stayput_gpu_objects::{Buffers, Device, Envelope, Hold, Landing, ObjectId, Tensor};
 use stayput_scheduler::ToHead;
+use stayput_transports::TransportError;
 use stayput_transports::group::{Attachment, Backend, GroupError, Note, Post, Roster};
 use stayput_transports::link::{Peer, Urgency};
 
@@ -36,7 +37,12 @@ impl Post for LinkPost {
         }
     }
 
-    fn send(&self, to: &Arc<Peer>, note: Note, tensor: Option<Tensor>) -> Result<(), String> {
+    fn send(
+        &self,
+        to: &Arc<Peer>,
+        note: Note,
+        tensor: Option<Tensor>,
+    ) -> Result<(), TransportError> {
         let attachment = tensor.map(|tensor| Envelope::encode::<_, Error>(&tensor)).transpose();
         let attachment = attachment.map_err(|cause| cause.to_string())?.map(Arc::new);
         if let Some(runtime) = self.0.upgrade() {
@@ -130,7 +136,7 @@ impl Attachment for Arrived {
         landing.finish(Vec::new()).ok()?.decode().ok()
     }
 
-    async fn fetch(self: Box<Self>, buffer: Option<Tensor>) -> Result<Tensor, String> {
+    async fn fetch(self: Box<Self>, buffer: Option<Tensor>) -> Result<Tensor, TransportError> {
         let fetch = async {
             let Some(buffer) = buffer else {
                 return Ok(fetch::value(&self.slot, None).await?.decode()?);
@@ -138,7 +144,7 @@ impl Attachment for Arrived {
             let buffers = Buffers::take(buffer).map_err(|(_, error)| error)?;
             Ok(fetch::into_buffers(self.slot, None, buffers, pending()).await.0?.decode()?)
         };
-        fetch.await.map_err(|error: Error| error.to_string())
+        Ok(fetch.await.map_err(|error: Error| error.to_string())?)
     }
 }
 

@@ -5,6 +5,7 @@
 //! through the traits in `io.rs`, and actors only through those in `hosting.rs`.
 
 pub mod ask;
+pub mod blocked;
 pub mod calls;
 pub mod command;
 mod control;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::{Device, Kind};
 use stayput_scheduler::placement::{Demand, ReservationId};
-use stayput_scheduler::{Claim, Place};
+use stayput_scheduler::{Claim, Place, Refusal};
 
 use super::slot::Slot;
 
@@ -40,7 +40,7 @@ impl Requirements {
     }
 
     /// It has the one kind of accelerator that was asked for, with the last amount given for it.
-    pub fn demand(&self) -> Result<Demand, String> {
+    pub fn demand(&self) -> Result<Demand, Refusal> {
         let mut amounts = BTreeMap::new();
         for (name, amount) in &self.accelerators {
             Demand { accelerator: Some((name.clone(), *amount)), ..Demand::default() }.check()?;
@@ -51,14 +51,16 @@ impl Requirements {
         let mut needed = amounts.into_iter().filter(|(_, amount)| *amount != 0.0);
         let accelerator = needed.next();
         if let Some(((a, _), (b, _))) = accelerator.as_ref().zip(needed.next()) {
-            return Err(format!("it asked for both {a} and {b}; an actor has one kind of device"));
+            return Err(
+                format!("it asked for both {a} and {b}; an actor has one kind of device").into()
+            );
         }
         let demand =
             Demand { resources: self.resources.clone(), accelerator, labels: self.labels.clone() };
         demand.check().map(|()| demand)
     }
 
-    pub async fn claim(&self, label: &str) -> Result<Claim, String> {
+    pub async fn claim(&self, label: &str) -> Result<Claim, Refusal> {
         let demand = self.demand()?;
         let kind = demand.accelerator.as_ref().and_then(|(kind, _)| Kind::find(kind).ok());
         let place = match &self.placement {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Device, Envelope, Manifest, ObjectId, ProcessId, Region, budget};
-use stayput_transports::{Path, TransferId};
+use stayput_transports::{Path, TransferId, TransportError};
 use tokio::sync::oneshot;
 
 use super::command::{Command, Timer};
@@ -47,10 +47,10 @@ impl Drop for Described {
 
 /// Runs a transport's work on the transfer threads, and replies with its result. Dropping what
 /// this gives stops that.
-fn start_reply<T, R: Request<Reply = Result<T, String>>>(
+fn start_reply<T, R: Request<Reply = Result<T, TransportError>>>(
     runtime: &Runtime,
     to: Asker<R>,
-    work: impl Future<Output = Result<T, String>> + Send + 'static,
+    work: impl Future<Output = Result<T, TransportError>> + Send + 'static,
 ) -> Option<oneshot::Receiver<()>> {
     let replier = runtime.clone();
     let reply = move |result: R::Reply| replier.reply(to, Ok(result.map_err(bounded)), Vec::new());
@@ -64,10 +64,10 @@ fn start_reply<T, R: Request<Reply = Result<T, String>>>(
 }
 
 /// Likewise, for work that no fetch can stop.
-pub fn reply_later<T, R: Request<Reply = Result<T, String>>>(
+pub fn reply_later<T, R: Request<Reply = Result<T, TransportError>>>(
     runtime: &Runtime,
     to: Asker<R>,
-    work: impl Future<Output = Result<T, String>> + Send + 'static,
+    work: impl Future<Output = Result<T, TransportError>> + Send + 'static,
 ) {
     if let Some(running) = start_reply(runtime, to, work) {
         runtime.spawn(async { drop(running.await) });
@@ -142,11 +142,11 @@ impl Producer {
         runtime: &Runtime,
         fetch: FetchId,
         Route { kind, transport, transfer, .. }: Route,
-    ) -> Result<(Arc<Described>, Vec<u8>), String> {
+    ) -> Result<(Arc<Described>, Vec<u8>), TransportError> {
         let sources = self.leases.handle_route(fetch, &kind).ok_or("the fetch is closed")?;
         let is_foreign = |hold| Slot::of(hold, runtime).err();
         if let Some(error) = sources.iter().filter_map(Region::borrowed).find_map(is_foreign) {
-            return Err(error.to_string());
+            return Err(error.to_string().into());
         }
         let path = runtime.transports.path_to(fetch.0, &transport)?;
         // Made first, so that a description that fails halfway, or is too long, is released too.
@@ -160,11 +160,11 @@ impl Producer {
     }
 
     /// Starts the producer's part of a described transfer. Closing the fetch stops it.
-    pub fn start_work<T, F: Future<Output = Result<T, String>> + Send + 'static>(
+    pub fn start_work<T, F: Future<Output = Result<T, TransportError>> + Send + 'static>(
         &mut self,
         runtime: &Runtime,
         (fetch, transfer): (FetchId, TransferId),
-        asker: Asker<impl Request<Reply = Result<T, String>>>,
+        asker: Asker<impl Request<Reply = Result<T, TransportError>>>,
         part: impl FnOnce(Arc<Described>) -> F,
     ) {
         if let Some(work) = self.leases.transfers(fetch).find(|it| it.described.id == transfer) {

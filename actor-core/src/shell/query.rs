@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::placement::{Demand, Packing, ReservationId};
-use stayput_scheduler::{Claim, Log, Query, QueryId, Reply, Snapshot, Supervision};
+use stayput_scheduler::{Claim, Log, Query, QueryId, Refusal, Reply, Snapshot, Supervision};
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
 
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 pub struct Queried<T = Reply> {
     runtime: Runtime,
     pub id: QueryId,
-    reply: oneshot::Receiver<Result<Reply, String>>,
+    reply: oneshot::Receiver<Result<Reply, Refusal>>,
     read: fn(Reply) -> Option<T>,
 }
 
@@ -77,7 +77,7 @@ impl<T> Queried<T> {
     pub async fn reply(&mut self) -> Result<T> {
         let reply = (&mut self.reply).await.map_err(|_| Error::Shutdown)?;
         let read = |reply| (self.read)(reply).ok_or("the head answered another question".into());
-        reply.and_then(read).map_err(|reason| Error::Refused { reason })
+        reply.and_then(read).map_err(|reason| Error::Refused { reason: reason.into() })
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 use stayput_gpu_objects::budget::{self, Budget};
 use stayput_gpu_objects::{BoxError, ProcessId, host};
 use stayput_scheduler::config::ProcessConfig;
-use stayput_scheduler::{Context, Control, DeathCause, FromHead, LocalCluster, ToHead};
+use stayput_scheduler::{Context, Control, DeathCause, FromHead, LocalCluster, StartError, ToHead};
 use stayput_transports::link::{Link, Mesh, Peer, QuicLink, Secret};
 use stayput_transports::{Network, TransportSet, set_memory_domain};
 
@@ -37,7 +37,7 @@ pub struct Startup {
 pub fn start(
     startup: Startup,
     open_control: impl FnOnce() -> io::Result<Control<ToHead, FromHead>> + Send + 'static,
-) -> Result<(Runtime, JoinHandle<()>), String> {
+) -> Result<(Runtime, JoinHandle<()>), StartError> {
     let (report, reported) = mpsc::channel();
     let lane = async move || {
         let (mut head, on_end) =

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
+use stayput_transports::TransportError;
 
 use crate::proto::faults::{Effect, Point};
 
@@ -30,12 +31,12 @@ impl Traps {
     }
 
     #[inline]
-    pub fn check(&self, point: Point) -> Result<(), String> {
+    pub fn check(&self, point: Point) -> Result<(), TransportError> {
         if self.is_armed() { self.spring(point) } else { Ok(()) }
     }
 
     #[cold]
-    fn spring(&self, point: Point) -> Result<(), String> {
+    fn spring(&self, point: Point) -> Result<(), TransportError> {
         let mut set = self.set.lock();
         let Some(at) = set.iter().position(|trap| trap.0 == point) else { return Ok(()) };
         let (_, effect) = set.remove(at);
@@ -44,13 +45,13 @@ impl Traps {
         match effect {
             Effect::Crash => {
                 use rustix::process::{Signal, getpid, kill_process};
-                kill_process(getpid(), Signal::KILL).map_err(|cause| cause.to_string())
+                Ok(kill_process(getpid(), Signal::KILL).map_err(|cause| cause.to_string())?)
             }
             Effect::Stall(duration) => {
                 std::thread::sleep(duration);
                 Ok(())
             }
-            Effect::Error => Err(format!("a fault was injected at {point:?}")),
+            Effect::Error => Err(format!("a fault was injected at {point:?}").into()),
         }
     }
 

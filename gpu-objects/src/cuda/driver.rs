@@ -11,6 +11,8 @@ use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 use std::{fmt, ptr};
 
+use crate::Unavailable;
+
 /// A `CUdeviceptr`.
 pub(super) type Address = u64;
 /// A context, stream, event, module or function.
@@ -57,7 +59,7 @@ macro_rules! functions {
         }
 
         impl Driver {
-            fn resolve(file: &libloading::Library) -> Result<Self, String> {
+            fn resolve(file: &libloading::Library) -> Result<Self, Unavailable> {
                 let missing = |name| format!("libcuda.so.1 has no {name}; reinstall NVIDIA's driver");
                 // SAFETY: each signature is that of `cuda.h`, and the file is never unloaded.
                 Ok(unsafe {
@@ -157,7 +159,7 @@ impl std::error::Error for DriverError {}
 
 struct Found {
     version: (i32, i32),
-    driver: Result<Driver, String>,
+    driver: Result<Driver, Unavailable>,
 }
 
 static FOUND: LazyLock<Result<Found, &str>> = LazyLock::new(|| {
@@ -178,7 +180,10 @@ static FOUND: LazyLock<Result<Found, &str>> = LazyLock::new(|| {
     }
     let version @ (major, minor) = (number / 1000, number % 1000 / 10);
     let driver = match version < OLDEST {
-        true => Err(format!("the driver is for CUDA {major}.{minor}; upgrade it to 12.0 or later")),
+        true => {
+            Err(format!("the driver is for CUDA {major}.{minor}; upgrade it to 12.0 or later")
+                .into())
+        }
         false => Driver::resolve(&file),
     };
     Ok(Found { version, driver })
@@ -191,7 +196,7 @@ pub fn driver_version() -> Result<(i32, i32), crate::BoxError> {
 
 /// The driver, or why it cannot be used. It is looked for once.
 pub(super) fn load() -> Result<&'static Driver, &'static str> {
-    FOUND.as_ref().map_err(|&cause| cause)?.driver.as_ref().map_err(String::as_str)
+    FOUND.as_ref().map_err(|&cause| cause)?.driver.as_ref().map_err(|cause| &**cause)
 }
 
 /// For code that has a GPU, and so has had [`load`] succeed.

@@ -25,6 +25,7 @@ pub(crate) use registry::open;
 use serde::{Deserialize, Serialize};
 
 use crate::TensorError;
+use crate::Unavailable;
 
 static ASSIGNED: OnceLock<Vec<Device>> = OnceLock::new();
 
@@ -58,10 +59,13 @@ impl Device {
         if kind.eq_ignore_ascii_case(Self::CPU.kind) {
             return Ok(vec![Self::CPU]);
         }
-        let error = |cause| TensorError::Device { device: format!("{kind:?}"), cause };
+        let error = |cause: Unavailable| TensorError::Device {
+            device: format!("{kind:?}"),
+            cause: cause.into(),
+        };
         let found = Kind::find(kind).map_err(error)?;
         let count =
-            found.entries().map_err(|cause| error(format!("there is none: {cause}")))?.len();
+            found.entries().map_err(|cause| error(format!("there is none: {cause}").into()))?.len();
         Ok((0..).take(count).map(|index| Self { kind: found.name(), index }).collect())
     }
 

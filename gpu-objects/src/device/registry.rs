@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::open::Opened;
 use super::{Device, DeviceBackend, DeviceInfo, DeviceKind, STAYPUT_DEVICE_KINDS};
-use crate::{TensorError, cuda};
+use crate::{TensorError, Unavailable, cuda};
 
 static BUILT_IN: [DeviceKind; 1] = [DeviceKind::new(cuda::KIND, &cuda::Cuda)];
 
@@ -20,7 +20,7 @@ static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
 pub struct Kind {
     name: &'static str,
     backend: &'static dyn DeviceBackend,
-    entries: OnceLock<Result<Vec<Entry>, String>>,
+    entries: OnceLock<Result<Vec<Entry>, Unavailable>>,
 }
 
 pub(super) struct Entry {
@@ -37,14 +37,14 @@ impl Kind {
     }
 
     /// The kind with this name or resource name, in any letter case.
-    pub fn find(name: &str) -> Result<&'static Kind, String> {
+    pub fn find(name: &str) -> Result<&'static Kind, Unavailable> {
         let is = |other: &str| other.eq_ignore_ascii_case(name);
         let mut matches =
             KINDS.iter().filter(|kind| is(kind.name) || is(kind.backend.resource_name()));
         match (matches.next(), matches.next()) {
             (Some(kind), None) => Ok(kind),
             (Some(_), Some(_)) => {
-                Err(format!("two device backends are registered as {name:?}; rename one"))
+                Err(format!("two device backends are registered as {name:?}; rename one").into())
             }
             (None, _) => {
                 let names =
@@ -54,7 +54,7 @@ impl Kind {
                      one, implement DeviceBackend and write stayput::register_device!({:?}, YourBackend)",
                     KINDS.iter().map(names).collect::<Vec<_>>().join(", "),
                     name.to_ascii_lowercase(),
-                ))
+                ).into())
             }
         }
     }
@@ -70,13 +70,13 @@ impl Kind {
     }
 
     /// The devices that this process can see, or why there are none.
-    pub fn discover(&self) -> Result<Vec<DeviceInfo>, String> {
+    pub fn discover(&self) -> Result<Vec<DeviceInfo>, Unavailable> {
         Ok(self.entries()?.iter().map(|entry| entry.info.clone()).collect())
     }
 
-    pub(super) fn entries(&self) -> Result<&[Entry], String> {
+    pub(super) fn entries(&self) -> Result<&[Entry], Unavailable> {
         let discover = || match self.backend.discover().map_err(|cause| cause.to_string())? {
-            found if found.is_empty() => Err("its backend found none".to_owned()),
+            found if found.is_empty() => Err("its backend found none".into()),
             found => Ok(found
                 .into_iter()
                 .map(|info| Entry { info, opened: OnceLock::new(), opening: Mutex::new(()) })

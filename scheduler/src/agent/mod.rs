@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use stayput_gpu_objects::{Kind, ProcessId};
+use stayput_gpu_objects::{Kind, ProcessId, Unavailable};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -29,7 +29,7 @@ use crate::output::Printer;
 use crate::protocol::{FromNode, Launch, ToNode};
 use crate::remote::Downloader;
 use crate::worker::{Launched, launch};
-use crate::{Boot, Context, DeathCause, Fault};
+use crate::{Boot, Context, DeathCause, Fault, StartError};
 
 /// How long a dead worker's channels may stay open, which a child of its own can cause.
 const DRAIN_GRACE: Duration = Duration::from_millis(500);
@@ -183,7 +183,7 @@ impl Agent {
         id
     }
 
-    async fn start(&self, order: Launch) -> Result<Launched, String> {
+    async fn start(&self, order: Launch) -> Result<Launched, StartError> {
         let Launch { id, name, job, env, spawner, devices } = order;
         let program = match (&job.program, &self.site) {
             (Some(program), Site::Remote(downloader, ..)) => downloader.fetch(program).await?,
@@ -203,15 +203,15 @@ impl Agent {
             (self.secret.clone(), Network { net_devices, ..self.network.clone() });
         let boot = Boot { id, name, secret, network, config, spawner, devices, context };
         let env = [&job.env[..], &env].concat();
-        launch(&program, &boot, &job, &env).map_err(|cause| match cause.kind() {
+        Ok(launch(&program, &boot, &job, &env).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::NotFound => format!("{cause}: the node lacks the binary's loader"),
             _ => cause.to_string(),
-        })
+        })?)
     }
 }
 
 /// Asks a backend on a thread of its own, since a driver may take seconds, or hang.
-pub(crate) async fn discover(kind: String) -> Result<Vec<String>, String> {
+pub(crate) async fn discover(kind: String) -> Result<Vec<String>, Unavailable> {
     let (reply, found) = oneshot::channel();
     let ask = move || drop(reply.send(Kind::find(&kind).and_then(Kind::discover)));
     thread::Builder::new()

@@ -9,6 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::load::{Given, Layer, add};
 use super::table::{self, Apply, CONFIG};
+use crate::ConfigError;
 
 const LIMIT_BYTES: usize = 256 << 10;
 
@@ -24,14 +25,14 @@ pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
+pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, ConfigError> {
     let path = path.display();
     if bytes.len() > LIMIT_BYTES {
         let limit = LIMIT_BYTES >> 10;
-        return Err(format!("{path} is larger than {limit} KiB; name a file of settings"));
+        return Err(format!("{path} is larger than {limit} KiB; name a file of settings").into());
     }
     let (text, _, false) = encoding_rs::UTF_8.decode(bytes) else {
-        return Err(format!("{path} is not text; save it as UTF-8"));
+        return Err(format!("{path} is not text; save it as UTF-8").into());
     };
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let breaks: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
@@ -59,10 +60,10 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
         })?;
         let origin = format!("{path}:{at}: {}", setting.key);
         if let Some(first) = seen.insert(setting.key, at) {
-            return Err(format!("{origin} is set on line {first} too; keep one"));
+            return Err(format!("{origin} is set on line {first} too; keep one").into());
         }
         if setting.key == CONFIG {
-            return Err(format!("{origin} cannot name another file; remove it"));
+            return Err(format!("{origin} cannot name another file; remove it").into());
         }
         match value.get_ref() {
             DeValue::Table(map) if setting.is_repeated => {
@@ -77,7 +78,8 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
                         (Apply::Lists(_), _) => {
                             return Err(format!(
                                 "{origin} is no list; give ids, such as [\"0\", \"1\"]"
-                            ));
+                            )
+                            .into());
                         }
                         (_, value) => vec![value],
                     };
@@ -105,7 +107,7 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
 }
 
 /// The value as a flag would give it.
-fn scalar(value: &DeValue<'_>, origin: &str) -> Result<String, String> {
+fn scalar(value: &DeValue<'_>, origin: &str) -> Result<String, ConfigError> {
     Ok(match value {
         DeValue::String(text) => text.trim().to_owned(),
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
@@ -113,11 +115,12 @@ fn scalar(value: &DeValue<'_>, origin: &str) -> Result<String, String> {
         DeValue::Float(number) => number.as_str().to_owned(),
         DeValue::Boolean(is_on) => is_on.to_string(),
         DeValue::Datetime(time) => time.to_string(),
-        DeValue::Array(_) => return Err(format!("{origin} is a list; give it one value")),
+        DeValue::Array(_) => return Err(format!("{origin} is a list; give it one value").into()),
         DeValue::Table(_) => {
             return Err(format!(
                 "{origin} is a table; give it one value, and quote a name with dots"
-            ));
+            )
+            .into());
         }
     })
 }

@@ -3,6 +3,7 @@
 use std::env;
 
 use super::values;
+use crate::ConfigError;
 
 /// The job that a launcher has started this process in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,12 +22,14 @@ pub struct Launcher {
 
 impl Launcher {
     /// `None` outside a launcher. Where torchrun runs under Slurm, torchrun counts.
-    pub fn detect() -> Result<Option<Self>, String> {
+    pub fn detect() -> Result<Option<Self>, ConfigError> {
         Self::from_variables(|name| env::var_os(name).map(|v| v.to_string_lossy().into_owned()))
     }
 
     /// What [`Launcher::detect`] does, with the variables passed in.
-    pub fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, String> {
+    pub fn from_variables(
+        get: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Self>, ConfigError> {
         let variables = Variables(&get);
         // A Slurm script often exports MASTER_ADDR and NODE_RANK for a torchrun yet to start.
         let has_torchrun = variables.first(&["GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE"]).is_some();
@@ -37,7 +40,8 @@ impl Launcher {
         match launcher {
             Some(Self { name, rank, nodes, .. }) if rank >= nodes => Err(format!(
                 "the variables of {name} make this node {rank} of {nodes}; ranks count from 0"
-            )),
+            )
+            .into()),
             launcher => Ok(launcher),
         }
     }
@@ -52,14 +56,14 @@ impl Variables<'_> {
         values.into_iter().find(|(_, text)| !text.is_empty())
     }
 
-    fn number(&self, names: &[&'static str]) -> Result<Option<usize>, String> {
+    fn number(&self, names: &[&'static str]) -> Result<Option<usize>, ConfigError> {
         let parse = |(name, text): (_, String)| {
             text.parse().map_err(|_| format!("{name} is {text:?}; set it to a whole number"))
         };
-        self.first(names).map(parse).transpose()
+        Ok(self.first(names).map(parse).transpose()?)
     }
 
-    fn slurm(&self) -> Result<Option<Launcher>, String> {
+    fn slurm(&self) -> Result<Option<Launcher>, ConfigError> {
         let Some(rank) = self.number(&["SLURM_NODEID"])? else { return Ok(None) };
         let (variable, list) = self
             .first(&["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"])
@@ -71,7 +75,7 @@ impl Variables<'_> {
         Ok(Some(Launcher { name: "slurm", rank, nodes, head_host, is_first_on_node }))
     }
 
-    fn torchrun(&self) -> Result<Option<Launcher>, String> {
+    fn torchrun(&self) -> Result<Option<Launcher>, ConfigError> {
         let Some((_, master)) = self.first(&["MASTER_ADDR"]) else { return Ok(None) };
         let Some(rank) = self.number(&["GROUP_RANK", "NODE_RANK"])? else { return Ok(None) };
         let head_host =

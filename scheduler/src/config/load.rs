@@ -12,6 +12,7 @@ use stayput_transports::NetDevices;
 use super::process::ProcessConfig;
 use super::table::{self, Apply, CONFIG, SETTINGS, Setting};
 use super::{file, values};
+use crate::ConfigError;
 
 /// Every setting, checked. [`Config::settings`] has the keys and the defaults.
 #[derive(Clone, Debug, PartialEq)]
@@ -79,7 +80,7 @@ impl Config {
     /// Reads these flags, this process's variables and the file.
     ///
     /// A flag is a key of [`Config::settings`] with its text. One that is no map takes its last.
-    pub fn load(flags: &[(String, String)]) -> Result<Self, String> {
+    pub fn load(flags: &[(String, String)]) -> Result<Self, ConfigError> {
         let home = env::home_dir().map(|home| ("HOME".into(), home.into()));
         let mut config = Self::from_sources(flags, env::vars_os().chain(home), file::read)?;
         // Workers may run in another folder. A library's bare name is for the loader to look up.
@@ -97,7 +98,7 @@ impl Config {
         flags: &[(String, String)],
         variables: impl IntoIterator<Item = (OsString, OsString)>,
         read: impl FnOnce(&Path) -> io::Result<Vec<u8>>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, ConfigError> {
         let variables: BTreeMap<_, _> = (variables.into_iter())
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
             .filter(|(name, _)| ["STAYPUT_", "XDG_", "HOME"].iter().any(|p| name.starts_with(p)))
@@ -120,9 +121,11 @@ impl Config {
         let mut below = match (read(&path), named) {
             (Ok(bytes), _) => file::parse(&path, &bytes)?,
             (Err(error), None) if error.kind() == io::ErrorKind::NotFound => Layer::new(),
-            (Err(error), None) => return Err(format!("cannot read {}: {error}", path.display())),
+            (Err(error), None) => {
+                return Err(format!("cannot read {}: {error}", path.display()).into());
+            }
             (Err(error), Some(Given { origin, text, .. })) => {
-                return Err(format!("{origin} is {text:?}, which cannot be read: {error}"));
+                return Err(format!("{origin} is {text:?}, which cannot be read: {error}").into());
             }
         };
         below.retain(|key, _| !above.contains_key(key));
@@ -182,7 +185,7 @@ impl Config {
         setting: &Setting,
         given: &Given,
         locate: impl Fn(&str) -> PathBuf,
-    ) -> Result<(), String> {
+    ) -> Result<(), ConfigError> {
         let text = given.text.as_str();
         let (insert, is_list) = match setting.apply {
             _ if text.contains('\0') => return Err("remove the NUL character".into()),
@@ -223,7 +226,7 @@ pub(super) fn add(layer: &mut Layer, setting: &Setting, origin: String, text: &s
     }
 }
 
-fn read_flags(flags: &[(String, String)]) -> Result<Layer, String> {
+fn read_flags(flags: &[(String, String)]) -> Result<Layer, ConfigError> {
     let flag = |key: &str| format!("--{}", key.replace('_', "-").escape_debug());
     let mut layer = Layer::new();
     for (key, text) in flags {
@@ -243,7 +246,7 @@ fn read_flags(flags: &[(String, String)]) -> Result<Layer, String> {
 fn read_variables(
     variables: &BTreeMap<String, OsString>,
     warnings: &mut Vec<String>,
-) -> Result<Layer, String> {
+) -> Result<Layer, ConfigError> {
     let mut layer = Layer::new();
     for (name, value) in variables {
         let Some(key) = name.strip_prefix("STAYPUT_") else { continue };

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 
 use super::load::Config;
 use super::table::HEAD_PORT;
+use crate::ConfigError;
 
 /// What the choice of addresses asks of the machine.
 trait Network {
@@ -49,7 +50,7 @@ impl Config {
     }
 
     /// The addresses of the head, in the resolver's order. An error if `address` is not set.
-    pub fn resolve_address(&self) -> Result<Vec<SocketAddr>, String> {
+    pub fn resolve_address(&self) -> Result<Vec<SocketAddr>, ConfigError> {
         let address = (self.address.as_deref())
             .ok_or("no head is named; set address (STAYPUT_ADDRESS) to its HOST:PORT")?;
         let found = address.to_socket_addrs().map_err(|error| {
@@ -61,7 +62,7 @@ impl Config {
     /// The address to bind and the one to advertise, given that of the head if it is elsewhere.
     ///
     /// With no `host` it binds the local end of the route to the head, or loopback with no head.
-    pub fn resolve_host(&self, toward: Option<IpAddr>) -> Result<(IpAddr, IpAddr), String> {
+    pub fn resolve_host(&self, toward: Option<IpAddr>) -> Result<(IpAddr, IpAddr), ConfigError> {
         let (host, advertise) = (self.host.as_deref(), self.advertise.as_deref());
         choose(host, advertise, toward.map(|head| head.to_canonical()), &System)
     }
@@ -72,7 +73,7 @@ fn choose(
     advertise: Option<&str>,
     toward: Option<IpAddr>,
     network: &impl Network,
-) -> Result<(IpAddr, IpAddr), String> {
+) -> Result<(IpAddr, IpAddr), ConfigError> {
     let route = |head: IpAddr| match head {
         IpAddr::V4(head) if head.is_loopback() => Ok(Ipv4Addr::LOCALHOST.into()),
         IpAddr::V6(head) if head.is_loopback() => Ok(Ipv6Addr::LOCALHOST.into()),
@@ -90,7 +91,8 @@ fn choose(
             return Err(format!(
                 "host is {host:?}, and {bind} cannot reach the head at {head}; \
                  unset host, or set it to an address on the head's network"
-            ));
+            )
+            .into());
         }
     }
     let advertised = match (advertise, toward) {
@@ -104,8 +106,10 @@ fn choose(
     Ok((bind, advertised))
 }
 
-fn interfaces(network: &impl Network) -> Result<Vec<(String, IpAddr)>, String> {
-    network.interfaces().map_err(|error| format!("cannot list the network interfaces: {error}"))
+fn interfaces(network: &impl Network) -> Result<Vec<(String, IpAddr)>, ConfigError> {
+    network
+        .interfaces()
+        .map_err(|error| format!("cannot list the network interfaces: {error}").into())
 }
 
 fn list(interfaces: &[(String, IpAddr)]) -> String {
@@ -114,7 +118,12 @@ fn list(interfaces: &[(String, IpAddr)]) -> String {
 }
 
 /// An address as it is, or one of an interface or a name, of the wanted family if it has one.
-fn find(key: &str, text: &str, wants_ipv6: bool, network: &impl Network) -> Result<IpAddr, String> {
+fn find(
+    key: &str,
+    text: &str,
+    wants_ipv6: bool,
+    network: &impl Network,
+) -> Result<IpAddr, ConfigError> {
     if let Ok(address) = text.parse() {
         return Ok(address);
     }
@@ -125,16 +134,16 @@ fn find(key: &str, text: &str, wants_ipv6: bool, network: &impl Network) -> Resu
         let best = all.into_iter().min_by_key(|ip| (ip.is_ipv6() != wants_ipv6, ip.is_loopback()));
         best.ok_or(io::ErrorKind::NotFound.into())
     });
-    best.map_err(|error| {
+    Ok(best.map_err(|error| {
         format!(
             "{key} is {text:?}, which is no interface that is up and does not resolve ({error}); \
              this machine has {}",
             list(&interfaces)
         )
-    })
+    })?)
 }
 
-fn only_address(bind: IpAddr, network: &impl Network) -> Result<IpAddr, String> {
+fn only_address(bind: IpAddr, network: &impl Network) -> Result<IpAddr, ConfigError> {
     let mut outer = interfaces(network)?;
     outer.retain(|(_, ip)| !ip.is_loopback() && (ip.is_ipv4() || bind.is_ipv6()));
     match outer[..] {
@@ -145,7 +154,8 @@ fn only_address(bind: IpAddr, network: &impl Network) -> Result<IpAddr, String> 
             "host is {bind} and this machine has several addresses; \
              set advertise to the one that others reach: {}",
             list(&outer)
-        )),
+        )
+        .into()),
     }
 }
 
@@ -182,7 +192,9 @@ mod tests {
     fn chosen(machine: &Machine, [host, advertise, toward]: [&str; 3]) -> String {
         let set = |text| Some(text).filter(|text: &&str| !text.is_empty());
         let chosen = choose(set(host), set(advertise), toward.parse().ok(), machine);
-        chosen.map_or_else(|why| why, |(bind, advertised)| format!("{bind} as {advertised}"))
+        chosen
+            .map_or_else(|why| why, |(bind, advertised)| format!("{bind} as {advertised}").into())
+            .into()
     }
 
     #[test]

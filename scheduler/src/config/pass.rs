@@ -7,6 +7,7 @@ use std::{env, fs};
 use super::file;
 use super::load::Config;
 use super::table::{CONFIG, Reach, SETTINGS, Setting};
+use crate::ConfigError;
 
 type Variables = Vec<(String, String)>;
 
@@ -28,7 +29,7 @@ impl Config {
         job: &[(String, String)],
         own: &[(String, String)],
         folder: &Path,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, ConfigError> {
         let node = self.to_variables();
         let holds_here = |(name, value): &&(String, String)| {
             let is_path = |it: &Setting| it.reach == Reach::JobPath && it.variable() == *name;

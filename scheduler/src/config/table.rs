@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::load::Config;
 use super::values;
+use crate::ConfigError;
 
 pub(super) const HEAD_PORT: u16 = 7463;
 pub(super) const DASHBOARD_PORT: u16 = 8463;
@@ -41,8 +42,8 @@ pub(super) enum Reach {
 }
 
 type Show = fn(&Config) -> Option<String>;
-type Set = fn(&mut Config, &str) -> Result<(), String>;
-type Insert = fn(&mut Config, String, &str) -> Result<(), String>;
+type Set = fn(&mut Config, &str) -> Result<(), ConfigError>;
+type Insert = fn(&mut Config, String, &str) -> Result<(), ConfigError>;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Apply {
@@ -157,7 +158,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     })
     .help("How long on_stop hooks and drops may take once the job has ended, or their node is stopped", "300000")
     .passed(Reach::Job, |c| Some(c.process.stop_timeout.as_millis().to_string())),
-    Setting::text("net_devices", "LIST", |c, text| text.parse().map(|v| c.net_devices = v))
+    Setting::text("net_devices", "LIST", |c, text| Ok(text.parse().map(|v| c.net_devices = v)?))
         .help("The trusted network devices that NIXL and NCCL may use between hosts, or all", "")
         .passed(Reach::Job, |c| c.net_devices.is_named().then(|| c.net_devices.to_string())),
     Setting::path("nixl_library", "FILE", |c, path| {
@@ -231,7 +232,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     Setting::text("dashboard", "HOST:PORT", |c, text| {
         let is_off = values::switch(text) == Ok(false) && text != "0";
         let endpoint = (!is_off).then(|| values::endpoint(text, DASHBOARD_PORT)).transpose();
-        endpoint.map(|v| c.dashboard = v).map_err(|fix| fix + ", or to off")
+        endpoint.map(|v| c.dashboard = v).map_err(|fix| format!("{fix}, or to off").into())
     })
     .help("Where a head serves its dashboard, or off", "127.0.0.1:8463"),
     Setting::text("detection_ms", "MS", |c, text| values::millis(text).map(|v| c.detection = v))
@@ -250,7 +251,7 @@ fn path_text(path: &Option<PathBuf>) -> Option<String> {
     Some(path.as_ref()?.to_str()?.to_owned())
 }
 
-fn add_resource(config: &mut Config, name: String, text: &str) -> Result<(), String> {
+fn add_resource(config: &mut Config, name: String, text: &str) -> Result<(), ConfigError> {
     match name.as_str() {
         "cpu" => return Err("use the setting cpus for that".into()),
         "memory" => return Err("use the setting memory_bytes for that".into()),
@@ -259,12 +260,12 @@ fn add_resource(config: &mut Config, name: String, text: &str) -> Result<(), Str
     Ok(())
 }
 
-fn add_label(config: &mut Config, name: String, text: &str) -> Result<(), String> {
+fn add_label(config: &mut Config, name: String, text: &str) -> Result<(), ConfigError> {
     config.labels.insert(name, if text.is_empty() { String::new() } else { values::name(text)? });
     Ok(())
 }
 
-fn add_device(config: &mut Config, kind: String, id: &str) -> Result<(), String> {
+fn add_device(config: &mut Config, kind: String, id: &str) -> Result<(), ConfigError> {
     let ids = config.accelerators.entry(kind).or_default();
     if ids.iter().any(|known| known == id) {
         return Err("list each device once".into());

@@ -11,7 +11,7 @@ use crate::placement::{
     Capacity, ClaimId, Decision, Demand, NodeId, Packing, Placer, ReservationId, Strategy, Subject,
 };
 use crate::records::{Changes, Hashed, Records, Table};
-use crate::{Claim, Place, Reply};
+use crate::{Claim, Place, Reply, StoreError};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Claimant {
@@ -59,7 +59,7 @@ impl Claims {
         records: &Records,
         made: u64,
         nodes: Vec<(NodeId, Capacity, bool)>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, StoreError> {
         let placer = Placer::load(records, nodes)?;
         Ok(Self {
             waiting: placer.waiting_claims().collect(),
@@ -222,7 +222,7 @@ impl Head {
     }
 
     pub(super) fn refuse(&mut self, asker: Asker, why: String) {
-        self.reply(asker, Err(why));
+        self.reply(asker, Err(why.into()));
         self.end(asker);
     }
 }

@@ -13,7 +13,7 @@ use super::Head;
 use super::processes::{Kind, Process};
 use crate::placement::NodeId;
 use crate::records::{Changes, Hashed, Records, Table};
-use crate::{Death, DeathCause, FromHead, ProcessInfo, QueryId};
+use crate::{Death, DeathCause, FromHead, ProcessInfo, QueryId, StoreError};
 
 /// How many deaths stay on record, and how many of those are listed and keep their last lines.
 const KEPT: usize = 10_000;
@@ -41,7 +41,7 @@ impl Deaths {
         self.unreaped.save(changes);
     }
 
-    pub fn load(records: &Records) -> Result<Self, String> {
+    pub fn load(records: &Records) -> Result<Self, StoreError> {
         let kept: Hashed<_, (u64, Death)> = Hashed::load(records, Table::Deaths)?;
         let mut ids: Vec<ProcessId> = kept.keys().copied().collect();
         ids.sort_by_key(|id| kept[id].0);

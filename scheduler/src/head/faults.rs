@@ -22,7 +22,9 @@ impl Head {
             Fault::Crash(id) | Fault::Freeze(id, _) => {
                 *id = self.supervisor(*id).and_then(|supervisor| supervisor.current).unwrap_or(*id);
                 let worker = self.live.get(id).filter(|process| process.is_worker());
-                worker.and_then(|it| it.node).ok_or_else(|| format!("no worker {id} is running"))
+                worker
+                    .and_then(|it| it.node)
+                    .ok_or_else(|| format!("no worker {id} is running").into())
             }
             Fault::CrashNode(name) | Fault::FreezeNode(name, _) | Fault::CutNode(name, _) => {
                 self.find_node(name)

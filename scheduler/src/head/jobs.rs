@@ -13,7 +13,7 @@ use super::processes::{Kind, Process};
 use super::tasks::Idle;
 use crate::placement::NodeId;
 use crate::records::{Records, Sorted, Table};
-use crate::{Channel, DeathCause, FromHead, JobId, JobInfo, JobSpec};
+use crate::{Channel, DeathCause, FromHead, JobId, JobInfo, JobSpec, Refusal, StoreError};
 
 const ENDED_LISTED: usize = 100;
 
@@ -69,7 +69,7 @@ impl Job {
 }
 
 impl Jobs {
-    pub fn load(records: &Records, made: u64) -> Result<Self, String> {
+    pub fn load(records: &Records, made: u64) -> Result<Self, StoreError> {
         Ok(Self { live: Sorted::load(records, Table::Jobs)?, made, ended: VecDeque::new() })
     }
 
@@ -210,7 +210,7 @@ impl Head {
         }
     }
 
-    pub(super) fn kill_job(&mut self, id: JobId) -> Result<(), String> {
+    pub(super) fn kill_job(&mut self, id: JobId) -> Result<(), Refusal> {
         let job = self.jobs.live.get(&id).ok_or_else(|| format!("job {id} does not run"))?;
         job.driver.into_iter().for_each(|driver| self.kill(driver));
         self.kill_workers(id, true);

@@ -38,6 +38,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ProcessId;
 
+use crate::error::Refusal;
 use crate::placement::{NodeId, ReservationId};
 use crate::protocol::{FromNode, ToNode};
 use crate::records::{Hashed, Sorted};
@@ -206,7 +207,7 @@ impl Head {
             | Query::Stop(Checkpoints::Keep)
                 if is_observer && self.store_error.is_some() =>
             {
-                Err(self.store_error.clone().unwrap_or_default())
+                Err(self.store_error.clone().unwrap_or_default().into())
             }
             _ if self.grants.contains_key(&asker) => Err("its number is in use".into()),
             Query::Reserve(id, ..) if self.claims.reservations.contains_key(&id) => {
@@ -262,7 +263,7 @@ impl Head {
         }
     }
 
-    fn reply(&mut self, (process, id): Asker, reply: Result<Reply, String>) {
+    fn reply(&mut self, (process, id): Asker, reply: Result<Reply, Refusal>) {
         self.tell(process, FromHead::Reply(id, reply));
     }
 

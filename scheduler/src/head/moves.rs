@@ -110,7 +110,8 @@ impl Head {
     ) -> Option<(ClaimId, NodeId, Vec<String>)> {
         let Berth { claim, allotment, .. } = self.supervisor_mut(id)?.berth.take()?;
         let is_open = |node: &NodeId| self.nodes.get(node).is_some_and(Node::is_open);
-        let allotment = allotment.filter(|(node, _)| is_open(node) && self.claims.placer.has_claim(claim));
+        let allotment =
+            allotment.filter(|(node, _)| is_open(node) && self.claims.placer.has_claim(claim));
         match allotment {
             Some(_) => self.claims.hand_over(claim, Claimant::Actor(worker)),
             None => self.claims.release(claim),

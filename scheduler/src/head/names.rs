@@ -10,7 +10,7 @@ use stayput_gpu_objects::{ObjectId, ProcessId};
 
 use super::{Asker, Grant, Head};
 use crate::records::{Changes, Hashed, Records, Sorted, Table};
-use crate::{Name, Named, Reply};
+use crate::{Name, Named, Reply, StoreError};
 
 #[derive(Default)]
 pub(super) struct Names {
@@ -26,7 +26,7 @@ impl Names {
         self.lines.save(changes);
     }
 
-    pub fn load(records: &Records) -> Result<Self, String> {
+    pub fn load(records: &Records) -> Result<Self, StoreError> {
         let actors: Sorted<Name, Named> = Sorted::load(records, Table::Names)?;
         let mut by_process = FxHashMap::<_, FxHashSet<_>>::default();
         for (name, named) in actors.iter() {

@@ -8,13 +8,13 @@ use std::net::IpAddr;
 
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::{ProcessId, Unavailable};
 
 use super::faults::Faults;
 use super::{Action, Head};
 use crate::placement::{Capacity, Demand, NodeId};
 use crate::protocol::ToNode;
-use crate::{Death, DeathCause};
+use crate::{Death, DeathCause, Refusal};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Node {
@@ -136,7 +136,7 @@ impl Head {
         &mut self,
         id: NodeId,
         kind: String,
-        ids: Result<Vec<String>, String>,
+        ids: Result<Vec<String>, Unavailable>,
     ) {
         if let Some(asked) = self.nodes.get_mut(&id).and_then(|node| node.asked.as_mut()) {
             asked.insert(kind.clone(), true);
@@ -152,15 +152,15 @@ impl Head {
         }
     }
 
-    pub(super) fn find_node(&self, name: &str) -> Result<NodeId, String> {
+    pub(super) fn find_node(&self, name: &str) -> Result<NodeId, Refusal> {
         let found = self.nodes.iter().find(|(_, node)| node.name == name);
-        found.map(|(&id, _)| id).ok_or_else(|| {
+        Ok(found.map(|(&id, _)| id).ok_or_else(|| {
             let names: Vec<_> = self.nodes.values().take(20).map(|node| &node.name).collect();
             format!("there is no node {name:?}; the cluster has {names:?}")
-        })
+        })?)
     }
 
-    pub(super) fn drain(&mut self, name: &str) -> Result<(), String> {
+    pub(super) fn drain(&mut self, name: &str) -> Result<(), Refusal> {
         let id = self.find_node(name)?;
         let node = self.nodes.get_mut(&id).expect("it was just found");
         node.is_draining = true;
@@ -172,14 +172,14 @@ impl Head {
         Ok(())
     }
 
-    pub(super) fn undrain(&mut self, name: &str) -> Result<(), String> {
+    pub(super) fn undrain(&mut self, name: &str) -> Result<(), Refusal> {
         if self.drained.remove(&name.to_owned()).is_some() {
             return Ok(());
         }
         let id = self.find_node(name)?;
         let node = self.nodes.get_mut(&id).expect("it was just found");
         if node.is_leaving || node.is_let_go {
-            return Err(format!("node {name:?} is stopping"));
+            return Err(format!("node {name:?} is stopping").into());
         }
         node.is_draining = false;
         node.workers.clone().into_iter().for_each(|worker| self.call_off_move(worker));
@@ -189,7 +189,7 @@ impl Head {
     }
 
     /// Drains a node that is to be stopped.
-    pub(super) fn let_go(&mut self, name: &str) -> Result<NodeId, String> {
+    pub(super) fn let_go(&mut self, name: &str) -> Result<NodeId, Refusal> {
         let id = self.find_node(name)?;
         self.drain(name)?;
         self.nodes.get_mut(&id).expect("it was just found").is_let_go = true;

@@ -13,7 +13,7 @@ use super::cleanups::{GRACE, out_of_time};
 use super::supervisors::Phase;
 use super::{Action, Asker, Head, Timer};
 use crate::placement::NodeId;
-use crate::{Checkpoints, Cleanup, DeathCause, FromHead, Reply, Stopped};
+use crate::{Checkpoints, Cleanup, DeathCause, FromHead, Refusal, Reply, Stopped};
 
 pub(super) struct OrderlyStop {
     asker: Asker,
@@ -38,7 +38,7 @@ impl Head {
         asker: Asker,
         name: Option<String>,
         checkpoints: Checkpoints,
-    ) -> Result<(), String> {
+    ) -> Result<(), Refusal> {
         let node = name.as_ref().map(|name| self.find_node(name)).transpose()?;
         if self.is_cluster_stopping() || self.orderly_stops.contains_key(&node) {
             return Err(
@@ -51,10 +51,10 @@ impl Head {
         let workers = self.workers_of(node);
         let is_stored = node.is_some() || checkpoints == Checkpoints::Keep;
         match &self.store_error {
-            Some(error) if is_stored => return Err(error.clone()),
+            Some(error) if is_stored => return Err(error.clone().into()),
             // No worker would hear that it is to stop.
             Some(error) if workers.iter().any(|&worker| self.cleanup_of(worker).is_some()) => {
-                return Err(format!("{error}; or add --now to stop without on_stop hooks"));
+                return Err(format!("{error}; or add --now to stop without on_stop hooks").into());
             }
             _ => {}
         }

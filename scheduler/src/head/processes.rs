@@ -14,7 +14,7 @@ use super::tasks::Runner;
 use super::{Action, Head};
 use crate::placement::{ClaimId, NodeId};
 use crate::protocol::{Launch, ToNode};
-use crate::{Claim, DeathCause, FromHead, JobId, Role, SpawnSpec};
+use crate::{Claim, DeathCause, FromHead, JobId, Refusal, Role, SpawnSpec};
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Kind {
@@ -121,7 +121,7 @@ impl Head {
     }
 
     /// Why a process may start no more workers, if it may not.
-    pub(super) fn check_parent(&self, parent: ProcessId) -> Result<(), String> {
+    pub(super) fn check_parent(&self, parent: ProcessId) -> Result<(), Refusal> {
         let parent = &self.live[&parent];
         match parent.job {
             _ if !parent.is_worker() && self.is_cluster_stopping() => {
@@ -137,7 +137,8 @@ impl Head {
             return self.watch(spawner, id);
         }
         if let Err(reason) = self.check_parent(spawner) {
-            return self.tell(spawner, FromHead::Died(id, DeathCause::Crashed(reason).into()));
+            return self
+                .tell(spawner, FromHead::Died(id, DeathCause::Crashed(reason.into()).into()));
         }
         let (claim, is_detached) =
             (self.claim(Claimant::Actor(id), spawner, &spec.claim), spec.is_detached);

@@ -10,8 +10,8 @@ use super::names::Names;
 use super::processes::Kind;
 use super::supervisors::Phase;
 use super::{Grant, Head};
-use crate::Reply;
 use crate::records::{Changes, Hashed, Records, Sorted, Table, read};
+use crate::{Reply, StoreError};
 
 impl Head {
     /// Adds what has changed since the last call. Every decision must have been taken.
@@ -32,7 +32,7 @@ impl Head {
         }
     }
 
-    pub fn load(records: &Records) -> Result<Self, String> {
+    pub fn load(records: &Records) -> Result<Self, StoreError> {
         let counts: Vec<((), (u64, u64, u64))> = read(records, Table::Counts)?;
         let (jobs, claims, joins) = counts.first().map(|counts| counts.1).unwrap_or_default();
         let mut head = Self {

@@ -4,7 +4,7 @@
 //! does. So the stop uses up none of its restarts.
 
 use super::{Action, Head};
-use crate::{Checkpoints, DeathCause};
+use crate::{Checkpoints, DeathCause, Refusal};
 
 const ACTORS_NAMED: usize = 10;
 
@@ -19,7 +19,7 @@ impl Head {
         names
     }
 
-    pub(super) fn check_stop(&self, checkpoints: Checkpoints) -> Result<(), String> {
+    pub(super) fn check_stop(&self, checkpoints: Checkpoints) -> Result<(), Refusal> {
         let names = self.detached_with_checkpoints();
         match checkpoints {
             Checkpoints::Keep if !self.is_stored => {
@@ -37,7 +37,8 @@ impl Head {
                 Err(format!(
                     "a stop would discard the checkpoints of detached actors ({listed}); add \
                      {keep}--forget to discard them"
-                ))
+                )
+                .into())
             }
             _ => Ok(()),
         }

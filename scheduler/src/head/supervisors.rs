@@ -16,7 +16,8 @@ use super::moves::Berth;
 use super::processes::{Kind, Process};
 use super::{Asker, Grant, Head};
 use crate::{
-    Death, DeathCause, FromHead, KEPT_LIMIT_BYTES, Life, Reply, Supervision, supervisor_peer,
+    Death, DeathCause, FromHead, KEPT_LIMIT_BYTES, Life, Refusal, Reply, Supervision,
+    supervisor_peer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,10 +74,10 @@ impl Supervisor {
     }
 }
 
-fn check_size(what: &str, bytes: &[u8]) -> Result<(), String> {
+fn check_size(what: &str, bytes: &[u8]) -> Result<(), Refusal> {
     match bytes.len() {
         ..=KEPT_LIMIT_BYTES => Ok(()),
-        len => Err(format!("its {what} has {len} bytes; the limit is {KEPT_LIMIT_BYTES}")),
+        len => Err(format!("its {what} has {len} bytes; the limit is {KEPT_LIMIT_BYTES}").into()),
     }
 }
 
@@ -134,7 +135,7 @@ impl Head {
 
     pub(super) fn follow(&mut self, asker: Asker, id: ProcessId) {
         let Some(supervisor) = self.supervisor_mut(id) else {
-            return self.reply(asker, Err(self.deaths.of(id).cause.to_string()));
+            return self.reply(asker, Err(self.deaths.of(id).cause.to_string().into()));
         };
         supervisor.followers.insert(asker);
         self.grants.insert(asker, Grant::Follow(id));
@@ -179,7 +180,7 @@ impl Head {
         }
     }
 
-    pub(super) fn checkpoint(&mut self, from: ProcessId, bytes: Arc<[u8]>) -> Result<(), String> {
+    pub(super) fn checkpoint(&mut self, from: ProcessId, bytes: Arc<[u8]>) -> Result<(), Refusal> {
         check_size("checkpoint", &bytes)?;
         let id = self.supervisor_of(from);
         let id = id.ok_or("only the latest incarnation of a restartable actor can checkpoint")?;
@@ -222,7 +223,7 @@ impl Head {
         self.checkpoints.remove(&id);
         for follower in supervisor.followers {
             self.grants.remove(&follower);
-            self.reply(follower, Err(cause.to_string()));
+            self.reply(follower, Err(cause.to_string().into()));
         }
         supervisor.berth.into_iter().for_each(|berth| self.claims.release(berth.claim));
         for other in supervisor.terms.follows {

@@ -50,7 +50,7 @@ impl Head {
     /// Finds or starts a worker for a booking that has been placed.
     pub(super) fn staff(&mut self, asker: Asker, node: NodeId, devices: Vec<String>) {
         if let Err(reason) = self.check_parent(asker.0) {
-            return self.refuse(asker, reason);
+            return self.refuse(asker, reason.into());
         }
         let booker = &self.live[&asker.0];
         let (job, fit) = (booker.job.expect("it was checked"), (node, devices, booker.is_detached));

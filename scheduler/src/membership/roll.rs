@@ -20,7 +20,7 @@ use super::{Dismissal, Down, Frame, FromNode, Position, Timer, Up};
 use crate::head::{self, Head};
 use crate::placement::{Capacity, NodeId};
 use crate::records::Sorted;
-use crate::{Checkpoints, Death, DeathCause, FromHead, JobSpec, Snapshot};
+use crate::{Checkpoints, Death, DeathCause, FromHead, JobSpec, Refusal, Snapshot};
 
 /// How many dismissed members are waited for.
 const DISMISSED_KEPT: usize = 10_000;
@@ -140,9 +140,9 @@ impl Roll {
         self.head.next_node()
     }
 
-    pub fn handle_join(&mut self, id: ProcessId, entrant: Entrant) -> Result<(), String> {
+    pub fn handle_join(&mut self, id: ProcessId, entrant: Entrant) -> Result<(), Refusal> {
         if self.members.contains_key(&id) || self.head.is_known(id) {
-            return Err(format!("{id} has joined before"));
+            return Err(format!("{id} has joined before").into());
         }
         self.handle_entry(id, entrant, None);
         Ok(())

@@ -11,9 +11,9 @@ use stayput_transports::link::{Liveness, TICKS_PER_DETECTION, Window};
 use super::line::Line;
 use super::roll::{Mark, Member, Role};
 use super::{Action, Changes, Down, Frame, Position, Records, Roll};
-use crate::DeathCause;
 use crate::head::Head;
 use crate::records::{Sorted, Table, read};
+use crate::{DeathCause, StoreError};
 
 /// Members get this many detection times to find a head that has started again.
 const DETECTIONS_TO_RETURN: u32 = 6;
@@ -101,7 +101,7 @@ impl Roll {
     }
 
     /// The roll that saved these records. With none it is empty, and makes records from now on.
-    pub fn load(records: &Records, detection: Duration) -> Result<Self, String> {
+    pub fn load(records: &Records, detection: Duration) -> Result<Self, StoreError> {
         let (head, dismissed) = (Head::load(records)?, Sorted::load(records, Table::Dismissed)?);
         let beacons = Sorted::load(records, Table::Beacons)?;
         let mut roll = Self { head, dismissed, beacons, ..Self::default() };

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::Unavailable;
 
 use super::choose::Rotation;
 use super::fairness::Fairness;
@@ -117,7 +118,11 @@ impl Placer {
         let (claims, bundles) = (tenants.claims.clone(), tenants.bundles.clone());
         self.nodes.change_free(id, |room| {
             for claim in claims.iter().map(|claim| &self.claims[claim]) {
-                if claim.allotment.as_ref().is_some_and(|allotment| allotment.pool == Supply::Node(id)) {
+                if claim
+                    .allotment
+                    .as_ref()
+                    .is_some_and(|allotment| allotment.pool == Supply::Node(id))
+                {
                     claim.charge(room);
                 }
             }
@@ -132,7 +137,12 @@ impl Placer {
     }
 
     /// A node has discovered its devices of one kind. Until then it counts as having none.
-    pub fn handle_devices(&mut self, id: NodeId, kind: String, ids: Result<Vec<String>, String>) {
+    pub fn handle_devices(
+        &mut self,
+        id: NodeId,
+        kind: String,
+        ids: Result<Vec<String>, Unavailable>,
+    ) {
         let Some(node) = self.nodes.get(id) else { return };
         let mut capacity = node.capacity.clone();
         capacity.devices.insert(kind, ids);
@@ -182,7 +192,7 @@ impl Placer {
         }
         let ask = match Need::new(&demand) {
             Ok(need) => Arc::new(Ask::new(need, &strategy)),
-            Err(why) => return self.refuse(Subject::Claim(id), why),
+            Err(why) => return self.refuse(Subject::Claim(id), why.into()),
         };
         let serial = self.next_serial();
         self.claims.insert(id, Claim { serial, ask: ask.clone(), strategy, allotment: None });
@@ -194,7 +204,9 @@ impl Placer {
         self.set_blocked(id, false);
         let Some(claim) = self.claims.remove(&id) else { return };
         if let Some(allotment) = &claim.allotment {
-            self.change_free(allotment.pool, |room| room.give_back(&claim.ask.need, &allotment.devices));
+            self.change_free(allotment.pool, |room| {
+                room.give_back(&claim.ask.need, &allotment.devices)
+            });
             self.nodes.tenants(allotment.node).claims.remove(&id);
             if let Some(bundle) = self.bundle_mut(allotment.pool) {
                 bundle.claims.remove(&id);
@@ -221,7 +233,8 @@ impl Placer {
     fn set_blocked(&mut self, id: ClaimId, is_blocked: bool) -> Option<Supply> {
         let claim = self.claims.get_mut(&id)?;
         let lent = if is_blocked { claim.cpu() } else { -claim.cpu() };
-        let allotment = claim.allotment.as_mut().filter(|allotment| allotment.is_blocked != is_blocked)?;
+        let allotment =
+            claim.allotment.as_mut().filter(|allotment| allotment.is_blocked != is_blocked)?;
         allotment.is_blocked = is_blocked;
         let pool = allotment.pool;
         self.change_free(pool, |room| room.add_cpu(lent));

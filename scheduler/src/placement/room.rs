@@ -6,8 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::Unavailable;
 
 use super::types::{Capacity, Demand};
+use crate::Refusal;
 
 /// A count of ten-thousandths.
 pub(super) type Parts = i128;
@@ -31,12 +33,16 @@ pub(super) fn to_amount(parts: Parts) -> f64 {
     }
 }
 
-fn check_name(what: &str, name: &str) -> Result<(), String> {
+fn check_name(what: &str, name: &str) -> Result<(), Refusal> {
     if name.len() > NAME_LIMIT_BYTES {
-        return Err(format!("a {what} has {} bytes; use at most {NAME_LIMIT_BYTES}", name.len()));
+        return Err(
+            format!("a {what} has {} bytes; use at most {NAME_LIMIT_BYTES}", name.len()).into()
+        );
     }
     if name.is_empty() || name.trim() != name || name.contains(char::is_control) {
-        return Err(format!("{name:?} is no {what}: use printable text with no space at its ends"));
+        return Err(
+            format!("{name:?} is no {what}: use printable text with no space at its ends").into()
+        );
     }
     Ok(())
 }
@@ -50,7 +56,7 @@ pub(super) struct Share {
 }
 
 impl Share {
-    fn new(kind: &str, amount: f64) -> Result<Option<Self>, String> {
+    fn new(kind: &str, amount: f64) -> Result<Option<Self>, Refusal> {
         check_name("kind of device", kind)?;
         let (count, parts_of_each) = match amount {
             0.0 => return Ok(None),
@@ -59,7 +65,8 @@ impl Share {
             _ => {
                 return Err(format!(
                     "{amount} is no amount of devices: ask for a whole number, or for 0.0001 to 1"
-                ));
+                )
+                .into());
             }
         };
         Ok(Some(Self { kind: kind.to_owned(), count, parts_of_each }))
@@ -76,7 +83,7 @@ pub(super) struct Need {
 }
 
 impl Need {
-    pub fn new(demand: &Demand) -> Result<Self, String> {
+    pub fn new(demand: &Demand) -> Result<Self, Refusal> {
         let mut resources = BTreeMap::new();
         for (name, &amount) in &demand.resources {
             check_name("name of a resource", name)?;
@@ -86,7 +93,7 @@ impl Need {
             if to_parts(amount) == 0 || amount > AMOUNT_LIMIT {
                 return Err(format!(
                     "{amount:?} is no amount of {name}: ask for 0, or for 0.0001 to {AMOUNT_LIMIT:e}"
-                ));
+                ).into());
             }
             resources.insert(name.clone(), to_parts(amount));
         }
@@ -139,7 +146,7 @@ pub(super) struct Room {
 
 impl Room {
     pub fn of_node(capacity: &Capacity) -> Self {
-        let whole = |ids: &Result<Vec<String>, String>| {
+        let whole = |ids: &Result<Vec<String>, Unavailable>| {
             let mut seen = BTreeSet::new();
             let distinct = ids.iter().flatten().filter(|id| seen.insert(*id));
             distinct.map(|id| (id.clone(), WHOLE)).collect()

@@ -4,6 +4,7 @@ use super::nodes::Node;
 use super::placer::{Placer, Supply};
 use super::queue::Shape;
 use super::types::{Capacity, NodeId, Subject};
+use crate::StoreError;
 use crate::records::{Changes, Hashed, Records, Table};
 
 impl Placer {
@@ -16,7 +17,7 @@ impl Placer {
     pub(crate) fn load(
         records: &Records,
         nodes: Vec<(NodeId, Capacity, bool)>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, StoreError> {
         let mut placer = Self {
             claims: Hashed::load(records, Table::Claims)?,
             reservations: Hashed::load(records, Table::Reservations)?,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::nodes::View;
-use super::placer::{Bundle, Placer, Allotment, Supply};
+use super::placer::{Allotment, Bundle, Placer, Supply};
 use super::plan::Planner;
 use super::queue::{Scope, Shape, Waiter};
 use super::room::{Need, Room};
@@ -103,7 +103,8 @@ impl Placer {
         }
         let since = self.next_serial();
         let claim = self.claims.get_mut(&id)?;
-        claim.allotment = Some(Allotment { since, node, pool, devices: devices.clone(), is_blocked: false });
+        claim.allotment =
+            Some(Allotment { since, node, pool, devices: devices.clone(), is_blocked: false });
         self.rotation.note(&claim.strategy, node, self.nodes.slot_after(node));
         self.decisions.push_back(Decision::Placed { claim: id, node, devices });
         Some(())

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::Unavailable;
 
 use super::room::Need;
+use crate::Refusal;
 
 /// A node. The caller picks the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -29,7 +31,7 @@ pub struct Capacity {
     /// `cpu`, `memory` in bytes, and custom resources.
     pub resources: BTreeMap<String, f64>,
     /// For each kind of device, the ids, or why there are none.
-    pub devices: BTreeMap<String, Result<Vec<String>, String>>,
+    pub devices: BTreeMap<String, Result<Vec<String>, Unavailable>>,
 }
 
 /// What a claim or a bundle asks of one node. Amounts round down to a multiple of 0.0001.
@@ -45,7 +47,7 @@ pub struct Demand {
 
 impl Demand {
     /// Says what is wrong with an amount or a name, if anything.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Refusal> {
         Need::new(self).map(drop)
     }
 }

@@ -8,10 +8,10 @@ use stayput_gpu_objects::ProcessId;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::beacon::{Finding, ask};
-use crate::DeathCause;
 use crate::agent::after;
 use crate::hub::Hub;
 use crate::membership::Presence;
+use crate::{DeathCause, StartError};
 
 /// How long an answer is waited for, and the longest time between two questions.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -61,7 +61,7 @@ pub(super) async fn settle_name(
     hub: &Hub,
     name: &str,
     former: Option<ProcessId>,
-) -> Result<(), String> {
+) -> Result<(), StartError> {
     let namesakes = || hub.with(|roll| roll.namesakes(name));
     let (end, mut doubted) = (after(NAME_WAIT), namesakes());
     doubted.retain(|it| Some(it.id) != former);
@@ -76,7 +76,7 @@ pub(super) async fn settle_name(
         } else if Instant::now() > end {
             return Err(format!(
                 "a silent node has the name {name:?}; this one joins once that answers or is given up"
-            ));
+            ).into());
         }
         sleep(NAME_POLL).await;
     }

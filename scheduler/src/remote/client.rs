@@ -20,7 +20,7 @@ use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::output::Printer;
 use crate::programs::Program;
 use crate::session::{Joined, Session, runtime, sorter};
-use crate::{Context, Control, JobSpec, ToHead};
+use crate::{Context, Control, JobSpec, StartError, ToHead};
 
 /// How long the head may take to put an uploaded binary on its disk.
 const STORE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -31,7 +31,7 @@ impl Session {
     pub fn remote(
         config: &Config,
         mut job: Option<(JobSpec, &Path)>,
-    ) -> Result<(Self, Joined), String> {
+    ) -> Result<(Self, Joined), StartError> {
         let (id, secret) = (ProcessId::random(), secret::load(&config.secret_file)?);
         if let Some((job, executable)) = &mut job {
             let unreadable = |cause| format!("cannot read the program {executable:?}: {cause}");

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use stayput_gpu_objects::log;
 use stayput_transports::link::Secret;
 use tokio::time::sleep;
 
-use stayput_gpu_objects::log;
-
 use super::node::RETRY_DELAY;
 use super::wire::{self, Failure, Hello, Welcome, introduce};
+use crate::StartError;
 use crate::config::Config;
 use crate::programs::{Program, Programs};
 
@@ -28,7 +28,7 @@ impl Downloader {
     }
 
     /// It waits for a head that is away.
-    pub async fn fetch(&self, program: &Program) -> Result<PathBuf, String> {
+    pub async fn fetch(&self, program: &Program) -> Result<PathBuf, StartError> {
         let turn = {
             let mut turns = self.turns.lock();
             turns.retain(|_, turn| Arc::strong_count(turn) > 1);
@@ -42,7 +42,9 @@ impl Downloader {
             match self.download(program).await {
                 Ok(path) => break path,
                 Err(Failure::Absent(_)) => sleep(RETRY_DELAY).await,
-                Err(Failure::Refused(why)) => return Err(format!("fetching its binary: {why}")),
+                Err(Failure::Refused(why)) => {
+                    return Err(format!("fetching its binary: {why}").into());
+                }
             }
         };
         log!(INFO, "fetched program {program} ({} bytes)", program.len_bytes());

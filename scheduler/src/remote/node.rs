@@ -21,10 +21,10 @@ use crate::agent::{Agent, Ended, Site, discover};
 use crate::config::Config;
 use crate::local::capacity;
 use crate::membership::{Dismissal, Down, Entrant, Up};
-use crate::net_devices;
 use crate::placement::Capacity;
 use crate::programs::Programs;
 use crate::protocol::ToNode;
+use crate::{StartError, net_devices};
 
 pub(super) const RETRY_DELAY: Duration = Duration::from_millis(250);
 const LEAVE_GRACE: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ pub(super) fn listen(
     head: SocketAddr,
     id: ProcessId,
 ) -> Result<(Network, Beacon), Failure> {
-    let (host, advertised) = config.resolve_host(Some(head.ip())).map_err(Failure::Refused)?;
+    let (host, advertised) = config.resolve_host(Some(head.ip()))?;
     let network = config.network(host, advertised);
     let beacon = Beacon::open(&network, id).map_err(|cause| Failure::Refused(cause.to_string()))?;
     Ok((network, beacon))
@@ -67,7 +67,7 @@ pub async fn run_node(
     is_beside_head: bool,
     stop: impl Future<Output = ()>,
     mut tell: impl FnMut(Standing<'_>),
-) -> Result<(), String> {
+) -> Result<(), StartError> {
     net_devices::check(&config.net_devices).map_err(|cause| cause.to_string())?;
     let programs = Programs::open(&config.state_dir.join("node"))?;
     // A running binary outlives its file, and is fetched again if it is needed.
@@ -86,7 +86,7 @@ pub async fn run_node(
             .await
         {
             match joined {
-                Err(Failure::Refused(reason)) => return Err(reason),
+                Err(Failure::Refused(reason)) => return Err(reason.into()),
                 Err(Failure::Absent(reason)) if reason == said => {}
                 Err(Failure::Absent(reason)) => {
                     log!(INFO, "waiting for the head: {reason}");

@@ -15,6 +15,7 @@ use stayput_transports::link::Secret;
 use tokio::time::{Instant, sleep_until};
 
 use super::wire::{self, Failure, Hello, Reached, Terms, Welcome};
+use crate::StartError;
 use crate::agent::after;
 use crate::config::Config;
 
@@ -81,7 +82,7 @@ impl<'a> Redial<'a> {
                 Some(ended) = self.attempts.next() => match ended {
                     Ok(Some(returned)) => return returned,
                     Ok(None) => {}
-                    Err(cause) => self.failure = Some(cause.into()),
+                    Err(cause) => self.failure = Some(StartError::from(cause).into()),
                 },
             }
             if self.attempts.is_empty() {

@@ -8,10 +8,12 @@ use std::path::Path;
 use stayput_gpu_objects::{ProcessId, random_bytes};
 use stayput_transports::link::Secret;
 
+use crate::ConfigError;
+
 const TEXT_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
 
 /// Reads the secret. White space around it, and a byte order mark, do not count.
-pub fn load(path: &Path) -> Result<Secret, String> {
+pub fn load(path: &Path) -> Result<Secret, ConfigError> {
     let mut bytes = Vec::new();
     let read = File::open(path)
         .and_then(|file| file.take(2 * *TEXT_BYTES.end() as u64).read_to_end(&mut bytes));
@@ -21,18 +23,19 @@ pub fn load(path: &Path) -> Result<Secret, String> {
     let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
         return Err(format!(
             "the secret at {path:?} is not text; use base64 or hex for random bytes"
-        ));
+        )
+        .into());
     };
     let text = text.trim_ascii().as_bytes();
     if !TEXT_BYTES.contains(&text.len()) {
         let (least, most) = TEXT_BYTES.into_inner();
-        return Err(format!("the secret at {path:?} must have {least} to {most} characters"));
+        return Err(format!("the secret at {path:?} must have {least} to {most} characters").into());
     }
     Ok(Secret::from_text(text))
 }
 
 /// Like [`load`], but first makes a random secret that only this user can read, if there is none.
-pub fn load_or_create(path: &Path) -> Result<Secret, String> {
+pub fn load_or_create(path: &Path) -> Result<Secret, ConfigError> {
     if !path.exists() {
         create(path).map_err(|cause| {
             format!("cannot make a secret at {path:?}: {cause}; set secret_file")

@@ -19,12 +19,12 @@ use tokio_util::task::TaskTracker;
 
 use super::wire::{self, ALPN, ECHO, HANDSHAKE_TIMEOUT, Hello, Stream, Terms, Welcome};
 use super::{absences, saver};
-use crate::DeathCause;
 use crate::config::Config;
 use crate::hub::{Hub, Stage, take_exit};
 use crate::membership::{Dismissal, Entrant, Position, Roll};
 use crate::programs::{Program, Programs};
 use crate::store::Store;
+use crate::{DeathCause, StartError, StoreError};
 
 /// How many refusals are logged in a minute.
 const REFUSALS_LOGGED: u32 = 100;
@@ -68,7 +68,7 @@ async fn bind(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
 }
 
 /// A home folder is often shared, so the store's name has the machine's and the port.
-fn open_store(config: &Config, port: u16) -> Result<(Roll, Option<Store>), String> {
+fn open_store(config: &Config, port: u16) -> Result<(Roll, Option<Store>), StoreError> {
     if !config.store {
         return Ok((Roll::new(config.detection), None));
     }
@@ -85,7 +85,7 @@ fn open_store(config: &Config, port: u16) -> Result<(Roll, Option<Store>), Strin
 
 impl HeadServer {
     /// Takes the head's port, for TCP and for UDP, and picks up what its store has.
-    pub async fn bind(config: &Config, secret: &Secret) -> Result<Self, String> {
+    pub async fn bind(config: &Config, secret: &Secret) -> Result<Self, StartError> {
         let (host, advertised) = config.resolve_host(None)?;
         let wanted = SocketAddr::new(host, config.port);
         let (listener, echo) = bind(wanted).await.map_err(|cause| match cause.kind() {
@@ -311,7 +311,7 @@ impl Shared {
         if let Entrant::Node { capacity, former, .. } = &entrant
             && let Err(reason) = absences::settle_name(&self.hub, &capacity.name, *former).await
         {
-            return wire::write(&mut stream, &Welcome::Later(reason)).await;
+            return wire::write(&mut stream, &Welcome::Later(reason.into())).await;
         }
         if let Entrant::Driver(job) = &entrant
             && let Some(program) = job.program
@@ -326,7 +326,7 @@ impl Shared {
         }
         let greet = |roll: &mut Roll, stage| {
             check(roll, stage)?;
-            roll.handle_join(id, entrant).map_err(Welcome::Refused)
+            roll.handle_join(id, entrant).map_err(|cause| Welcome::Refused(cause.into()))
         };
         self.serve_member(stream, id, beacon, "joined", greet).await
     }

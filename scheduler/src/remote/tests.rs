@@ -12,7 +12,7 @@ use super::wire::{self, ALPN, Failure, Hello, Stream, VERSION, Welcome, introduc
 use super::{HeadServer, secret};
 use crate::config::Config;
 use crate::membership::Entrant;
-use crate::{JobSpec, Program};
+use crate::{ConfigError, JobSpec, Program};
 
 fn config(folder: &tempfile::TempDir, address: &str) -> Config {
     let flags =
@@ -37,7 +37,7 @@ async fn a_silent_crowd_waits_for_places_and_a_member_gets_in_behind_it() {
         crowd.push(TcpStream::connect(address).await.unwrap());
     }
     assert!(is_closed(&mut crowd[0]).await);
-    wire::dial(&config, &secret).await.map_err(String::from).unwrap();
+    wire::dial(&config, &secret).await.map_err(crate::StartError::from).unwrap();
     // Its time began only when the first had gone.
     let last = crowd[139].try_read(&mut [0]).map_err(|error| error.kind());
     assert_eq!(last, Err(std::io::ErrorKind::WouldBlock));
@@ -51,10 +51,11 @@ async fn garbage_costs_its_own_connection_and_nothing_else() {
     tokio::spawn(head.run(std::future::pending(), false));
     let join = async |job: Option<JobSpec>| {
         let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
-        let (mut stream, _) = wire::dial(&config, &secret).await.map_err(String::from).unwrap();
+        let (mut stream, _) =
+            wire::dial(&config, &secret).await.map_err(crate::StartError::from).unwrap();
         let welcome =
             introduce(&mut stream, &Hello::Join(ProcessId::random(), entrant, None)).await;
-        (stream, welcome.map_err(String::from).unwrap())
+        (stream, welcome.map_err(crate::StartError::from).unwrap())
     };
 
     let (oversized, truncated, garbage) =
@@ -63,7 +64,8 @@ async fn garbage_costs_its_own_connection_and_nothing_else() {
         let mut stranger = TcpStream::connect(address).await.unwrap();
         stranger.write_all(bytes).await.and(stranger.shutdown().await).unwrap();
         assert!(is_closed(stranger).await);
-        let unintroduced = wire::dial(&config, &secret).await.map_err(String::from).unwrap().0;
+        let unintroduced =
+            wire::dial(&config, &secret).await.map_err(crate::StartError::from).unwrap().0;
         for mut member in [unintroduced, join(None).await.0] {
             member.write_all(bytes).await.and(member.flush().await).unwrap();
             if bytes == truncated {
@@ -119,7 +121,8 @@ fn a_secret_is_the_same_however_its_file_was_saved() {
     use std::os::unix::fs::PermissionsExt;
     let folder = tempfile::tempdir().unwrap();
     let (made, copy) = (folder.path().join("new/secret"), folder.path().join("copy"));
-    let bytes = |secret: Result<Secret, String>| postcard::to_stdvec(&secret.unwrap()).unwrap();
+    let bytes =
+        |secret: Result<Secret, ConfigError>| postcard::to_stdvec(&secret.unwrap()).unwrap();
     let original = bytes(secret::load_or_create(&made));
     assert_eq!(made.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(bytes(secret::load_or_create(&made)), original);

@@ -14,8 +14,7 @@ use futures::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ProcessId, random_bytes};
-use stayput_transports::link::TICKS_PER_DETECTION;
-use stayput_transports::link::{SERVER_NAME, Secret};
+use stayput_transports::link::{SERVER_NAME, Secret, TICKS_PER_DETECTION};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::mpsc;
@@ -28,6 +27,7 @@ use crate::config::Config;
 use crate::control::{MESSAGE_LIMIT_BYTES, codec};
 use crate::membership::{Entrant, Position};
 use crate::programs::Program;
+use crate::{ConfigError, StartError};
 
 /// Raised with every change to any message between processes, on the link too.
 pub(super) const VERSION: u32 = 4;
@@ -102,9 +102,15 @@ pub(super) enum Failure {
     Refused(String),
 }
 
-impl From<Failure> for String {
+impl From<Failure> for StartError {
     fn from((Failure::Absent(reason) | Failure::Refused(reason)): Failure) -> Self {
-        reason
+        reason.into()
+    }
+}
+
+impl From<ConfigError> for Failure {
+    fn from(cause: ConfigError) -> Self {
+        Self::Refused(cause.into())
     }
 }
 
@@ -139,7 +145,7 @@ pub(super) async fn introduce(stream: &mut Stream, hello: &Hello) -> Result<Welc
 }
 
 /// The error says how the two ends differ.
-pub(super) async fn compare_versions(stream: &mut Stream) -> io::Result<Result<(), String>> {
+pub(super) async fn compare_versions(stream: &mut Stream) -> io::Result<Result<(), StartError>> {
     let release = env!("CARGO_PKG_VERSION");
     write(stream, &(VERSION, release)).await?;
     let (version, theirs): (u32, String) = read(stream).await?;
@@ -149,6 +155,7 @@ pub(super) async fn compare_versions(stream: &mut Stream) -> io::Result<Result<(
              {release}); use one release everywhere",
             theirs.escape_debug()
         )
+        .into()
     }))
 }
 
@@ -171,7 +178,7 @@ pub(super) async fn connect(
         None => {
             let resolver = config.clone();
             let resolved = tokio::task::spawn_blocking(move || resolver.resolve_address()).await;
-            resolved.map_err(io::Error::other)?.map_err(Failure::Absent)?
+            resolved.map_err(io::Error::other)?.map_err(|cause| Failure::Absent(cause.into()))?
         }
     };
     let mut failure = "the head's name has no address".to_owned();

@@ -18,6 +18,7 @@ use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
 use stayput_gpu_objects::ProcessId;
 
+use crate::error::StoreError;
 use crate::records::{Changes, Records, Table};
 
 /// Raised with every change to a table's number, or to any type that a record holds.
@@ -56,8 +57,8 @@ impl Store {
     /// Opens the store, or makes an empty one. It writes nothing unless `load` takes the records.
     pub fn open<T: Send>(
         folder: &Path,
-        load: impl FnOnce(&Records) -> Result<T, String> + Send,
-    ) -> Result<(Self, T), String> {
+        load: impl FnOnce(&Records) -> Result<T, StoreError> + Send,
+    ) -> Result<(Self, T), StoreError> {
         let unusable = |cause: &dyn Error| {
             format!(
                 "cannot use the head's store at {folder:?}: {cause}; set state_dir, or store = false"
@@ -86,7 +87,8 @@ impl Store {
         if let Err(TryLockError::WouldBlock) = latest.try_lock() {
             return Err(format!(
                 "another head has the store at {folder:?}; stop it, or set state_dir"
-            ));
+            )
+            .into());
         }
         let bytes = fs::read(folder.join(DATABASE)).map_err(|cause| unreadable(DATABASE, cause))?;
         let (saves, upgrade, loaded) = contained(|| {

@@ -7,6 +7,7 @@ use stayput_gpu_objects::ObjectId;
 use stayput_transports::link::Peer;
 
 use super::*;
+use crate::StoreError;
 use crate::membership::{Dismissal, Entrant, Frame, FromNode, Roll, Up};
 use crate::placement::{Capacity, Demand, Packing, ReservationId};
 use crate::*;
@@ -103,7 +104,7 @@ fn fixture(format: u64) -> Changes {
     Changes(records.map(|(key, value)| (bytes(key), Some(bytes(value)))).collect())
 }
 
-fn open(folder: &Path) -> Result<(Store, Records), String> {
+fn open(folder: &Path) -> Result<(Store, Records), StoreError> {
     Store::open(folder, |records| Ok(records.clone()))
 }
 

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::{self, RngSeed};
+use stayput_scheduler::ConfigError;
 use stayput_scheduler::config::{Config, Launcher};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
@@ -18,7 +19,11 @@ fn owned<T: for<'a> From<&'a str>>(pairs: Pairs<'_>) -> Vec<(T, T)> {
     pairs.iter().map(|(name, value)| (T::from(name), T::from(value))).collect()
 }
 
-fn load(flags: Pairs<'_>, variables: Pairs<'_>, file: impl AsRef<[u8]>) -> Result<Config, String> {
+fn load(
+    flags: Pairs<'_>,
+    variables: Pairs<'_>,
+    file: impl AsRef<[u8]>,
+) -> Result<Config, ConfigError> {
     let variables = owned(&[("HOME", "/h")]).into_iter().chain(owned(variables));
     Config::from_sources(&owned(flags), variables, |path| match path == Path::new(FILE) {
         true => Ok(file.as_ref().to_vec()),
@@ -26,7 +31,7 @@ fn load(flags: Pairs<'_>, variables: Pairs<'_>, file: impl AsRef<[u8]>) -> Resul
     })
 }
 
-fn launcher(variables: &str) -> Result<Option<Launcher>, String> {
+fn launcher(variables: &str) -> Result<Option<Launcher>, ConfigError> {
     Launcher::from_variables(|name| {
         variables
             .split(' ')
@@ -115,7 +120,7 @@ fn a_named_file_must_exist_and_be_small() {
 fn a_bad_flag_or_variable_is_named() {
     assert_eq!(
         load(&[], &[("STAYPUT_ARENA_IDLE_MS", "5s")], "").unwrap_err(),
-        "STAYPUT_ARENA_IDLE_MS is \"5s\"; set it to a whole number above zero, with no unit"
+        "STAYPUT_ARENA_IDLE_MS is \"5s\"; set it to a whole number above zero, with no unit".into()
     );
     let bytes = [("STAYPUT_LINK".into(), OsString::from_vec(vec![0xff]))];
     assert!(Config::from_sources(&[], bytes, |_| Ok(vec![])).unwrap_err().ends_with("not text"));

@@ -90,6 +90,7 @@ impl Actor {
         let Worker { env, runtime } = &self.worker;
         let Some(Source::Value(order)) = call.arguments.first() else { panic!("it has an order") };
         let (number, refs): Order = order.decode().expect("it decodes");
+        env.lock().note(|| format!("p{} runs call {number} as {}", env.me, call.object));
         if call.overtakes {
             env.lock().tally.rebuilds += 1;
         } else {

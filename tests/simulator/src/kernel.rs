@@ -23,6 +23,7 @@ use tokio::runtime::Handle;
 use crate::promises::Promise;
 use crate::schedule::Time;
 use crate::tally::Tally;
+use crate::trace::describe;
 use crate::values::{Facts, Holdings};
 
 pub struct Kernel {
@@ -34,6 +35,8 @@ pub struct Kernel {
     pub facts: Facts,
     pub tally: Tally,
     pub broken: Option<(Promise, String)>,
+    /// A line for each event, if the run is traced.
+    pub trace: Option<Vec<String>>,
 }
 
 /// One process's.
@@ -70,11 +73,17 @@ pub struct Link {
 impl Kernel {
     pub fn new(rng: Rng) -> Self {
         let (now, ports, places, facts, tally, broken) = Default::default();
-        Self { now, rng, ports, places, facts, tally, broken }
+        Self { now, rng, ports, places, facts, tally, broken, trace: None }
     }
 
     pub fn port_of(&mut self, process: ProcessId) -> Option<&mut Port> {
         self.ports.iter_mut().find(|port| port.peer.id == process)
+    }
+
+    pub fn note(&mut self, line: impl FnOnce() -> String) {
+        if let Some(trace) = &mut self.trace {
+            trace.push(format!("      {}", line()));
+        }
     }
 
     pub fn check(&mut self, holds: bool, promise: Promise, how: impl FnOnce() -> String) {
@@ -134,6 +143,7 @@ impl Wires for Env {
     }
 
     fn send(&self, to: &Arc<Peer>, message: &Message, _: Urgency) {
+        self.lock().note(|| format!("p{} to {}: {}", self.me, to.name, describe(message)));
         if let Message::Request(_, AnyRequest::Chunk(_), _) = message {
             self.lock().tally.chunks += 1;
         }

@@ -18,6 +18,7 @@ mod program;
 mod promises;
 mod schedule;
 mod tally;
+mod trace;
 mod values;
 mod world;
 

@@ -46,7 +46,9 @@ fn run(first: u64, count: u64) -> bool {
         let outcome = Simulation::new(seed).run();
         if let Some(broken) = outcome.broken {
             eprintln!("seed {seed}: {broken}\nsee it with `simulate --seed {seed}`");
-            return false;
+            if std::env::var_os("GO_ON").is_none() {
+                return false;
+            }
         }
         tally += outcome.tally;
     }

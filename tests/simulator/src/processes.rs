@@ -246,6 +246,7 @@ impl World {
             worker.runtime.submit(Command::Head(ToHead::Ready(worker.runtime.me.clone())));
             worker.spawn_actors(self.supervisors, self.is_gang);
         } else {
+            worker.runtime.runs_tasks.get_or_init(|| supervisor.is_none());
             worker
                 .runtime
                 .submit(Command::Ready { spawner: *supervisor, main: Box::new(worker.clone()) });

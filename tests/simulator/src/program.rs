@@ -57,6 +57,7 @@ impl Worker {
     }
 
     fn add_ref(&self, slot: Arc<Slot>, meaning: Meaning) {
+        self.env.lock().note(|| format!("p{} makes {}: {meaning:?}", self.env.me, slot.object));
         self.env.lock().facts.meanings.insert(slot.object, meaning);
         self.env.port().holdings.refs.push(slot);
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use stayput_actor_core::Error;
-use stayput_actor_core::proto::request::Stats;
+use stayput_actor_core::proto::inspection::Wanted;
 use stayput_actor_core::shell::slot::Slot;
 use stayput_scheduler::{ProcessState, ToHead};
 
@@ -122,10 +122,7 @@ impl World {
     }
 
     fn is_empty(&mut self, process: usize) -> bool {
-        let runtime = &self.processes[process].worker.runtime;
-        let mut asked = runtime.ask(&runtime.me, Stats {});
-        self.act(process, |_| {});
-        let stats = asked.reply().now_or_never().and_then(Result::ok);
+        let stats = self.inspect(process, Wanted::default()).map(|it| it.stats);
         stats.is_none_or(|it| it.objects + it.views + it.fetches == 0)
     }
 

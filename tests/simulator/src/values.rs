@@ -27,7 +27,7 @@ pub struct Part {
 pub struct Bytes(u8, Tensor);
 
 /// What a ref stands for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Meaning {
     /// The pair with this number.
     Pair(u32),

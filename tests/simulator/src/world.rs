@@ -114,13 +114,12 @@ impl Simulation {
             broken: None,
             tally: Tally::default(),
             digest: FxHasher::default(),
-            trace: None,
         })
     }
 
     /// Keeps a line for each event.
-    pub fn traced(mut self) -> Self {
-        self.0.trace = Some(Vec::new());
+    pub fn traced(self) -> Self {
+        self.0.kernel.lock().trace = Some(Vec::new());
         self
     }
 
@@ -150,7 +149,8 @@ impl Simulation {
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
             world.check(false, Promise::NoneDiesOfAnother, || format!("a panic: {text}"));
         }
-        let World { broken, mut tally, digest, trace, kernel, processes, .. } = world;
+        let trace = world.kernel.lock().trace.take();
+        let World { broken, mut tally, digest, kernel, processes, .. } = world;
         drop(processes);
         tally += kernel.lock().tally;
         Outcome { broken, tally, digest: digest.finish(), trace: trace.unwrap_or_default() }
@@ -178,7 +178,6 @@ pub struct World {
     pub broken: Option<Broken>,
     pub tally: Tally,
     digest: FxHasher,
-    trace: Option<Vec<String>>,
 }
 
 impl World {
@@ -202,16 +201,19 @@ impl World {
             }
             let (event, now) = (self.schedule.take(due), self.schedule.now);
             (now, discriminant(&event)).hash(&mut self.digest);
-            self.trace.iter_mut().for_each(|trace| trace.push(format!("{now:5} {event:?}")));
+            if let Some(trace) = &mut self.kernel.lock().trace {
+                trace.push(format!("{now:5} {event:?}"));
+            }
             self.tally.events += 1;
             self.handle(event);
+        }
+        if self.broken.is_some() {
+            self.note_objects();
         }
     }
 
     pub fn note(&mut self, line: impl FnOnce() -> String) {
-        if let Some(trace) = &mut self.trace {
-            trace.push(format!("      {}", line()));
-        }
+        self.kernel.lock().note(line);
     }
 
     /// Mostly short, so that different streams overtake each other now and then.

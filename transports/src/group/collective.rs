@@ -15,6 +15,7 @@ use super::library::{Launch, Translation};
 use super::membership::{Membership, Wait};
 use super::note::{Body, Key, Round, Word};
 use super::{Member, Task, host, reduce};
+use crate::TransportError;
 
 impl Member {
     /// Every rank gets `root`'s tensor.
@@ -76,7 +77,7 @@ fn only(mut results: Vec<Tensor>) -> Tensor {
     results.pop().expect("this collective has one result")
 }
 
-fn check(group: &Membership, action: Action, inputs: &[Tensor]) -> Result<(), String> {
+fn check(group: &Membership, action: Action, inputs: &[Tensor]) -> Result<(), TransportError> {
     if let Action::Broadcast { root } | Action::Reduce { root, .. } = action {
         group.roster.member(root)?;
     }
@@ -92,7 +93,8 @@ fn check(group: &Membership, action: Action, inputs: &[Tensor]) -> Result<(), St
             "all_to_all takes one part for each of the {} ranks, not {}",
             group.size(),
             inputs.len()
-        )),
+        )
+        .into()),
         Action::AllToAll if inputs.iter().any(|part| kind(part) != kind(&inputs[0])) => {
             Err("the parts of an all_to_all must have one type and one device".into())
         }
@@ -101,7 +103,7 @@ fn check(group: &Membership, action: Action, inputs: &[Tensor]) -> Result<(), St
 }
 
 /// Contiguous tensors, and the device work that makes them. It runs on the caller's thread.
-pub(super) fn prepare(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Fences), String> {
+pub(super) fn prepare(inputs: &[Tensor]) -> Result<(Vec<Tensor>, Fences), TransportError> {
     let ready = |input: &Tensor| input.check_valid().and_then(|()| input.contiguous());
     let inputs = inputs.iter().map(ready).collect::<Result<Vec<_>, _>>();
     let inputs = inputs.map_err(|cause| cause.to_string())?;

@@ -13,9 +13,9 @@ use super::library::Library;
 use super::membership::{Membership, Wait};
 use super::note::{Key, Word};
 use super::{GroupError, Roster};
-use crate::Consent;
 use crate::password::HostMark;
 use crate::trust::Withheld;
+use crate::{Consent, TransportError};
 
 const HOST: &str = "host";
 /// Loading a library and connecting its ranks may take longer than any operation should.
@@ -32,7 +32,7 @@ pub struct Backend {
 
 /// A member's library, or why it has none.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Ability(Result<Box<Equipment>, String>);
+pub(crate) struct Ability(Result<Box<Equipment>, TransportError>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Equipment {
@@ -52,10 +52,12 @@ pub(crate) struct Terms {
     rendezvous: Option<[Vec<u8>; 2]>,
 }
 
-fn library() -> Result<&'static dyn CollectiveBackend, String> {
+fn library() -> Result<&'static dyn CollectiveBackend, TransportError> {
     let device = Device::current();
     let backend = device.backend().ok_or("it has no accelerator")?;
-    backend.collective_backend().ok_or_else(|| format!("{} has no such library", device.kind()))
+    backend
+        .collective_backend()
+        .ok_or_else(|| format!("{} has no such library", device.kind()).into())
 }
 
 impl Ability {
@@ -81,7 +83,7 @@ impl Ability {
 }
 
 /// Each rank's equipment, if all can use one library together.
-fn common(abilities: &[Ability]) -> Result<Vec<&Equipment>, String> {
+fn common(abilities: &[Ability]) -> Result<Vec<&Equipment>, TransportError> {
     let (mut all, mut devices) = (Vec::<&Equipment>::new(), FxHashMap::default());
     for (rank, Ability(ability)) in abilities.iter().enumerate() {
         all.push(ability.as_ref().map_err(|why| format!("rank {rank}: {why}"))?);
@@ -90,10 +92,13 @@ fn common(abilities: &[Ability]) -> Result<Vec<&Equipment>, String> {
         if (name, version) != (name_0, version_0) {
             return Err(format!(
                 "rank 0 has {name_0} {version_0}, and rank {rank} {name} {version}"
-            ));
+            )
+            .into());
         }
         if let Some(other) = devices.insert(device_id, rank) {
-            return Err(format!("ranks {other} and {rank} share a device, which {name} refuses"));
+            return Err(
+                format!("ranks {other} and {rank} share a device, which {name} refuses").into()
+            );
         }
     }
     Ok(all)
@@ -108,21 +113,25 @@ fn is_allowed(ranks: &[&Equipment], roster: &Roster) -> bool {
 }
 
 /// The backend, and what the user should hear.
-fn choose(abilities: &[Ability], roster: &Roster) -> Result<(Backend, Option<String>), String> {
+fn choose(
+    abilities: &[Ability],
+    roster: &Roster,
+) -> Result<(Backend, Option<String>), TransportError> {
     let forced = roster.forced_backend.as_deref();
     let backend = |name: &str, reason: String| Backend { name: name.to_owned(), reason };
     let ranks = match (common(abilities), forced) {
         (_, Some(HOST)) => return Ok((backend(HOST, "forced".into()), None)),
-        (Err(reason), None) => return Ok((backend(HOST, reason), None)),
+        (Err(reason), None) => return Ok((backend(HOST, reason.into()), None)),
         (Err(reason), Some(forced)) => {
-            return Err(format!("the backend {forced:?} cannot be used: {reason}"));
+            return Err(format!("the backend {forced:?} cannot be used: {reason}").into());
         }
         (Ok(ranks), _) => ranks,
     };
     let Equipment { library: name, version, .. } = ranks[0];
     match forced {
         Some(forced) if name != forced => {
-            Err(format!("there is no backend {forced:?}; these members have {HOST} and {name}"))
+            Err(format!("there is no backend {forced:?}; these members have {HOST} and {name}")
+                .into())
         }
         None if !is_allowed(&ranks, roster) => {
             let withheld = Withheld::Untrusted(name.clone());

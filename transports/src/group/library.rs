@@ -19,6 +19,7 @@ use super::order::{BatchId, Company};
 use super::reduce::share;
 use super::sequencer::is_small;
 use super::{GroupError, Roster};
+use crate::TransportError;
 use crate::network::is_on_this_host;
 
 pub(crate) struct Library {
@@ -104,7 +105,7 @@ impl Channel {
         operation.route().is_some_and(|route| self.connected.lock().insert(route))
     }
 
-    pub(super) fn run(&self, launches: &mut [Vec<Operation>]) -> Result<(), String> {
+    pub(super) fn run(&self, launches: &mut [Vec<Operation>]) -> Result<(), TransportError> {
         let mut slot = self.communicator.lock();
         let Some(mut communicator) = slot.take().filter(|_| self.cause().is_none()) else {
             return Err(self.cause().map_or("an earlier operation failed", String::as_str).into());
@@ -118,7 +119,7 @@ impl Channel {
         if self.cause().is_some() {
             free(self.communicator.lock().take());
         }
-        ran.map_err(|cause| cause.to_string())
+        Ok(ran.map_err(|cause| cause.to_string())?)
     }
 }
 

@@ -12,6 +12,7 @@ use super::GroupError;
 use super::form::{Ability, Terms};
 use super::intent::Intent;
 use super::order::Timestamp;
+use crate::TransportError;
 use crate::link::Peer;
 
 /// Who is in a group. A member's rank is its position.
@@ -31,10 +32,10 @@ pub struct Roster {
 
 impl Roster {
     /// The member with a rank, or else which ranks there are.
-    pub fn member(&self, rank: usize) -> Result<&Arc<Peer>, String> {
-        self.members.get(rank).ok_or_else(|| {
+    pub fn member(&self, rank: usize) -> Result<&Arc<Peer>, TransportError> {
+        Ok(self.members.get(rank).ok_or_else(|| {
             format!("there is no rank {rank}; the group's are 0 to {}", self.members.len() - 1)
-        })
+        })?)
     }
 
     /// The rank of a process.
@@ -111,7 +112,12 @@ pub trait Post: Send + Sync {
     fn spawn(&self, operation: BoxFuture<'static, ()>);
 
     /// Sends a note, which may be to this process. The tensor is contiguous and has no work pending.
-    fn send(&self, to: &Arc<Peer>, note: Note, tensor: Option<Tensor>) -> Result<(), String>;
+    fn send(
+        &self,
+        to: &Arc<Peer>,
+        note: Note,
+        tensor: Option<Tensor>,
+    ) -> Result<(), TransportError>;
 
     /// Has these processes' deaths reported.
     fn watch(&self, peers: &[Arc<Peer>]);
@@ -131,5 +137,5 @@ pub trait Attachment: Send {
     fn view(&mut self) -> Option<Tensor>;
 
     /// Fetches it, into `buffer` if there is one, which then fits and is unique.
-    async fn fetch(self: Box<Self>, buffer: Option<Tensor>) -> Result<Tensor, String>;
+    async fn fetch(self: Box<Self>, buffer: Option<Tensor>) -> Result<Tensor, TransportError>;
 }

@@ -18,6 +18,7 @@ use super::membership::{Membership, Wait};
 use super::note::{Body, Key, Round, Word};
 use super::order::BatchId;
 use super::{GroupError, Member, Task, host};
+use crate::TransportError;
 
 /// How long the part of a batch whose peers are ready waits for the rest, to be launched with it.
 /// It cannot wait for good: a peer may issue its receive only after its send has ended.
@@ -52,7 +53,7 @@ impl P2pOp {
     }
 
     /// Leaves a tensor that a library can use as it is. It runs on the caller's thread.
-    fn prepare(mut self, group: &Membership) -> Result<(Self, Fences), String> {
+    fn prepare(mut self, group: &Membership) -> Result<(Self, Fences), TransportError> {
         let tensor = &mut self.tensor;
         if let Action::Send { .. } = self.action {
             let (mut tensors, fences) = prepare(std::slice::from_ref(tensor))?;

@@ -3,6 +3,8 @@
 use half::{bf16, f16};
 use stayput_gpu_objects::{DType, Device, Element, ReduceOp, Tensor, TensorError};
 
+use crate::TransportError;
+
 /// How many elements are combined at a time. They stay in the first cache.
 const BLOCK: usize = 1024;
 
@@ -84,15 +86,15 @@ macro_rules! numbers {
         })*
 
         /// Why tensors of this type cannot be reduced so, if they cannot.
-        pub(super) fn check(dtype: DType, op: ReduceOp) -> Result<(), String> {
+        pub(super) fn check(dtype: DType, op: ReduceOp) -> Result<(), TransportError> {
             match dtype {
                 $(<$float>::DTYPE)|* => Ok(()),
                 $(<$integer>::DTYPE)|* if op != ReduceOp::Mean => Ok(()),
-                $(<$integer>::DTYPE)|* => Err(format!("{dtype} has no mean; take the sum, or use floats")),
+                $(<$integer>::DTYPE)|* => Err(format!("{dtype} has no mean; take the sum, or use floats").into()),
                 _ => Err(format!(
                     "{dtype} cannot be reduced; use one of {}",
                     [$(<$integer>::DTYPE,)* $(<$float>::DTYPE),*].map(|each| each.to_string()).join(", ")
-                )),
+                ).into()),
             }
         }
 

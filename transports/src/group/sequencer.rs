@@ -16,6 +16,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::library::Channel;
 use super::order::{BatchId, Company, Order, Timestamp};
+use crate::TransportError;
 
 /// How long the next operation waits for an abort, which may block for good.
 const ABORT_GRACE: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub(super) struct Sequencer {
 struct Job {
     channel: Arc<Channel>,
     operations: Vec<Operation>,
-    reply: oneshot::Sender<Result<Vec<Operation>, String>>,
+    reply: oneshot::Sender<Result<Vec<Operation>, TransportError>>,
 }
 
 /// A proposed timestamp, withdrawn on drop.
@@ -162,7 +163,7 @@ impl Place<'_> {
         timestamps: Vec<Timestamp>,
         channel: Arc<Channel>,
         operations: Vec<Operation>,
-    ) -> Result<Vec<Operation>, String> {
+    ) -> Result<Vec<Operation>, TransportError> {
         let (reply, ended) = oneshot::channel();
         let proposed = self.timestamp.take().expect("it has not been dropped");
         self.sequencer.order.lock().settle(
@@ -171,7 +172,7 @@ impl Place<'_> {
             Job { channel, operations, reply },
         );
         self.sequencer.changed.notify_one();
-        ended.await.unwrap_or_else(|_| Err("its library panicked".to_owned()))
+        ended.await.unwrap_or_else(|_| Err("its library panicked".into()))
     }
 }
 

@@ -29,7 +29,7 @@ use super::membership::{Membership, Wait};
 use super::note::{Key, Word};
 use super::{Backend, Groups};
 use crate::transport::{decode_description, encode_description};
-use crate::{Remote, Setup, Transfer, TransferId, Transport, TransportSpec};
+use crate::{Remote, Setup, Transfer, TransferId, Transport, TransportError, TransportSpec};
 
 const NAME: &str = "nccl";
 /// Its rank for an object that several members want, where a broadcast beats their separate reads.
@@ -70,7 +70,7 @@ struct Offer {
 
 impl Groups {
     /// The largest group whose library can move objects to `peer`, and the peer's rank in it.
-    fn shared_with(&self, peer: ProcessId) -> Result<(Arc<Membership>, usize), String> {
+    fn shared_with(&self, peer: ProcessId) -> Result<(Arc<Membership>, usize), TransportError> {
         let mut reason = "the two are in no group with that backend".to_owned();
         let usable = |group: Arc<Membership>| {
             let (backend, rank) = (group.backend.get()?, group.roster.rank_of(peer)?);
@@ -89,7 +89,7 @@ impl Groups {
         let groups = self.0.get().into_iter().flat_map(|engine| engine.live());
         let largest =
             groups.filter_map(usable).max_by_key(|(group, _)| (group.size(), group.roster.id));
-        largest.ok_or(reason)
+        largest.ok_or(reason.into())
     }
 
     /// Whether `consumer` and another of `holders` could get an object from here by one broadcast.
@@ -176,7 +176,7 @@ async fn take_part(
     key: Key,
     operations: Vec<Operation>,
     timeout: Duration,
-) -> Result<Vec<RegionMut>, String> {
+) -> Result<Vec<RegionMut>, TransportError> {
     let others: Vec<_> = ranks.iter().copied().filter(|&rank| rank != group.rank).collect();
     let launch = Launch {
         channel: channel(group),
@@ -191,7 +191,7 @@ async fn take_part(
         cause = channel(group).aborted() => Err(cause.clone()),
         ended = launch.run(group, &wait) => ended.map_err(|cause| cause.to_string()),
     };
-    ended.inspect_err(|cause| group.fail_transfers(cause.clone()))
+    Ok(ended.inspect_err(|cause| group.fail_transfers(cause.clone()))?)
 }
 
 #[async_trait]
@@ -272,7 +272,7 @@ impl Transport for Nccl {
                 false => Operation::Receive { from: root, target },
             };
             let operations = taken.into_iter().map(receive).collect();
-            take_part(&group, &ranks, Key::Transfer(root, number), operations, timeout).await
+            Ok(take_part(&group, &ranks, Key::Transfer(root, number), operations, timeout).await?)
         };
         let mut part = tokio::spawn(part);
         let filled = loop {

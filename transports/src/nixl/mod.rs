@@ -15,6 +15,7 @@ use not_built::{allows_unasked, start, status};
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Device, cuda};
 
+use crate::error::TransportError;
 use crate::trust::Guard;
 use crate::{NetDevices, TransportSpec};
 
@@ -55,7 +56,7 @@ pub struct NixlStatus {
 /// What NIXL would run on in this process, or else why it cannot be used.
 ///
 /// It starts an agent with no network device and stops it again, which blocks for about half a second.
-pub fn nixl_status(net_devices: &NetDevices) -> Result<NixlStatus, String> {
+pub fn nixl_status(net_devices: &NetDevices) -> Result<NixlStatus, TransportError> {
     status(net_devices)
 }
 
@@ -66,7 +67,7 @@ mod not_built {
     use stayput_gpu_objects::BoxError;
 
     use crate::trust::Withheld;
-    use crate::{Setup, Transport};
+    use crate::{Setup, Transport, TransportError};
 
     const REASON: &str = "this program has no NIXL support; build it with `--features nixl`";
 
@@ -75,10 +76,10 @@ mod not_built {
     }
 
     pub fn allows_unasked(_: &Setup) -> Result<(), Withheld> {
-        Err(Withheld::Useless(REASON.to_owned()))
+        Err(Withheld::Useless(REASON.into()))
     }
 
-    pub fn status(_: &crate::NetDevices) -> Result<super::NixlStatus, String> {
-        Err(REASON.to_owned())
+    pub fn status(_: &crate::NetDevices) -> Result<super::NixlStatus, TransportError> {
+        Err(REASON.into())
     }
 }

@@ -22,6 +22,7 @@ use stayput_gpu_objects::{Device, ProcessId};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::OnceCell;
 
+use crate::error::TransportError;
 use crate::group::{self, Groups};
 use crate::link::Secret;
 use crate::pick::unknown;
@@ -43,7 +44,7 @@ pub struct Moved {
 
 struct Entry {
     spec: TransportSpec,
-    instance: OnceCell<Result<Instance, String>>,
+    instance: OnceCell<Result<Instance, TransportError>>,
 }
 
 /// A process's transports. Any thread may use it.
@@ -66,7 +67,7 @@ impl TransportSet {
         network: Network,
         secret: Secret,
         stall_timeout: Duration,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, TransportError> {
         let mut specs = vec![
             shm::SPEC,
             crate::cuda_ipc::SPEC,
@@ -79,7 +80,8 @@ impl TransportSet {
                 return Err(format!(
                     "two transports are registered as {:?}; rename one",
                     spec.name
-                ));
+                )
+                .into());
             }
             specs.push(*spec);
         }
@@ -137,7 +139,7 @@ impl TransportSet {
 
     /// Says why this process cannot use a transport, if so. That starts it, unless it would open the
     /// process to the network. This must run on the transfer [threads](Self::threads).
-    pub async fn check(&self, name: &str) -> Result<(), String> {
+    pub async fn check(&self, name: &str) -> Result<(), TransportError> {
         let index = self.position(name)?;
         match &self.entries[index] {
             Entry { spec: TransportSpec { guard: Some(guard), .. }, instance }
@@ -150,7 +152,7 @@ impl TransportSet {
     }
 
     /// The threads that transports run on. They start with the first call.
-    pub fn threads(&self) -> Result<&Handle, String> {
+    pub fn threads(&self) -> Result<&Handle, TransportError> {
         if let Some(handle) = self.handle.get() {
             return Ok(handle);
         }
@@ -177,15 +179,15 @@ impl TransportSet {
     }
 
     /// An error that lists the known transports, unless `name` is one.
-    pub fn check_name(&self, name: &str) -> Result<(), String> {
+    pub fn check_name(&self, name: &str) -> Result<(), TransportError> {
         self.position(name).map(drop)
     }
 
-    fn position(&self, name: &str) -> Result<usize, String> {
+    fn position(&self, name: &str) -> Result<usize, TransportError> {
         let names = || self.entries.iter().map(|entry| entry.spec.name);
-        names()
+        Ok(names()
             .position(|known| known.eq_ignore_ascii_case(name))
-            .ok_or_else(|| unknown(name, names()))
+            .ok_or_else(|| unknown(name, names()))?)
     }
 
     /// Whether a transport moves tensors from a `kind` of device to where they arrive here.
@@ -214,7 +216,7 @@ impl TransportSet {
         Presence::of(&self.setup.secret, process)
     }
 
-    fn show_presence(&self) -> Result<(), String> {
+    fn show_presence(&self) -> Result<(), TransportError> {
         let mut presence = self.presence.lock();
         if presence.is_none() {
             let shown = self.presence_of(self.setup.process).show();
@@ -232,13 +234,13 @@ impl TransportSet {
     async fn blocking<T: Send + 'static>(
         &self,
         step: impl FnOnce(&Setup) -> T + Send + 'static,
-    ) -> Result<T, String> {
+    ) -> Result<T, TransportError> {
         let setup = self.setup.clone();
         let running = tokio::task::spawn_blocking(move || step(&setup));
         let ended = tokio::time::timeout(self.setup.stall_timeout, running).await;
         ended
             .map_err(|_| "it did not start in time")?
-            .map_err(|panic| format!("it failed to start: {panic}"))
+            .map_err(|panic| format!("it failed to start: {panic}").into())
     }
 
     /// Whether a transport may start although nobody has asked for it by name.
@@ -247,7 +249,7 @@ impl TransportSet {
         self.blocking(guard.allows_unasked).await.map_err(Withheld::Useless)?
     }
 
-    async fn start(&self, index: usize) -> Result<Instance, String> {
+    async fn start(&self, index: usize) -> Result<Instance, TransportError> {
         let Entry { spec, instance } = &self.entries[index];
         let starter = spec.starter;
         if let (Starter::Mapping(_), false) = (starter, instance.initialized()) {
@@ -260,7 +262,7 @@ impl TransportSet {
             Starter::Mapping(start) => start(setup)
                 .map(|mapper| Instance { transport: mapper.clone(), mapper: Some(mapper) }),
         };
-        let started = || async { self.blocking(start).await?.map_err(|cause| cause.to_string()) };
+        let started = || async { Ok(self.blocking(start).await??) };
         instance.get_or_init(started).await.clone()
     }
 

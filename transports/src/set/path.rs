@@ -10,7 +10,7 @@ use futures::FutureExt;
 use stayput_gpu_objects::{BoxError, Hold, ProcessId, Region, RegionMut};
 
 use crate::transport::Mapper;
-use crate::{Remote, Transfer, TransferId, Transport, TransportSpec};
+use crate::{Remote, Transfer, TransferId, Transport, TransportError, TransportSpec};
 
 const DESCRIPTION_LIMIT_BYTES: usize = 64 << 20;
 const PANICKED: &str = "the transport panicked";
@@ -25,7 +25,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub(super) fn contact(&self) -> Result<Vec<u8>, String> {
+    pub(super) fn contact(&self) -> Result<Vec<u8>, TransportError> {
         metadata(|| Ok(self.transport.contact()))
     }
 
@@ -35,23 +35,19 @@ impl Instance {
 }
 
 /// Runs a method whose result must fit in a message.
-fn metadata(make: impl FnOnce() -> Result<Vec<u8>, BoxError>) -> Result<Vec<u8>, String> {
+fn metadata(make: impl FnOnce() -> Result<Vec<u8>, BoxError>) -> Result<Vec<u8>, TransportError> {
     match catch_unwind(AssertUnwindSafe(make)).map_err(|_| PANICKED)? {
         Ok(bytes) if bytes.len() > DESCRIPTION_LIMIT_BYTES => {
-            Err(format!("its metadata is over the limit of {DESCRIPTION_LIMIT_BYTES} bytes"))
+            Err(format!("its metadata is over the limit of {DESCRIPTION_LIMIT_BYTES} bytes").into())
         }
-        made => made.map_err(|cause| cause.to_string()),
+        made => made.map_err(TransportError::from),
     }
 }
 
 pub(super) async fn caught<T>(
     work: impl Future<Output = Result<T, BoxError>>,
-) -> Result<T, String> {
-    AssertUnwindSafe(work)
-        .catch_unwind()
-        .await
-        .map_err(|_| PANICKED)?
-        .map_err(|cause| cause.to_string())
+) -> Result<T, TransportError> {
+    Ok(AssertUnwindSafe(work).catch_unwind().await.map_err(|_| PANICKED)??)
 }
 
 /// A started and probed transport, and the peer at its other end.
@@ -89,7 +85,7 @@ impl Path {
     }
 
     /// See [`Transport::describe`].
-    pub fn describe(&self, id: TransferId, sources: &[Region]) -> Result<Vec<u8>, String> {
+    pub fn describe(&self, id: TransferId, sources: &[Region]) -> Result<Vec<u8>, TransportError> {
         metadata(|| self.instance.transport.describe(&self.transfer(id), sources))
     }
 
@@ -100,7 +96,11 @@ impl Path {
     }
 
     /// Describes the sources again, after any slow work. This must run on the transfer threads.
-    pub async fn prepare(&self, id: TransferId, sources: &[Region]) -> Result<Vec<u8>, String> {
+    pub async fn prepare(
+        &self,
+        id: TransferId,
+        sources: &[Region],
+    ) -> Result<Vec<u8>, TransportError> {
         let transfer = self.transfer(id);
         let prepared = self.unless_stalled(self.instance.transport.prepare(&transfer, sources));
         let description = prepared.await?;
@@ -108,7 +108,7 @@ impl Path {
     }
 
     /// See [`Transport::send`].
-    pub async fn send(&self, id: TransferId, sources: &[Region]) -> Result<(), String> {
+    pub async fn send(&self, id: TransferId, sources: &[Region]) -> Result<(), TransportError> {
         caught(self.instance.transport.send(&self.transfer(id), sources)).await
     }
 
@@ -124,7 +124,7 @@ impl Path {
         id: TransferId,
         description: &[u8],
         targets: &mut [RegionMut],
-    ) -> Result<(), String> {
+    ) -> Result<(), TransportError> {
         self.unless_stalled(self.instance.transport.receive(
             &self.transfer(id),
             description,
@@ -139,7 +139,7 @@ impl Path {
         id: TransferId,
         description: &[u8],
         sources: Vec<(usize, Hold)>,
-    ) -> Result<Vec<Region>, String> {
+    ) -> Result<Vec<Region>, TransportError> {
         let mapper = self.instance.mapper.as_ref().ok_or("the transport cannot map")?;
         self.unless_stalled(mapper.map(&self.transfer(id), description, sources)).await
     }
@@ -147,13 +147,13 @@ impl Path {
     async fn unless_stalled<T>(
         &self,
         work: impl Future<Output = Result<T, BoxError>>,
-    ) -> Result<T, String> {
+    ) -> Result<T, TransportError> {
         let stalled = async {
             loop {
                 let before = self.remote.progress.load(Ordering::Relaxed);
                 tokio::time::sleep(self.stall_timeout).await;
                 if self.remote.progress.load(Ordering::Relaxed) == before {
-                    return Err(format!("no byte arrived for {:?}", self.stall_timeout));
+                    return Err(format!("no byte arrived for {:?}", self.stall_timeout).into());
                 }
             }
         };

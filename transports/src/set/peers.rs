@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use super::path::caught;
 use super::{Entry, Path, TransportSet};
-use crate::{Candidate, Pick, Remote, TransportSpec, Trial, pick};
+use crate::{Candidate, Pick, Remote, TransportError, TransportSpec, Trial, pick};
 
 /// How long a failed probe stands, and how long a transport that failed a transfer is avoided for
 /// that peer and kind of device. The cause may have passed by then.
@@ -32,7 +32,7 @@ pub struct PathChoice {
 }
 
 /// When a probe ended, and what came of it.
-type Probe = OnceCell<(Instant, Result<Arc<Remote>, String>)>;
+type Probe = OnceCell<(Instant, Result<Arc<Remote>, TransportError>)>;
 
 /// A transport's position, and whether it passed its guard by being asked for. What works for a
 /// fetch that names it does not thereby become the automatic choice.
@@ -64,7 +64,7 @@ impl TransportSet {
         forced: Option<&str>,
         for_many: bool,
         failed: &[(&str, String)],
-    ) -> Result<Result<Path, &'static str>, String> {
+    ) -> Result<Result<Path, &'static str>, TransportError> {
         let target = Device::arrival(kind).kind();
         let mut peers = self.peers.lock();
         let known = peers.get_mut(&producer).ok_or("the producer is gone")?;
@@ -81,14 +81,14 @@ impl TransportSet {
                 return Trial::Fails(reason.clone());
             }
             if let Err(reason) = (spec.reaches)(&self.setup, producer) {
-                return Trial::Fails(reason);
+                return Trial::Fails(reason.into());
             }
             let mut failures = known.failures.iter();
             let lately = failures
                 .find(|((i, k), (at, _))| *i == index && k == kind && at.elapsed() < SUSPICION);
             match (probed(index), lately) {
                 (None, _) => Trial::Untried,
-                (Some(Err(reason)), _) => Trial::Fails(reason.clone()),
+                (Some(Err(reason)), _) => Trial::Fails(reason.clone().into()),
                 (Some(Ok(_)), Some((_, (_, reason)))) => Trial::Suspect(reason.clone()),
                 (Some(Ok(_)), None) => Trial::Works,
             }
@@ -99,7 +99,7 @@ impl TransportSet {
             trial: trial(index, spec),
         };
         match pick(&self.entries.iter().enumerate().map(candidate).collect::<Vec<_>>(), forced) {
-            Pick::Nothing(reason) => Err(reason),
+            Pick::Nothing(reason) => Err(reason.into()),
             Pick::Probe(index) => Ok(Err(self.entries[index].spec.name)),
             Pick::Use(index, reason) => {
                 let remote = probed(index).cloned().expect("only a probed transport is picked")?;
@@ -128,7 +128,7 @@ impl TransportSet {
         exchange: impl FnOnce(Vec<u8>) -> F,
     ) -> Option<String>
     where
-        F: Future<Output = Result<Vec<u8>, String>>,
+        F: Future<Output = Result<Vec<u8>, TransportError>>,
     {
         let index = self.position(name).ok()?;
         let key = self.probe_key(index, is_asked);
@@ -137,7 +137,7 @@ impl TransportSet {
         let probe = async {
             if !is_asked && let Err(withheld) = self.allows_unasked(index).await {
                 advice = withheld.advice();
-                return Err(withheld.reason());
+                return Err(withheld.reason().into());
             }
             let instance = self.start(index).await.map_err(|cause| format!("here: {cause}"))?;
             let contact = exchange(instance.contact()?)
@@ -167,7 +167,7 @@ impl TransportSet {
         name: &str,
         is_asked: bool,
         contact: Vec<u8>,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, TransportError> {
         let index = self.position(name)?;
         if !is_asked {
             self.allows_unasked(index).await.map_err(|withheld| withheld.reason())?;
@@ -180,14 +180,14 @@ impl TransportSet {
     }
 
     /// The producer's end of a path that `consumer` has probed.
-    pub fn path_to(&self, consumer: ProcessId, name: &str) -> Result<Path, String> {
+    pub fn path_to(&self, consumer: ProcessId, name: &str) -> Result<Path, TransportError> {
         let index = self.position(name)?;
         let remote =
             self.peers.lock().get(&consumer).and_then(|known| known.consumers.get(&index).cloned());
         self.path(index, remote.ok_or("the transport has not been probed")?)
     }
 
-    fn path(&self, index: usize, remote: Arc<Remote>) -> Result<Path, String> {
+    fn path(&self, index: usize, remote: Arc<Remote>) -> Result<Path, TransportError> {
         let Entry { spec, instance } = &self.entries[index];
         let instance = instance.get().expect("a probe starts the transport").clone()?;
         Ok(Path { spec: *spec, instance, remote, stall_timeout: self.setup.stall_timeout })

@@ -28,7 +28,10 @@ async fn shm_and_stream_refuse_each_others_descriptions_and_those_of_other_objec
         for description in descriptions {
             let reason = this.1.receive(id, &description, targets).await.unwrap_err();
             let name = this.1.name();
-            assert_eq!(reason, format!("the description is not that of 2 sources by {name}"));
+            assert_eq!(
+                reason,
+                format!("the description is not that of 2 sources by {name}").into()
+            );
         }
     }
     assert!(targets.iter_mut().all(|target| target.as_host_mut().unwrap() == [0; 64]));
@@ -41,7 +44,13 @@ async fn shm_refuses_to_send_and_stream_to_send_what_it_has_not_described() {
     let (sources, _) = object(1);
     let (shm, _) = pair.paths("shm").await;
     shm.describe(id, &sources).unwrap();
-    assert_eq!(shm.send(id, &sources).await.unwrap_err(), "a one-sided transport cannot send");
+    assert_eq!(
+        shm.send(id, &sources).await.unwrap_err(),
+        "a one-sided transport cannot send".into()
+    );
     let (stream, _) = pair.paths("stream").await;
-    assert_eq!(stream.send(id, &sources).await.unwrap_err(), "the transfer was not described");
+    assert_eq!(
+        stream.send(id, &sources).await.unwrap_err(),
+        "the transfer was not described".into()
+    );
 }

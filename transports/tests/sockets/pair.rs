@@ -6,7 +6,7 @@ use stayput_gpu_objects::{
     BoxError, DType, Envelope, Landing, Manifest, ProcessId, Region, Tensor,
 };
 use stayput_transports::link::Secret;
-use stayput_transports::{Network, Path, TransportSet};
+use stayput_transports::{Network, Path, TransportError, TransportSet};
 
 pub fn secret() -> Secret {
     Secret::from_text(b"shared")
@@ -69,7 +69,11 @@ impl Pair {
     }
 
     /// The producer's end of a transport, then the consumer's, which is given `contact`.
-    pub async fn paths_by(&self, name: &str, contact: Vec<u8>) -> Result<(Path, Path), String> {
+    pub async fn paths_by(
+        &self,
+        name: &str,
+        contact: Vec<u8>,
+    ) -> Result<(Path, Path), TransportError> {
         let Self { producer, consumer } = self;
         consumer.transports.meet(producer.id);
         consumer.transports.probe(producer.id, name, true, |_| async { Ok(contact) }).await;
@@ -83,7 +87,11 @@ impl Pair {
     }
 
     /// Moves tensors with these contents. If that succeeds, they must have arrived exactly.
-    pub async fn carry(&self, paths: &(Path, Path), contents: &[Vec<u8>]) -> Result<(), String> {
+    pub async fn carry(
+        &self,
+        paths: &(Path, Path),
+        contents: &[Vec<u8>],
+    ) -> Result<(), TransportError> {
         self.carry_from(&object(contents).0, paths, contents).await
     }
 
@@ -93,7 +101,7 @@ impl Pair {
         sources: &[Region],
         (giver, taker): &(Path, Path),
         contents: &[Vec<u8>],
-    ) -> Result<(), String> {
+    ) -> Result<(), TransportError> {
         let (id, mut landing) = (self.consumer.transports.next_transfer(), object(contents).1);
         let targets = landing.targets("cpu").unwrap();
         targets.iter_mut().for_each(|target| target.as_host_mut().unwrap().fill(0));

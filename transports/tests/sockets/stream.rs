@@ -174,7 +174,7 @@ async fn a_transfer_that_the_producer_has_released_is_not_resumed() {
     let description = giver.describe(id, &sources).unwrap();
     giver.release(id);
     let error = taker.receive(id, &description, landing.targets("cpu").unwrap()).await.unwrap_err();
-    assert_eq!(error, "the connection closed before the last byte");
+    assert_eq!(error, "the connection closed before the last byte".into());
 }
 
 #[tokio::test]

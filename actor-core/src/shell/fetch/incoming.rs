@@ -7,6 +7,7 @@
 //!    outlived the transfer. Had it died, the memory's owner could have reused it. So is memory
 //!    that was read by address, which could have been another process's by then.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,7 +16,7 @@ use futures::future::join_all;
 use stayput_gpu_objects::{Device, Envelope, Hold, Landing, ObjectId, Region};
 use stayput_scheduler::ToHead;
 use stayput_transports::link::Peer;
-use stayput_transports::{Path, TransferId};
+use stayput_transports::{Path, TransferId, TransportError};
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
@@ -23,6 +24,7 @@ use super::chunks::Relaying;
 use crate::proto::faults::Point;
 use crate::proto::request::{self, Fetched, Offer, Route};
 use crate::shell::ask::Asked;
+use crate::shell::blocked::blocked_if_slow;
 use crate::shell::command::Command;
 use crate::shell::journal::note_transfer;
 use crate::shell::runtime::Runtime;
@@ -77,7 +79,7 @@ struct Attempt {
 }
 
 /// An error that ends the fetch, or else the reason to try another path.
-type Tried<T> = Result<Result<T, String>>;
+type Tried<T> = Result<Result<T, TransportError>>;
 
 fn hold(slot: Arc<Slot>) -> Hold {
     Hold::new(slot)
@@ -102,7 +104,7 @@ impl Ends {
         &self,
         kind: &str,
         failed: &[(&str, String)],
-    ) -> Result<Result<Path, &'static str>, String> {
+    ) -> Result<Result<Path, &'static str>, TransportError> {
         let forced = self.forced_for(kind);
         self.runtime.transports.choose(self.producer.id, kind, forced, self.for_many, failed)
     }
@@ -125,7 +127,7 @@ impl Ends {
             match self.choose(kind, failed) {
                 Ok(Ok(path)) => return Ok(path),
                 Ok(Err(untried)) => self.probe(untried, self.forced_for(kind).is_some()).await?,
-                Err(cause) => return self.ping().await.and(Err(self.error(cause))),
+                Err(cause) => return self.ping().await.and(Err(self.error(cause.into()))),
             }
         }
     }
@@ -145,7 +147,8 @@ impl Ends {
             }
             let _ = done.send(());
         };
-        let threads = self.runtime.transports.threads().map_err(|cause| self.error(cause))?;
+        let threads =
+            self.runtime.transports.threads().map_err(|cause| self.error(cause.into()))?;
         self.runtime.platform.spawn(threads, Box::pin(probe));
         tokio::select! {
             biased;
@@ -161,9 +164,11 @@ async fn ping(runtime: &Runtime, peer: &Arc<Peer>) -> Result<()> {
 }
 
 impl Attempt {
-    async fn map(&self, lens_bytes: Vec<usize>) -> Result<Vec<Region>, String> {
+    async fn map(&self, lens_bytes: Vec<usize>) -> Result<Vec<Region>, TransportError> {
         let sources = lens_bytes.into_iter().zip(self.views.iter().cloned().map(hold)).collect();
-        self.path.map(self.transfer, self.offer.description.as_ref()?, sources).await
+        self.path
+            .map(self.transfer, self.offer.description.as_ref().map_err(Clone::clone)?, sources)
+            .await
     }
 }
 
@@ -198,7 +203,8 @@ impl Incoming {
             .unzip();
         let request = request::Fetch { object: slot.object, routes };
         let mut lease = ends.runtime.helping(|| ends.runtime.ask(&ends.producer, request));
-        let (fetched, mut slots) = lease.reply_and_refs().await?;
+        let (fetched, mut slots) =
+            blocked_if_slow(&ends.runtime, pin!(lease.reply_and_refs())).await?;
         let (manifest, refs, offers, published_on) = match fetched {
             Fetched::Here(envelope) => return Ok(Opened::Here(envelope)),
             Fetched::Moved => return Ok(Opened::Moved(slots.remove(0))),
@@ -244,7 +250,12 @@ impl Incoming {
     }
 
     pub fn threads(&self) -> Result<Handle> {
-        self.ends.runtime.transports.threads().cloned().map_err(|cause| self.ends.error(cause))
+        self.ends
+            .runtime
+            .transports
+            .threads()
+            .cloned()
+            .map_err(|cause| self.ends.error(cause.into()))
     }
 
     pub fn has_landed(&self) -> bool {
@@ -305,7 +316,7 @@ impl Incoming {
                 self.ends.ping().await?;
                 let (transport, producer) = (attempt.path.name(), &self.ends.producer.name);
                 let transports = &self.ends.runtime.transports;
-                if transports.suspect(&attempt.path, &kind, reason.clone())
+                if transports.suspect(&attempt.path, &kind, reason.clone().into())
                     && self.ends.forced.is_none()
                 {
                     stayput_gpu_objects::log!(
@@ -313,7 +324,7 @@ impl Incoming {
                         "{transport} from {producer} failed, so another path is tried: {reason}"
                     );
                 }
-                failed.push((transport, reason));
+                failed.push((transport, reason.into()));
             }
         }
         Ok(())
@@ -387,7 +398,7 @@ impl Incoming {
         }
         let description = match description {
             Ok(description) => description,
-            Err(reason) => return Ok(Err(format!("at the producer: {reason}"))),
+            Err(reason) => return Ok(Err(format!("at the producer: {reason}").into())),
         };
         let receive = path.receive(*transfer, description, landing.targets(kind)?);
         if !path.is_two_sided() {
@@ -398,7 +409,7 @@ impl Incoming {
         tokio::select! {
             biased;
             received = receive => Ok(received),
-            Ok(Err(reason)) = send.reply() => Ok(Err(format!("at the producer: {reason}"))),
+            Ok(Err(reason)) = send.reply() => Ok(Err(format!("at the producer: {reason}").into())),
         }
     }
 
@@ -415,6 +426,8 @@ impl Incoming {
         let doubt = owners.iter().zip(answers).find_map(|(owner, answer)| {
             answer.err().filter(|_| runtime.end_of(owner.id).is_some())
         });
-        Ok(doubt.map_or(Ok(()), |error| Err(format!("the memory's owner may reuse it: {error}"))))
+        Ok(doubt.map_or(Ok(()), |error| {
+            Err(format!("the memory's owner may reuse it: {error}").into())
+        }))
     }
 }

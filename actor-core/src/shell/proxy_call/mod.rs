@@ -45,6 +45,8 @@ struct State {
     attempt: Option<Arc<Slot>>,
     derivation: Option<Arc<Derivation>>,
     rebuilds_left: u32,
+    /// Whether an attempt that was lost may have run.
+    may_have_run: bool,
 }
 
 /// One run of a proxy call, to its first result.
@@ -74,7 +76,12 @@ pub fn start(
         }
     };
     let derivation = callee.rebuilds.then(|| Derivation::new(&callee, &arguments));
-    let state = Mutex::new(State { attempt: None, derivation, rebuilds_left: callee.retries });
+    let state = Mutex::new(State {
+        attempt: None,
+        derivation,
+        rebuilds_left: callee.retries,
+        may_have_run: false,
+    });
     let proxy_call =
         Arc::new(ProxyCall { name, waiting: Mutex::default(), state, cancelled: SetOnce::new() });
     let slot = runtime.submit_births(1, |object| {
@@ -182,6 +189,9 @@ impl Run {
                 Either::Left(needs) => task::run(&self, &needs).await,
                 Either::Right(listed_call) => self.call_actor(listed_call).await,
             };
+            let has_run =
+                self.callee.header.is_rebuild || self.proxy_call.state.lock().may_have_run;
+            let value = value.map_err(|error| if has_run { error.after_a_run() } else { error });
             let Self { runtime, object, .. } = self;
             // First, since a process that is ending looks at the turns when it takes the command.
             drop(room);
@@ -245,7 +255,10 @@ impl Run {
                 Attempted::Value(Ok(Arc::new(Envelope::moved(Hold::new(attempt), len_bytes, home))))
             }
             Some(Outcome::Unheard(error)) => match *error {
-                Error::Died { may_have_run, .. } => Attempted::Lost { error: *error, may_have_run },
+                Error::Died { may_have_run, .. } => {
+                    self.proxy_call.state.lock().may_have_run |= may_have_run;
+                    Attempted::Lost { error: *error, may_have_run }
+                }
                 error => Attempted::Value(Err(error)),
             },
             Some(Outcome::Failed(error)) => Attempted::Value(Err(*error)),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use stayput_gpu_objects::{Envelope, ObjectId};
-use stayput_scheduler::{Place, ToHead};
+use stayput_scheduler::{Place, Refusal, ToHead};
 use stayput_transports::link::Peer;
 
 use super::{Attempted, Callee, Run, Runner};
@@ -79,13 +79,14 @@ async fn booking(run: &Run, needs: &Requirements) -> Result<(Queried<Arc<Peer>>,
         needs.placement.get_or_insert(Placement::Fixed(Place::Near(home)));
     }
 
-    let refused = |cause| Error::Spawn { actor: format!("task {name}"), cause };
+    let refused =
+        |cause: Refusal| Error::Spawn { actor: format!("task {name}"), cause: cause.into() };
     let mut booking = query::worker(&run.runtime, needs.claim(name).await.map_err(refused)?);
     run.note("it waits for a worker", Vec::new());
     run.proxy_call.waiting.lock().query = Some(booking.id);
     match booking.reply().await {
         Ok(worker) => Ok((booking, worker)),
-        Err(Error::Refused { reason }) => Err(refused(reason)),
+        Err(Error::Refused { reason }) => Err(refused(reason.into())),
         Err(error) => Err(error),
     }
 }

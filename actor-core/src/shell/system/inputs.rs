@@ -341,6 +341,7 @@ impl System {
             Command::Stopped(actor, failure) => residents.actors.handle_stopped(actor, failure),
             Command::Retire(cause) => self.retire(cause),
 
+            Command::After(delay, timer) => exchange.after(delay, timer),
             Command::Timer(timer) => self.handle_timer(timer),
             Command::Run(task) => drop(task.run()),
             Command::Shutdown => self.state = State::ShutDown,

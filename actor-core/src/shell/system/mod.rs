@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{ObjectId, ProcessId};
-use stayput_scheduler::{DeathCause, FromHead, QueryId, Reply, ToHead};
+use stayput_scheduler::{DeathCause, FromHead, QueryId, Refusal, Reply, ToHead};
 use stayput_transports::link::{Inbox, Peer};
 use tokio::sync::oneshot;
 
@@ -62,7 +62,7 @@ pub struct System {
 #[derive(Default)]
 struct HeadWaits {
     spawns: FxHashMap<ProcessId, oneshot::Sender<Result<Arc<Peer>, DeathCause>>>,
-    queries: FxHashMap<QueryId, oneshot::Sender<Result<Reply, String>>>,
+    queries: FxHashMap<QueryId, oneshot::Sender<Result<Reply, Refusal>>>,
     /// The processes that are to be killed once the refs which they sent here need no cover.
     kills: Vec<ProcessId>,
     /// How many things this worker's task waits for.

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 use libloading::os::unix;
 
 use crate::cuda::driver::{Address, Handle as Stream};
-use crate::{BoxError, NativeLibrary};
+use crate::{BoxError, NativeLibrary, Unavailable};
 
 const PLACE: NativeLibrary = NativeLibrary {
     variable: "STAYPUT_NCCL_LIBRARY",
@@ -94,7 +94,7 @@ macro_rules! functions {
         }
 
         impl Library {
-            fn resolve(file: &libloading::Library, version: Version, is_shared: bool) -> Result<Self, String> {
+            fn resolve(file: &libloading::Library, version: Version, is_shared: bool) -> Result<Self, Unavailable> {
                 // SAFETY: each signature is that of `nccl.h`, and the file is never unloaded.
                 Ok(unsafe {
                     Self { version, is_shared, $($name: *file.get(stringify!($name)).map_err(cause)?,)* }
@@ -130,15 +130,16 @@ functions! {
 
 /// The library, or why it cannot be used. It is looked for once.
 pub(super) fn library() -> Result<&'static Library, BoxError> {
-    static LOADED: LazyLock<Result<Library, String>> = LazyLock::new(|| {
+    static LOADED: LazyLock<Result<Library, Unavailable>> = LazyLock::new(|| {
         if std::env::var(BLOCKING_VARIABLE).is_ok_and(|value| value.trim() == "1") {
             return Err(format!(
                 "with {BLOCKING_VARIABLE}=1 NCCL would wait for a dead rank for ever; unset it"
-            ));
+            )
+            .into());
         }
         PLACE.open(Library::open)
     });
-    LOADED.as_ref().map_err(|reason| reason.as_str().into())
+    LOADED.as_ref().map_err(|reason| reason.clone().into())
 }
 
 /// NCCL keeps about 35 MB there for each communicator, and asks for it only at a first operation.
@@ -162,7 +163,7 @@ fn cause(error: libloading::Error) -> String {
 }
 
 impl Library {
-    fn open(path: &Path) -> Result<Self, String> {
+    fn open(path: &Path) -> Result<Self, Unavailable> {
         // SAFETY: with this flag nothing is loaded.
         let is_shared =
             unsafe { unix::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_NOLOAD) }.is_ok();
@@ -176,7 +177,7 @@ impl Library {
         }
         if version < OLDEST {
             let path = path.display();
-            return Err(format!("{path} is NCCL {version}, and {OLDEST} or later is needed"));
+            return Err(format!("{path} is NCCL {version}, and {OLDEST} or later is needed").into());
         }
         Self::resolve(&file, version, is_shared)
     }

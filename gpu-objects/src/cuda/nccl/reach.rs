@@ -15,6 +15,8 @@ use std::ffi::{OsStr, OsString};
 
 use parking_lot::Mutex;
 
+use crate::Unavailable;
+
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
 /// The sign asks for the whole name.
 const LOOPBACK: &str = "=lo";
@@ -46,31 +48,34 @@ fn is_loopback(interfaces: &OsStr) -> bool {
 }
 
 /// Lets NCCL use the process's own interfaces. An error says why it cannot reach another host.
-pub(super) fn allow_network() -> Result<(), String> {
+pub(super) fn allow_network() -> Result<(), Unavailable> {
     if *STATE.lock().reach.get_or_insert(Reach::Network) == Reach::Loopback {
         return Err(format!(
             "NCCL has started on loopback in this process, and cannot change; {NAME_THE_NETWORK}, \
              or ask for .backend(\"nccl\") between hosts in the actor's first group"
-        ));
+        )
+        .into());
     }
     match env::var_os(INTERFACES) {
         Some(interfaces) if is_loopback(&interfaces) => Err(format!(
             "NCCL has only loopback in this process ({INTERFACES}); {NAME_THE_NETWORK}"
-        )),
+        )
+        .into()),
         _ => Ok(()),
     }
 }
 
 /// For a library that the program had loaded before: confining it would cut the program's own
 /// communicators off from other hosts, or come too late.
-pub(super) fn check_shared() -> Result<(), String> {
+pub(super) fn check_shared() -> Result<(), Unavailable> {
     let state = STATE.lock();
     let would_change = env::var_os(INTERFACES).is_some_and(|given| !is_loopback(&given));
     if state.reach.is_none() && would_change {
         return Err(format!(
             "the program has loaded it for its own use, so it cannot be kept on loopback; \
              {NAME_THE_NETWORK}"
-        ));
+        )
+        .into());
     }
     Ok(())
 }

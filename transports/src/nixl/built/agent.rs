@@ -21,6 +21,7 @@ use super::counts::COUNTS;
 use super::devices::UcxDevices;
 use super::plan::{Move, RegistrationId};
 use super::{exit, library};
+use crate::TransportError;
 
 /// The progress thread sleeps until UCX has an event, or this long. With 0 it would spin.
 const PROGRESS_TIMEOUT_US: u64 = 100_000;
@@ -100,7 +101,7 @@ fn name(process: ProcessId) -> String {
 }
 
 impl Agent {
-    pub fn start(process: ProcessId, devices: &UcxDevices) -> Result<Self, String> {
+    pub fn start(process: ProcessId, devices: &UcxDevices) -> Result<Self, TransportError> {
         library::load()?;
         exit::go_first();
         let config = AgentConfig { pthr_delay_us: PROGRESS_TIMEOUT_US, ..AgentConfig::default() };
@@ -136,14 +137,14 @@ impl Agent {
     }
 
     /// What a peer needs to connect.
-    pub fn contact(&self) -> Result<Vec<u8>, String> {
-        RegDescList::new(MemType::Dram)
+    pub fn contact(&self) -> Result<Vec<u8>, TransportError> {
+        Ok(RegDescList::new(MemType::Dram)
             .and_then(|nothing| self.nixl.get_local_partial_md(&nothing, None))
-            .map_err(failed("describe its agent"))
+            .map_err(failed("describe its agent"))?)
     }
 
     /// Refuses memory that UCX would take for the host's, or would refuse with errors in the log.
-    pub fn check(&self, span: &Span) -> Result<(), String> {
+    pub fn check(&self, span: &Span) -> Result<(), TransportError> {
         if span.is_on_gpu() && !self.has_cuda {
             return Err("UCX has not loaded its CUDA module, so it cannot move GPU memory".into());
         }
@@ -160,7 +161,7 @@ impl Agent {
         &self,
         id: RegistrationId,
         span: &Span,
-    ) -> Result<(Registration, Vec<u8>), String> {
+    ) -> Result<(Registration, Vec<u8>), TransportError> {
         let descriptor =
             Descriptor { id, addresses: span.addresses(), memory: memory(span.is_on_gpu()) };
         let handle =
@@ -186,13 +187,13 @@ impl Agent {
         self.nixl.check_remote_metadata(&name(producer), None)
     }
 
-    pub fn connect(&self, contact: &[u8]) -> Result<(), String> {
+    pub fn connect(&self, contact: &[u8]) -> Result<(), TransportError> {
         self.nixl.load_remote_md(contact).map_err(failed("connect to the producer"))?;
         COUNTS.lock().connected += 1;
         Ok(())
     }
 
-    pub fn load_key(&self, key: &[u8]) -> Result<(), String> {
+    pub fn load_key(&self, key: &[u8]) -> Result<(), TransportError> {
         self.nixl.load_remote_md(key).map_err(failed("load a key of the producer's"))?;
         COUNTS.lock().keys_loaded += 1;
         Ok(())
@@ -211,7 +212,7 @@ impl Agent {
         producer: ProcessId,
         moves: &[Move],
         (is_from_gpu, is_to_gpu): (bool, bool),
-    ) -> Result<XferRequest, String> {
+    ) -> Result<XferRequest, TransportError> {
         let make = || {
             let mut sources = XferDescList::new(memory(is_from_gpu))?;
             let mut targets = XferDescList::new(memory(is_to_gpu))?;
@@ -231,11 +232,11 @@ impl Agent {
 
     /// Starts a request, and may block for the whole copy. Even after an error the library may be
     /// writing to the targets.
-    pub fn post(&self, request: &XferRequest) -> Result<(), String> {
-        self.nixl.post_xfer_req(request, None).map(drop).map_err(failed("start the read"))
+    pub fn post(&self, request: &XferRequest) -> Result<(), TransportError> {
+        Ok(self.nixl.post_xfer_req(request, None).map(drop).map_err(failed("start the read"))?)
     }
 
-    pub fn is_done(&self, request: &XferRequest) -> Result<bool, String> {
+    pub fn is_done(&self, request: &XferRequest) -> Result<bool, TransportError> {
         let status = self.nixl.get_xfer_status(request).map_err(failed("finish the read"))?;
         Ok(status.is_success())
     }

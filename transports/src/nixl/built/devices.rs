@@ -7,7 +7,7 @@ use std::env;
 use std::ops::RangeInclusive;
 
 use super::hardware::Hardware;
-use crate::{NetDevices, Network};
+use crate::{NetDevices, Network, TransportError};
 
 /// UCX's own settings. Each stands unless ours is set.
 const UCX_DEVICES: &str = "UCX_NET_DEVICES";
@@ -35,7 +35,7 @@ pub struct UcxDevices {
 impl UcxDevices {
     /// For an agent that only shows that it can start. It gets no device, unless the user has chosen
     /// UCX's transports, which may need one.
-    pub fn for_a_trial(net_devices: &NetDevices) -> Result<Self, String> {
+    pub fn for_a_trial(net_devices: &NetDevices) -> Result<Self, TransportError> {
         match is_set(UCX_TRANSPORTS) {
             true => Self::of(&Network { net_devices: net_devices.clone(), ..Network::LOOPBACK }),
             false => Ok(Self { names: Some(Vec::new()), has_rdma: false, ports: None }),
@@ -43,7 +43,7 @@ impl UcxDevices {
     }
 
     /// For an agent that is about to carry tensors.
-    pub fn of(network: &Network) -> Result<Self, String> {
+    pub fn of(network: &Network) -> Result<Self, TransportError> {
         let hardware = Hardware::here();
         let names = match &network.net_devices {
             NetDevices::Unnamed if is_set(UCX_DEVICES) => None,
@@ -95,7 +95,7 @@ fn is_set(variable: &str) -> bool {
 }
 
 /// The RDMA ports among the named devices, or else their interfaces.
-fn by_name(named: &NetDevices, hardware: &Hardware) -> Result<Vec<String>, String> {
+fn by_name(named: &NetDevices, hardware: &Hardware) -> Result<Vec<String>, TransportError> {
     let ports = hardware.rdma_ports(named)?;
     if ports.is_empty() { hardware.select(named) } else { Ok(ports) }
 }

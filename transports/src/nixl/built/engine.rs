@@ -15,6 +15,7 @@ use super::plan::RegistrationId;
 use super::producer::Producer;
 use super::read::{Read, Reading, Reply, Step};
 use super::registry::{Claim, Registrar, Registry};
+use crate::TransportError;
 
 const STOPPED: &str = "the NIXL agent has stopped";
 /// NIXL has no way to wait for a request. It is polled without a pause for this long.
@@ -24,9 +25,9 @@ const PAUSES_PER_WAIT: u32 = 32;
 const PAUSE_LIMIT: Duration = Duration::from_millis(100);
 
 pub enum Job {
-    Register { span: Span, reply: oneshot::Sender<Result<Arc<Claim>, String>> },
+    Register { span: Span, reply: oneshot::Sender<Result<Arc<Claim>, TransportError>> },
     Deregister(RegistrationId),
-    Connect { producer: Arc<Producer>, reply: oneshot::Sender<Result<(), String>> },
+    Connect { producer: Arc<Producer>, reply: oneshot::Sender<Result<(), TransportError>> },
     Disconnect(ProcessId),
     Read { read: Read, reply: Reply },
     Stop,
@@ -41,7 +42,7 @@ pub struct Engine {
 
 impl Engine {
     /// Blocks until the agent has started.
-    pub fn start(process: ProcessId, devices: UcxDevices) -> Result<Self, String> {
+    pub fn start(process: ProcessId, devices: UcxDevices) -> Result<Self, TransportError> {
         let ((jobs, queue), (report, reported)) = (mpsc::channel(), mpsc::channel());
         let registry = Arc::<Registry>::default();
         let (registrar, stopper) = (Registrar::new(registry.clone(), jobs.clone()), jobs.clone());
@@ -66,7 +67,10 @@ impl Engine {
     }
 
     /// Runs a job. If this is dropped the job may still run, and its result is dropped.
-    pub async fn ask<T>(&self, job: impl FnOnce(oneshot::Sender<T>) -> Job) -> Result<T, String> {
+    pub async fn ask<T>(
+        &self,
+        job: impl FnOnce(oneshot::Sender<T>) -> Job,
+    ) -> Result<T, TransportError> {
         let (reply, replied) = oneshot::channel();
         self.jobs.send(job(reply)).map_err(|_| STOPPED)?;
         Ok(replied.await.map_err(|_| STOPPED)?)

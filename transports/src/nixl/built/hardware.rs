@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::fs::{Access, access};
 
-use crate::NetDevices;
+use crate::{NetDevices, TransportError};
 
 pub struct Hardware {
     /// Every network interface, and every port of an RDMA card.
@@ -52,7 +52,7 @@ impl Hardware {
 
     /// The devices that a setting means. A card's name alone stands for all its ports, and no name
     /// for every device.
-    pub fn select(&self, named: &NetDevices) -> Result<Vec<String>, String> {
+    pub fn select(&self, named: &NetDevices) -> Result<Vec<String>, TransportError> {
         let NetDevices::Only(names) = named else { return Ok(self.all.clone()) };
         let mut chosen = Vec::new();
         for name in names {
@@ -62,14 +62,14 @@ impl Hardware {
             chosen.extend(self.all.iter().filter(is_meant).cloned());
             if chosen.len() == before {
                 let all = self.all.join(", ");
-                return Err(format!("net_devices names {name:?}, which is not among {all}"));
+                return Err(format!("net_devices names {name:?}, which is not among {all}").into());
             }
         }
         Ok(chosen)
     }
 
     /// The usable RDMA ports among those.
-    pub fn rdma_ports(&self, named: &NetDevices) -> Result<Vec<String>, String> {
+    pub fn rdma_ports(&self, named: &NetDevices) -> Result<Vec<String>, TransportError> {
         let mut chosen = self.select(named)?;
         chosen.retain(|name| self.usable_ports.contains(name));
         Ok(chosen)
@@ -113,7 +113,7 @@ mod tests {
         assert_eq!(select("mlx5_0").unwrap(), ["mlx5_0:1", "mlx5_0:2"]);
         assert_eq!(
             select("eth0,mlx5_1:2").unwrap_err(),
-            r#"net_devices names "mlx5_1:2", which is not among eth0, lo, mlx5_0:1, mlx5_0:2, mlx5_1:1"#
+            r#"net_devices names "mlx5_1:2", which is not among eth0, lo, mlx5_0:1, mlx5_0:2, mlx5_1:1"#.into()
         );
     }
 }

@@ -13,7 +13,7 @@ use std::{fs, ptr};
 
 use libloading::os::unix::Library;
 use parking_lot::Mutex;
-use stayput_gpu_objects::NativeLibrary;
+use stayput_gpu_objects::{NativeLibrary, Unavailable};
 
 const NIXL: NativeLibrary = NativeLibrary {
     variable: "STAYPUT_NIXL_LIBRARY",
@@ -37,12 +37,12 @@ const FUNCTIONS: &str = "create_configured_agent destroy_agent create_params par
 const SIGNALS: [i32; 5] = [libc::SIGHUP, libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE];
 
 /// Loads the library for good, and returns its path.
-pub fn load() -> Result<&'static Path, String> {
-    static LOADED: OnceLock<Result<PathBuf, String>> = OnceLock::new();
+pub fn load() -> Result<&'static Path, Unavailable> {
+    static LOADED: OnceLock<Result<PathBuf, Unavailable>> = OnceLock::new();
     LOADED.get_or_init(|| NIXL.open(open)).as_deref().map_err(Clone::clone)
 }
 
-fn open(path: &Path) -> Result<PathBuf, String> {
+fn open(path: &Path) -> Result<PathBuf, Unavailable> {
     let open = |path: &Path, flags| {
         // SAFETY: the file is NIXL, or what the user has put in its place.
         unsafe { Library::open(Some(path.as_os_str()), libc::RTLD_NOW | flags) }
@@ -60,7 +60,7 @@ fn open(path: &Path) -> Result<PathBuf, String> {
     let address = find(&library, "destroy_agent")?;
     let by_name = open(Path::new(NIXL.file), libc::RTLD_NOLOAD);
     if by_name.and_then(|by_name| find(&by_name, "destroy_agent")) != Ok(address) {
-        return Err(format!("{} does not go by the name {}", path.display(), NIXL.file));
+        return Err(format!("{} does not go by the name {}", path.display(), NIXL.file).into());
     }
     std::mem::forget(library);
     Ok(file_of(address).unwrap_or_else(|| path.to_owned()))

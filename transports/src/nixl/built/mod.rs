@@ -34,6 +34,7 @@ use stayput_gpu_objects::{BoxError, Device, ProcessId, Region, RegionMut, cuda};
 use tokio::task::block_in_place;
 
 use super::{NAME, NixlStatus};
+use crate::error::TransportError;
 use crate::transport::{decode_description, encode_description};
 use crate::trust::Withheld;
 use crate::{NetDevices, Remote, Setup, Transfer, TransferId, Transport};
@@ -48,13 +49,13 @@ pub fn allows_unasked(setup: &Setup) -> Result<(), Withheld> {
     let named = &setup.network.net_devices;
     if Hardware::here().rdma_ports(named).map_err(Withheld::Useless)?.is_empty() {
         let reason = "it has no RDMA port to use, and without one it is slower than stream";
-        return Err(Withheld::Useless(reason.to_owned()));
+        return Err(Withheld::Useless(reason.to_owned().into()));
     }
-    library::load().map_err(Withheld::Useless)?;
+    library::load().map_err(|cause| Withheld::Useless(cause.into()))?;
     named.is_named().then_some(()).ok_or_else(|| Withheld::Untrusted("nixl over RDMA".to_owned()))
 }
 
-pub fn status(net_devices: &NetDevices) -> Result<NixlStatus, String> {
+pub fn status(net_devices: &NetDevices) -> Result<NixlStatus, TransportError> {
     let rdma_ports = Hardware::here().rdma_ports(net_devices)?;
     let _engine = Engine::start(ProcessId::random(), UcxDevices::for_a_trial(net_devices)?)?;
     let (path, ucx_modules) = (library::load()?, library::ucx_modules());

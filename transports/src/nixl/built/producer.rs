@@ -12,7 +12,7 @@ use stayput_gpu_objects::ProcessId;
 use super::agent::Agent;
 use super::engine::Job;
 use super::plan::{Piece, RegistrationId};
-use crate::Remote;
+use crate::{Remote, TransportError};
 
 /// NIXL drops a peer's keys only all at once, with the connection. That is done past this many that
 /// are of no more use.
@@ -74,7 +74,7 @@ impl Producer {
         &self,
         agent: &Agent,
         keys: &BTreeMap<RegistrationId, Key>,
-    ) -> Result<Arc<Connection>, String> {
+    ) -> Result<Arc<Connection>, TransportError> {
         let mut connection = self.connection.lock();
         let is_worn = |state: &State| {
             state.has_refused_a_key

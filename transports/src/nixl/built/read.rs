@@ -17,7 +17,7 @@ use super::agent::Agent;
 use super::plan::{Move, RegistrationId};
 use super::producer::{Connection, Key, Producer};
 use super::registry::Claimed;
-use crate::Transfer;
+use crate::{Transfer, TransportError};
 
 /// With one request behind the other, the network is not idle between them.
 const POSTED_LIMIT: usize = 2;
@@ -33,7 +33,7 @@ pub struct Read {
 }
 
 /// The targets, unless they are kept, and how the read ended.
-pub type Reply = oneshot::Sender<(Vec<RegionMut>, Result<(), String>)>;
+pub type Reply = oneshot::Sender<(Vec<RegionMut>, Result<(), TransportError>)>;
 
 pub struct Reading {
     posted: VecDeque<XferRequest>,
@@ -45,7 +45,7 @@ pub struct Reading {
 pub enum Step {
     Waits,
     Advanced,
-    Ended(Result<(), String>),
+    Ended(Result<(), TransportError>),
 }
 
 impl Reading {
@@ -63,7 +63,7 @@ impl Reading {
         self.try_step(agent).unwrap_or_else(|cause| Step::Ended(Err(cause)))
     }
 
-    fn try_step(&mut self, agent: &Agent) -> Result<Step, String> {
+    fn try_step(&mut self, agent: &Agent) -> Result<Step, TransportError> {
         let read = &mut self.read;
         if self.reply.is_closed() {
             read.batches.clear();
@@ -86,7 +86,7 @@ impl Reading {
         Ok(if self.posted.is_empty() { Step::Ended(Ok(())) } else { Step::Waits })
     }
 
-    pub fn end(self, agent: &Agent, result: Result<(), String>) {
+    pub fn end(self, agent: &Agent, result: Result<(), TransportError>) {
         let Self { posted, connection, read, reply } = self;
         let Read { producer, claimed, mut targets, .. } = read;
         if !posted.is_empty() && !producer.has_lost(agent, &connection) {

@@ -19,6 +19,7 @@ use super::agent::{Agent, Registration};
 use super::engine::Job;
 use super::plan::{self, Piece, RegistrationId};
 use super::producer::{Key, Keys};
+use crate::TransportError;
 
 /// Keeps one span registered.
 pub struct Claim {
@@ -124,7 +125,7 @@ impl Registrar {
     }
 
     /// The span stays registered beyond this claim only if it is then [found](Registry::find).
-    pub fn register(&mut self, agent: &Agent, span: &Span) -> Result<Arc<Claim>, String> {
+    pub fn register(&mut self, agent: &Agent, span: &Span) -> Result<Arc<Claim>, TransportError> {
         let known = self.registry.0.lock().entries.get(&span.id()).map(|each| each.claim.upgrade());
         if let Some(claim) = known.flatten() {
             return Ok(claim);
