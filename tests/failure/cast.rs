@@ -96,6 +96,11 @@ impl Worker {
         self.note(&what)
     }
 
+    #[stayput(retries = 2)]
+    pub fn again_after(&self, _input: bool) -> u32 {
+        stayput::incarnation()
+    }
+
     pub fn wait_at(&self, gate: PathBuf) {
         Gate::pass(&gate);
     }

@@ -6,9 +6,12 @@ use rustix::process::Signal;
 use stayput::cluster::LocalNode;
 use stayput::prelude::*;
 use stayput::{DeathCause, Error};
+use tokio::time::timeout;
 
-use crate::cast::{Record, Worker, cause, crash, sample};
-use crate::support::{Gate, finished, is_running, promptly, signal, until_empty, until_gone};
+use crate::cast::{DETECTION, Record, Worker, block, cause, crash, detect_quickly, sample};
+use crate::support::{
+    Gate, eventually, finished, is_running, promptly, signal, stats, until_empty, until_gone,
+};
 
 #[stayput::test]
 async fn a_consumers_copy_becomes_a_source_for_others() {
@@ -117,6 +120,50 @@ async fn a_tasks_lost_result_is_rebuilt_from_inputs_that_were_freed_long_ago() {
 }
 
 #[stayput::test]
+async fn a_task_leaves_the_only_cpu_to_the_rebuild_of_its_argument() {
+    LocalNode::new("tiny").cpus(1.0).label("size", "tiny").start().unwrap();
+    let (record, needs) = (Record::new(), || next::needs().label("size", "tiny"));
+    let first = next::call_with(needs(), record.path(), None, 0);
+    finished(&first).await;
+    kill_workers(&record).await;
+    let second = next::call_with(needs(), record.path(), &first, 1);
+    assert_eq!(promptly(second).await, Ok(Some(sample(1))));
+    assert_eq!(record.lines().len(), 3);
+}
+
+#[stayput::test]
+async fn an_actor_moves_although_its_call_waits_for_what_its_successor_must_rebuild() {
+    detect_quickly();
+    let add_node = |name| LocalNode::new(name).cpus(1.0).label("for", "it").start().unwrap();
+    add_node("old");
+    let record = Record::new();
+    let mover = Worker::spawn(record.path()).max_restarts(1).label("for", "it").await.unwrap();
+    let (reader, lost) = (record.worker().await, mover.derive(1));
+    finished(&lost).await;
+    reader.hold(lost).await.unwrap();
+    crash(&mover).await;
+    assert_eq!(promptly(mover.again("back".to_owned())).await, Ok(1));
+
+    let gate = block(&reader).await;
+    let call = mover.again_after(reader.read(1));
+    add_node("new");
+    stayput::cluster::drain("old").await.unwrap();
+    eventually("it is away", async || timeout(DETECTION, stats(&mover)).await.is_err()).await;
+    gate.open();
+    promptly(call).await.unwrap();
+    assert_eq!(promptly(stats(&mover)).await.node.unwrap(), "new");
+}
+
+#[stayput::test]
+async fn a_call_that_has_run_is_not_said_otherwise_when_its_retry_finds_no_actor() {
+    let record = Record::new();
+    let worker = Worker::spawn(record.path()).max_restarts(1).await.unwrap();
+    let ended = promptly(worker.abort()).await;
+    assert!(matches!(ended, Err(Error::Died { may_have_run: true, .. })), "{ended:?}");
+    assert_eq!(record.lines(), ["abort@0", "abort@1"]);
+}
+
+#[stayput::test]
 async fn a_task_whose_worker_dies_runs_again_unless_it_has_no_retries() {
     let (record, gate) = (Record::new(), Gate::new());
     let result = slow::call(record.path(), gate.path());
@@ -183,7 +230,7 @@ async fn a_failed_transfer_takes_another_path_and_kills_neither_end() {
     let (producer, consumer) = (record.worker().await, record.worker().await);
     Process::of(&consumer).fail_at(Point::Land, Effect::Error).await.unwrap();
     assert_eq!(promptly(consumer.is_sample(producer.make(1), 1)).await, Ok(true));
-    let moved = crate::support::stats(&consumer).await.moved;
+    let moved = stats(&consumer).await.moved;
     assert!(moved.iter().any(|(path, moved)| path != "shm" && moved.received_bytes > 0));
 
     let refused = Process::of(&consumer).fail_at(Point::Free, Effect::Error).await;

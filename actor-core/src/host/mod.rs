@@ -299,6 +299,10 @@ impl Hosted for Host {
         self.state.lock().lanes.stop(self.clone(), in_good_order);
     }
 
+    fn runs_a_call(&self) -> bool {
+        !self.state.lock().mailbox.running().is_empty()
+    }
+
     fn close(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
     }

@@ -201,7 +201,8 @@ impl Error {
     }
 
     /// The end of an actor, as its own process reports it.
-    pub(crate) fn ended(actor: &str, cause: DeathCause, may_have_run: bool) -> Self {
+    #[doc(hidden)]
+    pub fn ended(actor: &str, cause: DeathCause, may_have_run: bool) -> Self {
         Self::Died {
             actor: actor.to_owned(),
             cause,

@@ -4,6 +4,7 @@
 //! 1. The head hears once how the constructor ended, and whether another try could go better.
 //! 2. A retired incarnation stops once its calls have ceased, or after a second in any case. Its
 //!    callers hear a moment later than it does.
+//! 3. It does not wait for ever for its calls' arguments, since its successor may have to make them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -16,6 +17,8 @@ use crate::Error;
 /// A span with no call in it is a quiet one.
 pub const SPAN: Duration = Duration::from_millis(25);
 const SPANS_LIMIT: u32 = 40;
+/// For how many detection times none of its calls may run.
+const STALLS_LIMIT: u32 = 12;
 
 pub enum Action {
     Tell(ToHead),
@@ -25,6 +28,10 @@ pub enum Action {
     Stop(ObjectId),
     /// Report when a span has passed.
     AwaitSpan,
+    /// After a detection time, report whether a call runs, unless all have ended.
+    AwaitProgress,
+    /// Decline the calls that this actor has not started.
+    Decline(ObjectId),
 }
 
 pub struct Incarnation {
@@ -36,12 +43,14 @@ pub struct Incarnation {
     token: ObjectId,
     was_called: bool,
     spans: u32,
+    stalls: u32,
     actions: VecDeque<Action>,
 }
 
 impl Incarnation {
     pub fn new(name: String, number: u32, handle: ObjectId, token: ObjectId) -> Self {
-        Self { name, number, handle, token, was_called: false, spans: 0, actions: VecDeque::new() }
+        let (was_called, spans, stalls, actions) = Default::default();
+        Self { name, number, handle, token, was_called, spans, stalls, actions }
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -89,6 +98,19 @@ impl Incarnation {
     pub fn handle_span(&mut self) {
         self.spans += 1;
         let goes_on = std::mem::take(&mut self.was_called) && self.spans < SPANS_LIMIT;
-        self.actions.push_back(if goes_on { Action::AwaitSpan } else { Action::Stop(self.token) });
+        match goes_on {
+            true => self.actions.push_back(Action::AwaitSpan),
+            false => self.actions.extend([Action::Stop(self.token), Action::AwaitProgress]),
+        }
+    }
+
+    pub fn handle_progress(&mut self, runs_a_call: bool) {
+        self.stalls = if runs_a_call { 0 } else { self.stalls + 1 };
+        let goes_on = self.stalls < STALLS_LIMIT;
+        self.actions.push_back(if goes_on {
+            Action::AwaitProgress
+        } else {
+            Action::Decline(self.token)
+        });
     }
 }

@@ -174,6 +174,8 @@ pub enum Timer {
     FollowAgain(QueryId),
     /// A retired incarnation looks whether its calls have ceased.
     Span,
+    /// It looks whether the calls that it has are stuck.
+    Progress,
     /// A failure point that lies after a message has been written.
     Pass(Point),
     /// Drop this.

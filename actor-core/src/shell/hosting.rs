@@ -53,6 +53,7 @@ pub trait Hosted: Send + Sync {
     fn cancel_all(self: Arc<Self>) -> Vec<ObjectId>;
     /// Nothing more starts, and the calls that have not fail.
     fn fail_waiting(&self, cause: &DeathCause);
+    fn runs_a_call(&self) -> bool;
     fn close(&self);
     /// Whether it has crashed, or has been closed.
     fn is_closing(&self) -> bool;

@@ -56,6 +56,10 @@ impl Residents {
                 incarnation::Action::Fail(cause) => exchange.runtime.submit(Command::Retire(cause)),
                 incarnation::Action::Stop(token) => self.actors.handle_stop(token),
                 incarnation::Action::AwaitSpan => exchange.after(SPAN, Timer::Span),
+                incarnation::Action::AwaitProgress => {
+                    exchange.after(exchange.runtime.detection(), Timer::Progress)
+                }
+                incarnation::Action::Decline(token) => self.actors.handle_declining(token),
             }
         } else {
             return false;
@@ -88,6 +92,15 @@ impl Residents {
 
     pub fn incarnation(&mut self) -> Option<&mut Incarnation> {
         self.restartable.as_mut().map(|it| &mut it.incarnation)
+    }
+
+    pub fn check_progress(&mut self) {
+        let busy = self.actors.all().find(|it| !it.identity.is_packed && it.unfinished_calls > 0);
+        if let Some((runs, incarnation)) =
+            busy.map(|it| it.host.runs_a_call()).zip(self.incarnation())
+        {
+            incarnation.handle_progress(runs);
+        }
     }
 
     /// The token of the actor that a handle's object stands for.

@@ -67,6 +67,7 @@ struct State {
     /// By caller: what ends when its last call has started, and the last that has.
     lines: FxHashMap<ProcessId, oneshot::Receiver<()>>,
     latest: FxHashMap<ProcessId, u32>,
+    running: usize,
     checkpoints: u64,
     is_closing: bool,
 }
@@ -161,7 +162,9 @@ impl Hosted for Actor {
             match ready {
                 Ok(values) => {
                     drop(start);
+                    self.state.lock().running += 1;
                     let pair = self.run(&call, values).await;
+                    self.state.lock().running -= 1;
                     self.finish(call, Ok(pair));
                 }
                 Err(error) => {
@@ -187,8 +190,14 @@ impl Hosted for Actor {
         unimplemented!("no actor here has a hook")
     }
 
-    fn fail_waiting(&self, _: &DeathCause) {
-        unimplemented!("no packed actor here crashes")
+    fn fail_waiting(&self, cause: &DeathCause) {
+        for (_, fail) in self.state.lock().waiting.drain() {
+            let _ = fail.send(Error::ended(&self.identity.name, cause.clone(), false));
+        }
+    }
+
+    fn runs_a_call(&self) -> bool {
+        self.state.lock().running > 0
     }
 
     fn close(&self) {

@@ -94,7 +94,7 @@ struct Cleanups {
     stopping: usize,
     has_job_ended: bool,
     told: Option<Cleanup>,
-    /// The restartable actor that was stopped for its hook, and the calls that it ran then.
+    /// The restartable actor that has given up its calls, and those that it ran then.
     interrupted: Option<(ObjectId, Vec<ObjectId>)>,
 }
 
@@ -137,7 +137,7 @@ impl<H: Clone> Actors<H> {
         self.first.as_ref().filter(|_| self.is_restartable).map(|(_, host)| host)
     }
 
-    /// If a restartable actor's call has ended for the sake of its hook, the error that lets its
+    /// If a restartable actor's call has ended for the sake of its hook or its move, the error that lets its
     /// caller try the next incarnation.
     pub fn interruption(&self, token: ObjectId, call: ObjectId, error: &Error) -> Option<Error> {
         let (_, running) = self.cleanups.interrupted.as_ref().filter(|it| it.0 == token)?;
@@ -339,6 +339,13 @@ impl<H: Clone> Actors<H> {
             let interrupt = self.get(token).map(|it| Action::Interrupt(token, it.host.clone()));
             self.actions.extend(interrupt);
         }
+    }
+
+    /// A retired incarnation leaves the calls that it has not started to its successor.
+    pub fn handle_declining(&mut self, token: ObjectId) {
+        self.handle_interrupted(token, Vec::new());
+        let fail = |actor: &Actor<H>| Action::FailWaiting(actor.host.clone(), DeathCause::Stopped);
+        self.actions.extend(self.all.get(&token).map(fail));
     }
 
     pub fn handle_interrupted(&mut self, token: ObjectId, running: Vec<ObjectId>) {

@@ -36,6 +36,10 @@ impl System {
                 let arguments = exchange.take_arguments(from, token, arguments, refs);
                 self.residents.take_construct(exchange, (from, token), *options, arguments);
                 exchange.objects.handle_arrival(token);
+                // A new task may join a wait that an earlier one has left behind.
+                if self.head.blocked > 0 {
+                    exchange.wires.tell_head(ToHead::Blocked(true));
+                }
             }
             Message::Call { sequence, header, will_ask, arguments, refs } => {
                 exchange.runtime.traps.pass(Point::Call);
@@ -364,6 +368,7 @@ impl System {
             Timer::Span => {
                 self.residents.incarnation().into_iter().for_each(Incarnation::handle_span)
             }
+            Timer::Progress => self.residents.check_progress(),
             Timer::Pass(point) => exchange.runtime.traps.pass(point),
             Timer::Wake(waker) => drop(waker),
             Timer::GraceOver => self.state = State::ShutDown,
