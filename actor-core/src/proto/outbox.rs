@@ -8,8 +8,8 @@
 //! An argument that is to be resolved does not wait, since no user code gets its ref. The ref to the
 //! result of the call that takes it waits instead.
 //!
-//! Invariant: a message that is held back is overtaken only by replies and probes, which have no
-//! order. So a wait is only for earlier messages of this process's, and none is circular.
+//! Invariant: a message that is held back is overtaken only by replies, probes and revocations, which
+//! have no order. So a wait is only for earlier messages of this process's, and none is circular.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -59,6 +59,7 @@ fn has_no_order(message: &Message) -> bool {
         Message::Finished { .. }
             | Message::Reply(..)
             | Message::Probe
+            | Message::Revoked(_)
             | Message::Introduce(_)
             | Message::Ledger(Note::Acquired(_) | Note::Repay(_))
     )

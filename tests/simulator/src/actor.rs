@@ -110,7 +110,7 @@ impl Actor {
         objects.zip(values).for_each(|(slot, value)| env.read(slot, &Ok(value)));
         refs.into_iter().for_each(|hold| env.keep(hold));
         let pair = env.make_pair(number);
-        env.sleep(if env.roll(4) == 0 { env.roll(30) } else { env.roll(3) }).await;
+        env.sleep(if env.roll(3) > 0 { env.roll(50) } else { env.roll(3) }).await;
 
         if let Some(me) = runtime.incarnation.get().filter(|_| env.roll(4) == 0) {
             let version = {

@@ -7,6 +7,8 @@ use std::time::Instant;
 use stayput_simulator::{Simulation, Tally};
 
 const USAGE: &str = "usage: simulate --seeds N [--from FIRST], or simulate --seed SEED";
+/// It stops after this many broken promises.
+const BROKEN_LIMIT: usize = 10;
 
 fn main() -> ExitCode {
     // The runs would show the warnings that their faults cause.
@@ -42,15 +44,15 @@ fn show(seed: u64) -> bool {
 
 fn run(first: u64, count: u64) -> bool {
     let (start, mut tally) = (Instant::now(), Tally::default());
-    for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
+    let broken = (0..count).map(|offset| first.wrapping_add(offset)).filter_map(|seed| {
         let outcome = Simulation::new(seed).run();
-        if let Some(broken) = outcome.broken {
-            eprintln!("seed {seed}: {broken}\nsee it with `simulate --seed {seed}`");
-            if std::env::var_os("GO_ON").is_none() {
-                return false;
-            }
-        }
         tally += outcome.tally;
+        let broken = outcome.broken?;
+        eprintln!("seed {seed}: {broken}\nsee it with `simulate --seed {seed}`");
+        Some(seed)
+    });
+    if broken.take(BROKEN_LIMIT).count() > 0 {
+        return false;
     }
     let took = start.elapsed();
     let _ = writeln!(stdout(), "{count} seeds in {took:.0?}, and no promise is broken: {tally:#?}");

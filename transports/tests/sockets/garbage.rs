@@ -165,7 +165,7 @@ fn the_link_outlasts_random_datagrams() {
 #[test]
 fn strangers_on_the_link_are_logged_once_in_a_while() {
     if let Some(log) = stderr_of("garbage::strangers_on_the_link_are_logged_once_in_a_while") {
-        let start = "stayput: refused a link from 127.0.0.1:";
+        let start = "stayput: warning: refused a link from 127.0.0.1:";
         return assert!(log.starts_with(start) && log.lines().count() < 5, "{log}");
     }
     run(async {

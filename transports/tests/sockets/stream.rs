@@ -139,6 +139,7 @@ async fn a_transfer_goes_on_where_its_connection_broke() {
 #[tokio::test]
 async fn a_transfer_from_a_gpu_goes_on_where_its_connection_broke() {
     let Some(&gpu) = Device::discover("cuda").unwrap_or_default().first() else {
+        assert!(std::env::var_os("CI").is_none(), "CI must have the driver double");
         return drop(writeln!(std::io::stderr(), "skipped: it needs a GPU, or the driver double"));
     };
     let contents = [70_000, (6 << 20) + 5, 300].map(|len| noise(len, len as u64));
@@ -222,7 +223,7 @@ async fn a_recorded_handshake_does_not_let_a_second_connection_in() {
 #[tokio::test]
 async fn another_secret_is_refused_and_logged() {
     if let Some(log) = stderr_of("stream::another_secret_is_refused_and_logged") {
-        let start = "stayput: refused a tensor stream from 127.0.0.1:";
+        let start = "stayput: warning: refused a tensor stream from 127.0.0.1:";
         return assert!(log.starts_with(start) && log.lines().count() == 1, "{log}");
     }
     for encrypt in [true, false] {

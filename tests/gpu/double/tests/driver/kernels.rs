@@ -15,6 +15,7 @@ fn compiled() -> Option<Ptx> {
     let folder = std::env::var(KERNELS).unwrap_or_default();
     let ptx = std::fs::read_to_string(format!("{folder}/tests.ptx"));
     if ptx.is_err() {
+        assert!(std::env::var_os("CI").is_none(), "CI must compile the kernels");
         let test = std::thread::current().name().unwrap().to_owned();
         let line = format!("skipped {test}: it needs compiled kernels; use tests/run\n");
         // The harness captures `eprintln!`, but not this.
