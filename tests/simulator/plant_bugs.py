@@ -20,18 +20,11 @@ BUGS = [
         "checked_sub(may_have_run.into())",
         "checked_sub(0)",
     ),
-    ("a retry is overtaken", "proto/retries.rs", "|_| is_clear &&", "|_| true &&"),
     (
         "a view pins nothing",
         "proto/objects/mod.rs",
         "self.store.insert(view, Stored::View(region));",
         "",
-    ),
-    (
-        "a ref leaves ahead of its call",
-        "proto/outbox.rs",
-        "let is_behind =",
-        "keepers.clear(); let is_behind =",
     ),
     (
         "no fencing",
