@@ -1,6 +1,6 @@
-"""Plants bugs in the shipped logic, one at a time, and fails unless the simulator finds each.
+"""Plants bugs in the shipped logic, and fails unless the simulator finds each.
 
-It edits the working tree, and puts each file back afterwards.
+It edits the working tree, one bug at a time, and puts each file back afterwards.
 """
 
 import os
@@ -38,7 +38,12 @@ BUGS = [
         "Verdict::GiveUp => Action::GiveUp(peer)",
         "Verdict::GiveUp => Action::Probe(peer)",
     ),
-    ("a split keeps its tuple", "proto/objects/mod.rs", "self.ledger.handle_drop(object);", ""),
+    (
+        "a split keeps its tuple",
+        "proto/objects/mod.rs",
+        "self.ledger.handle_drop(object);",
+        "",
+    ),
     (
         "a revocation reaches no holder",
         "proto/objects/endings.rs",
@@ -76,15 +81,23 @@ def verdict(path: Path, code: str, bug: str) -> str | None:
     try:
         path.write_text(source.replace(code, bug))
         build = subprocess.run(
-            ["cargo", "build", *cargo], cwd=ROOT, env=variables, capture_output=True, check=False
+            ["cargo", "build", *cargo],
+            cwd=ROOT,
+            env=variables,
+            capture_output=True,
+            check=False,
         )
         if build.returncode:
             sys.exit(build.stderr.decode())
         run = ["cargo", "run", *cargo, "--", "--seeds", str(SEEDS)]
-        ended = subprocess.run(run, cwd=ROOT, env=variables, capture_output=True, check=False)
+        ended = subprocess.run(
+            run, cwd=ROOT, env=variables, capture_output=True, check=False
+        )
     finally:
         path.write_text(source)
-    reports = (line for line in ended.stderr.decode().splitlines() if line.startswith("seed "))
+    reports = (
+        line for line in ended.stderr.decode().splitlines() if line.startswith("seed ")
+    )
     return next(reports, None)
 
 
