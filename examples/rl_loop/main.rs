@@ -4,12 +4,12 @@
 //!
 //! ```text
 //! $ cargo run --release --example rl_loop
-//! round 1: the pole stays up for 22 steps
+//! round 1: the pole stays up for 24 steps
 //! ...
 //! round 5: killed a rollout actor
 //! ...
-//! round 17: the pole stays up for 487 steps
-//! learnt in 17 rounds
+//! round 22: the pole stays up for 491 steps
+//! learnt in 22 rounds
 //! ```
 
 mod cartpole;
