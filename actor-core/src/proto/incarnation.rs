@@ -65,6 +65,8 @@ impl Incarnation {
 
     /// A call has ended, which may be the constructor's.
     pub fn handle_result(&mut self, object: ObjectId, error: Option<&Error>) {
+        // A short call may begin and end between two looks.
+        self.stalls = 0;
         if object != self.token {
             return;
         }
