@@ -112,7 +112,7 @@ impl std::fmt::Debug for Needs {
         write!(
             f,
             "Needs({})",
-            self.0.demand().map_or_else(|fault| fault, |demand| demand.to_string().into())
+            self.0.demand().map_or_else(String::from, |demand| demand.to_string())
         )
     }
 }

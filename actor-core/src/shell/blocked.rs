@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 
-use stayput_transports::link::TICKS_PER_DETECTION;
 use tokio::sync::oneshot;
 
 use super::command::{Command, Timer};
@@ -28,8 +27,8 @@ impl Drop for Blocked {
 /// made again.
 pub async fn blocked_if_slow<F: Future>(runtime: &Runtime, mut wait: Pin<&mut F>) -> F::Output {
     if runtime.runs_tasks.get() == Some(&true) {
-        let ((waker, slow), tick) = (oneshot::channel(), runtime.detection() / TICKS_PER_DETECTION);
-        runtime.submit(Command::After(tick, Timer::Wake(waker)));
+        let (waker, slow) = oneshot::channel();
+        runtime.submit(Command::After(runtime.tick_length(), Timer::Wake(waker)));
         tokio::select! {
             biased;
             done = &mut wait => return done,

@@ -26,7 +26,7 @@ use stayput_gpu_objects::{
 };
 use stayput_scheduler::config::ProcessConfig;
 use stayput_scheduler::{Context, Incarnation, LocalCluster};
-use stayput_transports::link::Peer;
+use stayput_transports::link::{Peer, TICKS_PER_DETECTION};
 use stayput_transports::{Network, TransportSet};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, oneshot};
@@ -242,6 +242,10 @@ impl Runtime {
     /// How long a peer may be silent.
     pub fn detection(&self) -> Duration {
         *self.detection.lock()
+    }
+
+    pub fn tick_length(&self) -> Duration {
+        self.detection() / TICKS_PER_DETECTION
     }
 
     pub fn set_detection(&self, detection: Duration) {

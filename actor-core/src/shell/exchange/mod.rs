@@ -11,7 +11,7 @@ pub use refs::Outgoing;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_scheduler::{ToHead, is_supervisor};
-use stayput_transports::link::{Peer, TICKS_PER_DETECTION, Urgency};
+use stayput_transports::link::{Peer, Urgency};
 use tokio::sync::oneshot;
 
 use super::command::{Answer, Ask, Command, Timer};
@@ -251,10 +251,6 @@ impl Exchange {
         }
     }
 
-    pub fn tick_length(&self) -> Duration {
-        self.runtime.detection() / TICKS_PER_DETECTION
-    }
-
     pub fn after(&mut self, delay: Duration, timer: Timer) {
         self.set_timer(self.wires.now().saturating_add(delay), None, timer);
     }
@@ -294,7 +290,7 @@ impl Exchange {
         let is_idle = |it: &Self| it.calls.is_idle() && it.objects.is_idle() && it.peers.is_idle();
         if !self.is_ticking && !is_idle(self) {
             self.is_ticking = true;
-            self.after(self.tick_length(), Timer::Tick);
+            self.after(self.runtime.tick_length(), Timer::Tick);
         }
     }
 

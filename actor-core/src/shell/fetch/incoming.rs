@@ -113,7 +113,8 @@ impl Ends {
         note_transfer(&self.runtime, path, self.object, self.producer.id, len_bytes, start);
     }
 
-    fn error(&self, cause: String) -> Error {
+    fn error(&self, cause: TransportError) -> Error {
+        let cause = cause.into();
         Error::Transfer { object: self.object, producer: self.producer.name.clone(), cause }
     }
 
@@ -127,7 +128,7 @@ impl Ends {
             match self.choose(kind, failed) {
                 Ok(Ok(path)) => return Ok(path),
                 Ok(Err(untried)) => self.probe(untried, self.forced_for(kind).is_some()).await?,
-                Err(cause) => return self.ping().await.and(Err(self.error(cause.into()))),
+                Err(cause) => return self.ping().await.and(Err(self.error(cause))),
             }
         }
     }
@@ -147,8 +148,7 @@ impl Ends {
             }
             let _ = done.send(());
         };
-        let threads =
-            self.runtime.transports.threads().map_err(|cause| self.error(cause.into()))?;
+        let threads = self.runtime.transports.threads().map_err(|cause| self.error(cause))?;
         self.runtime.platform.spawn(threads, Box::pin(probe));
         tokio::select! {
             biased;
@@ -250,12 +250,7 @@ impl Incoming {
     }
 
     pub fn threads(&self) -> Result<Handle> {
-        self.ends
-            .runtime
-            .transports
-            .threads()
-            .cloned()
-            .map_err(|cause| self.ends.error(cause.into()))
+        self.ends.runtime.transports.threads().cloned().map_err(|cause| self.ends.error(cause))
     }
 
     pub fn has_landed(&self) -> bool {

@@ -136,7 +136,7 @@ impl System {
             }
             Refused(follower, error) => follower.fail_waiting(error, false),
             AskLater(query) => {
-                exchange.after(2 * exchange.tick_length(), Timer::FollowAgain(query))
+                exchange.after(2 * exchange.runtime.tick_length(), Timer::FollowAgain(query))
             }
         }
     }
