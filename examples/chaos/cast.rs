@@ -58,13 +58,13 @@ pub struct Worker {
 
 #[stayput::actor(lane(waits, limit = 64, unordered))]
 impl Worker {
-    pub fn new(worker: usize, journal: Journal, witness: WitnessHandle) -> Self {
+    pub fn new(worker: usize, journal: Journal, observer: ObserverHandle) -> Self {
         let life = Life { worker, incarnation: stayput::incarnation() };
         let node = this_node().unwrap_or_default();
         journal.write(&Entry::Started { life, pid: std::process::id(), node });
         let beat = tokio::spawn(async move {
             loop {
-                drop(witness.hear(life, SystemTime::now()));
+                drop(observer.hear(life, SystemTime::now()));
                 tokio::time::sleep(BEAT).await;
             }
         });
@@ -221,14 +221,14 @@ pub fn compute(payload: Payload) -> Tensor {
 }
 
 /// Hears from every incarnation, and notices one that it should no longer hear.
-pub struct Witness {
+pub struct Observer {
     journal: Journal,
     /// When it first had an answer from each.
     met: Mutex<BTreeMap<Life, SystemTime>>,
 }
 
 #[stayput::actor(lane(waits, limit = 64, unordered))]
-impl Witness {
+impl Observer {
     pub fn new(journal: Journal) -> Self {
         Self { journal, met: Mutex::default() }
     }

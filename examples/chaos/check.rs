@@ -113,7 +113,7 @@ pub async fn stores_empty(stage: &Stage, workers: &[WorkerHandle]) -> Result<()>
         for worker in workers {
             is_empty(stayput::store_stats(worker).await)?;
         }
-        is_empty(stayput::store_stats(&stage.witness).await)?;
+        is_empty(stayput::store_stats(&stage.observer).await)?;
         is_empty(stayput::local_store_stats().await)
     };
     until("every store is empty", all_empty).await.context("promise 4 is broken")

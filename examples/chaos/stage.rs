@@ -6,7 +6,7 @@ use stayput::cluster::{LocalNode, this_node};
 use stayput::{Result, Spawn};
 use tempfile::TempDir;
 
-use crate::cast::{Hoarder, HoarderHandle, Witness, WitnessHandle, Worker, WorkerHandle};
+use crate::cast::{Hoarder, HoarderHandle, Observer, ObserverHandle, Worker, WorkerHandle};
 use crate::journal::Journal;
 use crate::wires::Wires;
 
@@ -17,7 +17,7 @@ pub const NODES: [&str; 3] = ["a", "b", "c"];
 pub struct Stage {
     pub detection: Duration,
     pub journal: Journal,
-    pub witness: WitnessHandle,
+    pub observer: ObserverHandle,
     pub bystander: WorkerHandle,
     pub wires: Option<Wires>,
     transport: Option<String>,
@@ -27,10 +27,10 @@ pub struct Stage {
 fn spawn(
     number: usize,
     journal: &Journal,
-    witness: &WitnessHandle,
+    observer: &ObserverHandle,
     transport: &Option<String>,
 ) -> Spawn<WorkerHandle> {
-    Worker::spawn(number, journal, witness).transport(transport.as_deref().unwrap_or("auto"))
+    Worker::spawn(number, journal, observer).transport(transport.as_deref().unwrap_or("auto"))
 }
 
 impl Stage {
@@ -49,9 +49,9 @@ impl Stage {
         };
         let folder = TempDir::new()?;
         let journal = Journal(folder.path().join("journal"));
-        let witness = Witness::spawn(&journal).on_node(&home).await?;
-        let bystander = spawn(0, &journal, &witness, &transport).on_node(&home).await?;
-        Ok(Self { detection, journal, witness, bystander, wires, transport, folder })
+        let observer = Observer::spawn(&journal).on_node(&home).await?;
+        let bystander = spawn(0, &journal, &observer, &transport).on_node(&home).await?;
+        Ok(Self { detection, journal, observer, bystander, wires, transport, folder })
     }
 
     /// One that spills, on a node that may be lost.
@@ -62,7 +62,7 @@ impl Stage {
 
     /// A worker that is always restarted, on whichever node has the fewest.
     pub async fn worker(&self, number: usize) -> Result<WorkerHandle> {
-        let spawn = spawn(number, &self.journal, &self.witness, &self.transport);
+        let spawn = spawn(number, &self.journal, &self.observer, &self.transport);
         spawn.spread().max_restarts(u32::MAX).restart_backoff(Duration::ZERO).await
     }
 }

@@ -106,7 +106,7 @@ impl Workload<'_> {
                 Err(Error::Revoked { .. }) => Ok(()),
                 other => other,
             },
-            Kind::Meet => flatten(self.stage.witness.meet(a).await?),
+            Kind::Meet => flatten(self.stage.observer.meet(a).await?),
             Kind::ReadPart => flatten(b.read_part(a.make(payload), payload).await?),
             Kind::Reshard => {
                 let version =

@@ -98,7 +98,10 @@ def verdict(path: Path, code: str, bug: str) -> str | None:
     reports = (
         line for line in ended.stderr.decode().splitlines() if line.startswith("seed ")
     )
-    return next(reports, None)
+    report = next(reports, None)
+    if ended.returncode and not report:
+        sys.exit(f"the simulator crashed:\n{ended.stderr.decode()}")
+    return report
 
 
 def main() -> int:

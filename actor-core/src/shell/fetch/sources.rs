@@ -32,7 +32,7 @@ pub async fn own_value(slot: &Arc<Slot>) -> Result<Result<Arc<Envelope>, Arc<Slo
     match Incoming::open(slot, None, true).await? {
         Opened::Here(envelope) => Ok(Ok(envelope)),
         Opened::Moved(target) => Ok(Err(target)),
-        Opened::Remote(..) => unreachable!("this process keeps it"),
+        Opened::Remote(..) => Err(Error::usage("only an object's keeper can derive from it")),
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{BoxError, DType, Device, Operation, ReduceOp, Region, RegionMut};
 
 /// One rank of a communicator. `rank` is below `size`, which fits a `c_int`.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct Position {
     pub device: Device,
     pub rank: usize,
     pub size: usize,
@@ -36,7 +36,7 @@ pub(super) struct Call {
     dtype: DataType,
 }
 
-impl Seat {
+impl Position {
     pub fn calls(self, operations: &[Operation]) -> Result<Vec<Call>, BoxError> {
         let calls: Vec<_> = operations.iter().map(|op| self.call(op)).collect::<Result<_, _>>()?;
         // NCCL copies to itself with no regard for the target's size.
@@ -130,7 +130,7 @@ impl Seat {
 impl Call {
     /// # Safety
     ///
-    /// The communicator must be that of the seat that made the call, and live, as must the stream.
+    /// The communicator must be that of the position that made the call, and live, as must the stream.
     /// The operation's regions must be left alone until the device has done with them.
     pub unsafe fn issue(
         &self,

@@ -19,7 +19,7 @@ use std::{mem, ptr, thread};
 
 use parking_lot::Mutex;
 
-use super::call::{Call, Seat};
+use super::call::{Call, Position};
 use super::library::{Config, Library, RawComm, UniqueId};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::handles::OwnedStream;
@@ -32,7 +32,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const ABORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Comm {
-    seat: Seat,
+    position: Position,
     /// `None` once it has been aborted.
     handle: Option<Handle>,
 }
@@ -51,12 +51,12 @@ unsafe impl Send for Handle {}
 impl Comm {
     pub fn join(
         nccl: &'static Library,
-        seat: Seat,
+        position: Position,
         id: UniqueId,
         mut config: Config,
         give_up: GiveUp<'_>,
     ) -> Result<Self, BoxError> {
-        let Seat { device, rank, size } = seat;
+        let Position { device, rank, size } = position;
         if rank >= size || c_int::try_from(size).is_err() {
             return Err(format!("NCCL cannot be rank {rank} of {size}").into());
         }
@@ -71,7 +71,7 @@ impl Comm {
         };
         // Even a call that failed may have made a communicator, which the drop then aborts.
         let handle = (!raw.is_null()).then(|| Handle { nccl, raw, gpu, stream });
-        let comm = Self { seat, handle };
+        let comm = Self { position, handle };
         nccl.check("ncclCommInitRankConfig", code)?;
         let handle = comm.handle.as_ref().ok_or("NCCL made no communicator")?;
         poll(give_up, || handle.is_ready("ncclCommInitRankConfig"))?;
@@ -86,8 +86,8 @@ impl Comm {
     ) -> Result<(), BoxError> {
         let handle = self.handle.as_ref().ok_or("the NCCL communicator has been aborted")?;
         let queued = launches.iter().try_for_each(|operations| {
-            let calls = self.seat.calls(operations)?;
-            // SAFETY: the calls are this seat's, and their memory is kept as invariant 2 says.
+            let calls = self.position.calls(operations)?;
+            // SAFETY: the calls are this position's, and their memory is kept as invariant 2 says.
             unsafe { handle.start(&calls) }?;
             poll(give_up, || handle.is_ready(OPERATION))
         });

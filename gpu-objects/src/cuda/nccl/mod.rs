@@ -8,7 +8,7 @@ mod communicator;
 mod library;
 mod reach;
 
-use call::Seat;
+use call::Position;
 use communicator::Comm;
 use library::{Config, UniqueId, library};
 
@@ -52,7 +52,7 @@ impl CollectiveBackend for Nccl {
         let id = rendezvous.try_into().map_err(|_| "the rendezvous was not made by NCCL")?;
         let (library, confined) = (library()?, reach::confine());
         let config = Config::non_blocking(confined.is_some().then_some(c"Socket"));
-        let seat = Seat { device, rank, size };
-        Ok(Box::new(Comm::join(library, seat, UniqueId(id), config, give_up)?))
+        let position = Position { device, rank, size };
+        Ok(Box::new(Comm::join(library, position, UniqueId(id), config, give_up)?))
     }
 }
