@@ -38,8 +38,8 @@ pub use stayput_actor_core::{
     ActorHandle, Arg, DeathCause, Error, Fetch, FetchIntoError, Gang, Needs, ObjectRef,
     Offloadable, Outline, Packing, PlacementGroup, Pool, RefStream, Result, Spawn, SpawnGang,
     StoreStats, TensorInfo, Yield, checkpoint, has_transport, incarnation, is_cancelled, kill,
-    local_store_stats, named, named_in, put, restored, room, room_in, stop, store_stats, this, via,
-    wait, watch,
+    local_store_stats, named, named_in, put, restored, room, room_in, stop, store_stats, this,
+    time_left, try_join_all, via, wait, watch, with_deadline, without_deadline,
 };
 pub use stayput_gpu_objects::{
     BoxError, CodecError, DType, Device, Element, ObjectId, ProcessId, Tensor, TensorError,
@@ -72,7 +72,8 @@ pub use stayput_gpu_objects::{
 /// | `threads = N` | on at most how many threads | 1 if all its methods are async, else `limit` |
 /// | `unordered` | a call starts when its arguments are ready, not in its caller's order | ordered |
 ///
-/// `#[stayput::actor(unordered)]` does the last for the default lane.
+/// `#[stayput::actor(unordered)]` does the last for the default lane, and
+/// `#[stayput::actor(implements(Model))]` names the actor's [interfaces](interface).
 ///
 /// | In `#[stayput(..)]` on a method | Meaning |
 /// |---|---|
@@ -80,11 +81,43 @@ pub use stayput_gpu_objects::{
 /// | `transport = "nixl"` | the tensors of its arguments and its result move by that transport alone |
 /// | `retries = N` | a call is sent again, up to `N` times, if its [restartable](Spawn::max_restarts) actor dies under it |
 /// | `rebuild` | it always gives the same result, so it is also run again for one that is lost; `retries` is then 3 unless given |
+/// | `batch = N` | its parameters and its result are `Vec`s, with an element for each of up to `N` calls |
+/// | `batch_wait_ms = N` | how long a batch that is not full waits for more calls; 2 unless given |
 /// | `on_start` | it is not on the handle, and runs after the constructor, at every start |
 /// | `on_stop` | it is not on the handle, and runs before the actor is dropped in good order |
 ///
 /// A hook takes no arguments and no other option.
 pub use stayput_macros::actor;
+/// For a trait `Model` it adds `ModelHandle`, which has every method that takes `&self` or
+/// `&mut self`. That leads to any actor that implements the trait, so a client needs only the trait.
+/// Lanes and the methods' options are written on the trait, as for an [`actor`].
+///
+/// ```
+/// #[stayput::interface]
+/// trait Model {
+///     fn answer(&self, prompt: String) -> String;
+/// }
+///
+/// #[derive(Default)]
+/// struct Parrot;
+///
+/// #[stayput::actor(implements(Model))]
+/// impl Parrot {}
+///
+/// impl Model for Parrot {
+///     fn answer(&self, prompt: String) -> String {
+///         prompt
+///     }
+/// }
+///
+/// # #[stayput::main] async fn main() -> stayput::Result<()> {
+/// let model: ModelHandle = Parrot::spawn().await?.into();
+/// assert_eq!(model.answer("hello").await?, "hello");
+/// # Ok(()) }
+/// ```
+///
+/// Where `implements` names a trait, its handle must have the same path.
+pub use stayput_macros::interface;
 /// Actors run in this same binary, started again, and never run `main`. When `main` returns they
 /// get a second to finish their calls, and are then killed. `on_stop` hooks and drops get
 /// `stop_timeout_ms`; if one is cut short, the program exits with 1.
@@ -119,7 +152,7 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use serde::{Deserialize, Serialize};
 
-    pub use crate::{DType, Device, ObjectRef, Tensor};
+    pub use crate::{DType, Device, ObjectRef, Tensor, bf16, f16};
 }
 
 /// The nodes that a program runs on.

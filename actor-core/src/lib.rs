@@ -13,6 +13,7 @@ pub mod shell;
 
 pub use api::argument::Arg;
 pub use api::checkpoint::{checkpoint, incarnation, restored};
+pub use api::deadline::{time_left, with_deadline, without_deadline};
 pub use api::fetch::{Fetch, FetchIntoError};
 pub use api::gang::{Gang, SpawnGang};
 #[doc(hidden)]
@@ -30,7 +31,7 @@ pub use api::spawn::Spawn;
 pub use api::stats::{local_store_stats, store_stats};
 pub use api::stopping::{kill, stop, watch};
 pub use api::stream::{RefStream, Yield};
-pub use api::wait::wait;
+pub use api::wait::{try_join_all, wait};
 pub use api::{chaos, cluster, console, driver, internal};
 pub use proto::error::{Error, Result};
 pub use proto::inspection::StoreStats;

@@ -17,7 +17,7 @@ struct Counter {
 impl Instance for Counter {
     fn run(&self, _: u32, mut inputs: Inputs) -> LocalBoxFuture<'_, Result<Envelope, Failure>> {
         Box::pin(async move {
-            self.total.set(self.total.get() + self.step * inputs.take::<u64>()?);
+            self.total.set(self.total.get() + self.step * inputs.take::<u64>("steps")?);
             publish((self.total.get(), std::env::current_exe().unwrap()))
         })
     }
@@ -30,26 +30,22 @@ impl Instance for Counter {
 /// A type's key is the step that it counts in.
 fn counter_type(key: &str) -> Option<ActorType> {
     let step = key.parse().ok()?;
-    let add = MethodSpec {
-        name: "add",
-        lane: 0,
-        exclusive: true,
-        transport: None,
-        retries: 0,
-        rebuilds: false,
-    };
+    let add = MethodSpec { name: "add", signature: "add(steps)", ..MethodSpec::CONSTRUCTOR };
     let spec = ActorSpec {
         key: key.to_owned().leak(),
         name: format!("CountBy{step}").leak(),
-        interface: "",
-        interface_id: 0,
+        constructor_id: 0,
+        interfaces: &[],
         lanes: &[LaneSpec { name: "default", limit: 1, threads: 1, ordered: true }],
         methods: vec![add].leak(),
         has_stop_hook: false,
     };
     let construct = move |mut inputs: Inputs| -> LocalBoxFuture<'static, _> {
         Box::pin(async move {
-            Ok(Constructed::Local(Rc::new(Counter { step, total: Cell::new(inputs.take()?) })))
+            Ok(Constructed::Local(Rc::new(Counter {
+                step,
+                total: Cell::new(inputs.take("total")?),
+            })))
         })
     };
     Some(ActorType { spec: Box::leak(Box::new(spec)), construct: Box::leak(Box::new(construct)) })

@@ -21,7 +21,7 @@ fn a_revocation_overtakes_a_call_that_is_held_back() {
     let (keepers, refs) = (vec![keeper], vec![(object, Some(0))]);
     let call = Message::Call {
         sequence: 1,
-        header: CallHeader::new(0, object, 0, None),
+        header: CallHeader::new(object, "f()", None),
         will_ask: false,
         arguments: vec![WireArgument::Inline { body: Vec::new(), refs: 1 }],
         refs: Some(

@@ -29,6 +29,24 @@ pub(crate) enum Body {
     Stored(Box<Tensor>),
 }
 
+impl Body {
+    #[inline]
+    fn of(bytes: Vec<u8>) -> Result<Self, TensorError> {
+        Ok(match bytes.len() {
+            0..=INLINE_LIMIT_BYTES => Self::Inline(bytes),
+            len => Self::Stored(Box::new(Tensor::from_slice(&[len], &bytes)?)),
+        })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> Result<&[u8], TensorError> {
+        match self {
+            Self::Inline(bytes) => Ok(bytes),
+            Self::Stored(tensor) => tensor.as_bytes(),
+        }
+    }
+}
+
 /// An immutable value. It pins its tensors where they lie and keeps the objects it refers to.
 #[derive(Debug)]
 pub struct Envelope {
@@ -80,10 +98,7 @@ impl Envelope {
                 *tensor = compacted[&key].1.clone();
             }
         }
-        let body = match bytes.len() {
-            0..=INLINE_LIMIT_BYTES => Body::Inline(bytes),
-            len => Body::Stored(Box::new(Tensor::from_slice(&[len], &bytes)?)),
-        };
+        let body = Body::of(bytes)?;
         let fences = Fences::record(&tables.tensors)?;
         Ok(Self { structure, fences, ..Self::new(body, tables) })
     }
@@ -135,13 +150,21 @@ impl Envelope {
 
     /// A copy of the value. Its tensors share the envelope's memory.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, CodecError> {
-        let bytes = match &self.body {
-            Body::Inline(bytes) => bytes,
-            Body::Stored(tensor) => {
-                tensor.as_bytes().map_err(|e| CodecError::new(e).within::<T>())?
-            }
-        };
+        let bytes = self.body.bytes().map_err(|cause| CodecError::new(cause).within::<T>())?;
         codec::decode(bytes, self.tables.clone())
+    }
+
+    /// Says that its serde form was stored in version 1. Only [`decode_stored`](Self::decode_stored)
+    /// reads it.
+    pub fn of_version_1(self) -> Result<Self, TensorError> {
+        let body = Body::of([&[codec::version_1::MARK], self.body.bytes()?].concat())?;
+        Ok(Self { body, ..self })
+    }
+
+    /// Like [`decode`](Self::decode), for a checkpoint or a constructor's argument.
+    pub fn decode_stored<T: DeserializeOwned>(&self) -> Result<T, CodecError> {
+        let bytes = self.body.bytes().map_err(|cause| CodecError::new(cause).within::<T>())?;
+        codec::decode_stored(bytes, self.tables.clone())
     }
 
     /// The serde form, if the value is small, has no tensors and so can ride in a message.
@@ -198,7 +221,8 @@ impl Envelope {
         }
         let empty = Tables::default();
         let tables = self.tables.as_deref().unwrap_or(&empty);
-        let mut previous = Mark::default();
+        // A tuple starts with its length, in one byte.
+        let mut previous = Mark { bytes: 1, ..Mark::default() };
         let part = |group: &[Mark]| {
             let (end, inner) = group.split_last()?;
             let start = std::mem::replace(&mut previous, *end);

@@ -33,7 +33,7 @@ mod storage;
 mod store;
 mod tensor;
 
-pub use codec::{CodecError, Structure, serialize_as_member};
+pub use codec::{CodecError, Structure, from_plain, serialize_as_member, to_plain};
 pub use device::{
     BoxError, CollectiveBackend, Communicator, Device, DeviceBackend, DeviceContext, DeviceInfo,
     DeviceKind, DeviceMemory, DeviceUsage, Fence, Fences, GiveUp, Kind, Operation, ReduceOp,

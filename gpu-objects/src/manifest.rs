@@ -129,9 +129,12 @@ impl Manifest {
             && (self.body.is_some() || !self.tensors.is_empty())
     }
 
-    /// Whether the user's value has any tensors, and is not just plain data too large for the link.
+    /// Whether the user's value has any tensor with bytes, and is not just plain data too large for the
+    /// link.
     pub fn has_tensors(&self) -> bool {
-        self.tensors.len() > usize::from(self.body.is_none())
+        let has_bytes =
+            |it: &TensorEntry| self.regions.get(it.region).is_some_and(|it| it.len_bytes > 0);
+        self.tensors.iter().rev().skip(usize::from(self.body.is_none())).any(has_bytes)
     }
 
     /// The tensors of the user's value.

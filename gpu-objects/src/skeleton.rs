@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::codec::{self, STAND_IN, naming, stand_in};
-use crate::envelope::{Body, Tables};
+use crate::envelope::Tables;
 use crate::{CodecError, Envelope, Hold, Tensor, TensorError};
 
 /// A value's serde form and its holds. It serializes wherever a ref does.
@@ -22,10 +22,7 @@ pub struct Skeleton {
 impl Skeleton {
     /// Takes a value apart. Its tensors are in the order in which they serialize.
     pub fn of(envelope: &Envelope) -> Result<(Self, Vec<Tensor>), TensorError> {
-        let body = match &envelope.body {
-            Body::Inline(bytes) => bytes.clone(),
-            Body::Stored(tensor) => tensor.as_bytes()?.to_vec(),
-        };
+        let body = envelope.body.bytes()?.to_vec();
         let empty = Tables::default();
         let &Tables { ref tensors, ref holds, first_tensor, first_hold } =
             envelope.tables.as_deref().unwrap_or(&empty);

@@ -50,6 +50,8 @@ pub enum Life {
         /// Earlier incarnations that were given up for silent, and may still be running.
         fenced: Vec<ProcessId>,
     },
+    /// Its build cannot be started, for this reason. It waits to be replaced.
+    Stuck(String),
 }
 
 /// What a worker is to become.

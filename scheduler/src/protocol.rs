@@ -237,6 +237,13 @@ pub enum Query {
     /// Like `StopNode`, or with no name `Stop`, once the actors there have run their hooks. The reply
     /// is `Stopped`.
     OrderlyStop(Option<String>, Checkpoints),
+    /// Put another build in the place of a restartable actor. The reply is `Replaced` once that serves.
+    Replace {
+        /// With the supervisor that the actor has.
+        terms: Box<Supervision>,
+        /// With this, the reply is `Done` unless the actor's life is `Stuck`.
+        only_if_stuck: bool,
+    },
 }
 
 /// How the actors of a node, or of the cluster, have stopped.
@@ -278,6 +285,8 @@ pub enum Reply {
     /// Each live process that has a copy of a wanted object.
     Copies(Vec<(ObjectId, Arc<Peer>)>),
     Stopped(Stopped),
+    /// The recipe that the actor had.
+    Replaced(Arc<[u8]>),
 }
 
 /// A message from a process to the head.
@@ -361,6 +370,8 @@ pub enum FromHead {
     RunHooks,
     /// A worker of this driver's was killed before it had done its cleanups.
     CutShort,
+    /// Like `Retire`, for an actor that will have a successor, once these processes call it no more.
+    HandOver(Vec<Arc<Peer>>),
 }
 
 /// One of a process's two outputs.
@@ -415,4 +426,6 @@ pub enum FromNode {
     Discovered(String, Result<Vec<String>, Unavailable>),
     /// It is about to end its workers, and then itself.
     Leaving,
+    /// It cannot get this worker's binary, for this reason. The worker's exit follows.
+    Programless(ProcessId, String),
 }

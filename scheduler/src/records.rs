@@ -36,6 +36,9 @@ pub(crate) enum Table {
     Reservations = 19,
     Drained = 20,
     Beacons = 21,
+    Version = 22,
+    Outdated = 23,
+    Replacements = 24,
 }
 
 /// All that is stored.

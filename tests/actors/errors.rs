@@ -167,3 +167,50 @@ async fn either_kind_of_boxed_error_reaches_the_caller() {
     );
     assert_eq!(boxer.plain().await.unwrap_err().to_string(), "Boxer#0.plain failed: plain");
 }
+
+#[derive(Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]
+enum Refusal {
+    #[error("{tokens} tokens are too many")]
+    TooLong { tokens: usize },
+    #[error("it is odd")]
+    Odd(String),
+}
+
+#[derive(Debug, PartialEq, serde::Deserialize)]
+enum LookAlike {
+    TooLong { tokens: usize },
+}
+
+struct Picky;
+
+#[stayput::actor]
+impl Picky {
+    fn new(tokens: usize) -> Result<Self, Refusal> {
+        if tokens > 0 { Err(Refusal::TooLong { tokens }) } else { Ok(Self) }
+    }
+
+    fn refuse(&self, text_len: usize) -> Result<usize, Refusal> {
+        Err(Refusal::Odd("x".repeat(text_len)))
+    }
+
+    async fn ask(&self, other: PickyHandle) -> stayput::Result<usize> {
+        other.refuse(1).await
+    }
+}
+
+#[stayput::test]
+async fn an_error_of_a_serde_type_comes_back_as_that_type() {
+    let refused = Picky::spawn(9).await.unwrap_err();
+    assert_eq!(refused.returned(), Some(Refusal::TooLong { tokens: 9 }));
+    assert_eq!(refused.returned::<LookAlike>(), None);
+
+    let (front, back) = (Picky::spawn(0).await.unwrap(), Picky::spawn(0).await.unwrap());
+    for call in [back.refuse(1), front.ask(&back), front.refuse(back.refuse(1))] {
+        assert_eq!(call.await.unwrap_err().returned(), Some(Refusal::Odd("x".into())));
+    }
+    let huge = back.refuse(MIB).await.unwrap_err();
+    assert_eq!(
+        (huge.returned::<Refusal>(), &*huge.to_string()),
+        (None, "Picky#2.refuse failed: it is odd")
+    );
+}

@@ -5,12 +5,16 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod background;
+mod batches;
+mod builds;
 mod cast;
 mod deadlock;
 mod death;
 mod errors;
 mod handles;
 mod harness;
+mod interfaces;
 mod lanes;
 mod mailbox;
 mod methods;

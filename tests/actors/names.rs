@@ -86,7 +86,7 @@ async fn a_name_of_another_type_or_a_bad_name_is_an_error() {
     let _log = Log::spawn().name("log").await.unwrap();
     let error = named::<RelayHandle>("log").await.unwrap_err();
     assert!(
-        error.to_string().contains("`actor Log` where the caller has `actor Relay`"),
+        error.to_string().contains("Log#0 is a `Log`, and the caller asks for a `Relay`"),
         "{error}"
     );
     for (spawn, text) in [

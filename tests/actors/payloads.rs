@@ -1,13 +1,14 @@
-//! Arguments and results that are large, or that use serde in ways that the wire cannot carry.
+//! Arguments and results that are large, that use all of serde, or that are made of many refs.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 
 use rustix::process::Signal;
-use stayput::Error;
+use serde_json::{Value, json};
 use stayput::prelude::*;
+use stayput::{put, try_join_all};
 
-use crate::support::{promptly, signal, stats, until_stats};
+use crate::cast::Log;
+use crate::support::{Gate, promptly, signal, stats, until_stats};
 
 const LARGE_BYTES: usize = 100_000_000;
 
@@ -32,20 +33,17 @@ impl Echo {
         text.len()
     }
 
-    fn flattened(&self, value: Flattened) -> Flattened {
-        value
+    fn request(&self, request: Request) -> Request {
+        request
     }
 
-    fn untagged(&self, value: Untagged) -> Untagged {
-        value
-    }
-
-    fn sparse(&self, value: Sparse) -> Sparse {
-        value
-    }
-
-    fn make_sparse(&self) -> Sparse {
-        Sparse { first: None, second: 1, third: 0 }
+    fn gathered(
+        &self,
+        all: &[u32],
+        one: Option<()>,
+        halves: Halves,
+    ) -> (Vec<u32>, Option<()>, Halves) {
+        (all.to_vec(), one, halves)
     }
 }
 
@@ -74,54 +72,88 @@ async fn a_small_call_passes_one_whose_large_argument_has_not_come() {
     assert_eq!(promptly(len).await, Ok(LARGE_BYTES));
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Flattened {
-    id: u32,
-    #[serde(flatten)]
-    rest: BTreeMap<String, u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
-enum Untagged {
-    Number(u32),
-    Text(String),
-}
-
-/// With `first` left out, plain postcard would read `second` and `third` as `Some(third)`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Sparse {
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Request {
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    first: Option<u8>,
-    second: u8,
-    third: u8,
+    user: Option<String>,
+    #[serde(flatten)]
+    source: Source,
+    parts: Vec<Part>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
 }
 
-async fn assert_refused<T>(call: ObjectRef<T>, feature: &str)
-where
-    T: Debug + serde::de::DeserializeOwned + 'static,
-{
-    match promptly(call).await {
-        Err(Error::Codec(error)) => {
-            assert_eq!(error.type_name(), std::any::type_name::<T>());
-            assert!(error.reason().contains(feature), "{error}");
-        }
-        other => panic!("{feature}: {other:?}"),
-    }
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+enum Source {
+    Given { embedding: Tensor, address: std::net::IpAddr },
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type")]
+enum Part {
+    Image(Tensor),
+    Later(ObjectRef<u32>),
+    Tool(EchoHandle),
+    Any { content: Content },
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Content {
+    Json(Value),
+    Ref(ObjectRef<u32>),
+    Tensor(Tensor),
 }
 
 #[stayput::test]
-async fn serde_features_that_the_wire_cannot_carry_give_an_error_that_names_the_type() {
-    let echo = Echo::spawn().await.unwrap();
-    let flattened = Flattened { id: 1, rest: [("a".to_owned(), 2)].into() };
-    assert_refused(echo.flattened(flattened), "flatten").await;
-    for untagged in [Untagged::Number(1), Untagged::Text("a".into())] {
-        assert_refused(echo.untagged(untagged), "untagged").await;
+async fn every_kind_of_serde_type_travels_with_tensors_refs_and_handles_inside() {
+    let (echo, seven) = (Echo::spawn().await.unwrap(), put(7).unwrap());
+    let tensor = |seed: u8| Tensor::full(&[3], seed).unwrap();
+    let part = |at: u8| match at % 6 {
+        0 => Part::Image(tensor(at)),
+        1 => Part::Later(seven.clone()),
+        2 => Part::Tool(echo.clone()),
+        3 => Part::Any { content: Content::Tensor(tensor(at)) },
+        4 => Part::Any { content: Content::Ref(seven.clone()) },
+        _ => Part::Any { content: Content::Json(json!({"n": [at, -1, 0.5, null]})) },
+    };
+    for (user, parts) in [(None, 6), (Some("me".to_owned()), 200)] {
+        let request = Request {
+            user,
+            source: Source::Given { embedding: tensor(9), address: [10, 0, 0, 1].into() },
+            parts: (0..parts).map(part).collect(),
+            rest: [("stop".to_owned(), json!(["\n"]))].into(),
+        };
+        assert_eq!(promptly(echo.request(&request)).await, Ok(request));
     }
-    let sparse = Sparse { first: None, second: 1, third: 0 };
-    assert_refused(echo.sparse(&sparse), "skip_serializing_if").await;
-    assert_refused(echo.make_sparse(), "skip_serializing_if").await;
+}
 
-    let dense = Sparse { first: Some(3), second: 1, third: 0 };
-    assert_eq!(promptly(echo.sparse(&dense)).await, Ok(dense));
+/// The macro cannot see that it is a list.
+type Halves = Vec<bf16>;
+
+#[stayput::test]
+#[allow(clippy::needless_borrows_for_generic_args)]
+async fn lists_and_options_of_refs_stand_for_their_values_finished_or_not() {
+    let (log, gate) = (Log::spawn().await.unwrap(), Gate::new());
+    let echo = Echo::spawn().max_restarts(1).await.unwrap();
+    let refs = vec![log.push_after(gate.path(), 1), put(2).unwrap(), log.push(3)];
+    let gathered = echo.gathered(&refs, Some(put(()).unwrap()), vec![put(bf16::ONE).unwrap()]);
+    gate.open();
+    assert_eq!(promptly(gathered).await, Ok((vec![1, 2, 3], Some(()), vec![bf16::ONE])));
+    assert_eq!(try_join_all(&refs).await, Ok(vec![1, 2, 3]));
+
+    // With no type to go by, these are still values.
+    let nothing = Ok((vec![], None, vec![]));
+    assert_eq!(echo.gathered(vec![], None, &Vec::new()).await, nothing);
+    assert_eq!(echo.gathered(&refs[..0], None::<ObjectRef<()>>, &[]).await, nothing);
+
+    let (shut, other) = (Gate::new(), Log::spawn().await.unwrap());
+    let mut refs = vec![other.push_after(shut.path(), 0); 100];
+    refs.push(log.fail_after(gate.path()));
+    for error in [
+        promptly(try_join_all(&refs)).await.unwrap_err(),
+        promptly(echo.gathered(refs.split_off(99), None, vec![])).await.unwrap_err(),
+    ] {
+        assert!(error.to_string().contains("the disk is full"), "{error}");
+    }
 }

@@ -100,3 +100,26 @@ async fn a_pool_passes_over_a_packed_member_that_has_panicked() {
     eventually("the pool knows", async || pool.size() == 1).await;
     assert_eq!(pids(&pool).await.len(), 1);
 }
+
+#[stayput::test]
+async fn a_key_keeps_its_member_and_only_those_of_one_that_comes_or_goes_move() {
+    let pool = Pool::new(2, Log::spawn).await.unwrap();
+    let owners = async || {
+        stayput::try_join_all((0..200).map(|key| pool.call_by_key(key, LogHandle::pid)))
+            .await
+            .unwrap()
+    };
+    let before = owners().await;
+    assert_eq!((&before, BTreeSet::from_iter(&before).len()), (&owners().await, 2));
+
+    pool.resize(3).await.unwrap();
+    let after = owners().await;
+    let moved = after.iter().zip(&before).filter(|(after, before)| after != before);
+    let [new] = Vec::from_iter(BTreeSet::from_iter(moved.map(|it| *it.0)))[..] else {
+        panic!("{after:?}")
+    };
+    assert!(!before.contains(&new));
+    signal(new, rustix::process::Signal::KILL);
+    eventually("the pool knows", async || pool.size() == 2).await;
+    assert_eq!(owners().await, before);
+}

@@ -48,7 +48,7 @@ mod outdated {
 
     #[stayput::actor]
     impl Counter {
-        pub fn add(&mut self, _: u32) {}
+        pub fn add(&mut self, _: String) {}
     }
 }
 
@@ -73,7 +73,8 @@ program! {
         let kept: client::CounterHandle = named("kept").await.unwrap().unwrap();
         let passing: client::CounterHandle = named("passing").await.unwrap().unwrap();
         println!("sum is {}", kept.add(2).await.unwrap());
-        println!("refused: {}", named::<outdated::CounterHandle>("kept").await.unwrap_err());
+        let outdated: outdated::CounterHandle = named("kept").await.unwrap().unwrap();
+        println!("refused: {}", outdated.add("two").await.unwrap_err());
         hear().await;
         println!("passing: {}", passing.pid().await.unwrap_err());
         println!("later sum is {}", kept.add(3).await.unwrap());
@@ -91,7 +92,7 @@ fn jobs_share_named_actors_and_only_detached_ones_outlive_a_killed_driver() {
     assert_eq!(visitor.value_of("sum is"), "7");
     assert_has(
         &visitor.line_with("refused"),
-        "`fn add(u64) -> u64` where the caller has `fn add(u32) -> ()`",
+        "a `u64` in `amount` cannot travel between actors: invalid type: a string",
     );
     assert_eq!(owner.line_with("adding 2"), "(Counter#0) adding 2");
 

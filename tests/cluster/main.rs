@@ -29,4 +29,5 @@ mod starting;
 mod storing;
 mod tally;
 mod trust;
+mod upgrading;
 mod views;

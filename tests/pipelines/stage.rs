@@ -75,6 +75,7 @@ impl Mail {
     pub fn of(Received { header, tensors, .. }: Received) -> (usize, Self) {
         assert!(tensors.iter().all(|t| t.is_contiguous() && t.device() == Device::current()));
         let tensors = tensors.iter().map(on_host).collect();
+        assert!(header.args::<Vec<u8>>().is_err(), "text is read as another type");
         let (queue, text) = (header.queue().to_owned(), Some(header.args().unwrap()));
         (header.source(), Self { queue, tag: header.tag(), text, tensors })
     }

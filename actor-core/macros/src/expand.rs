@@ -1,39 +1,58 @@
-//! Writes an actor's handle, its `spawn` function and its entry in the registry.
+//! Writes the caller's side: a handle, an actor's `spawn` function, and its entry in the registry.
 
-use proc_macro2::{Ident, Span, TokenStream};
+use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
+use syn::Visibility;
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
-use crate::model::{Actor, Method, Parameter};
+use crate::dispatch::{dispatch, handle_of, serves};
+use crate::model::{Actor, Batch, Method, Parameter};
 use crate::options::Lane;
 
 pub fn actor(actor: &Actor) -> TokenStream {
-    let Actor { ty, name, .. } = actor;
+    let (ty, own) = (&actor.ty, format_ident!("{}Handle", actor.name));
+    let (spawn, dispatch) = (spawn(actor, &own), dispatch(actor));
+    let interfaces = actor.traits.iter().map(handle_of);
+    let items = quote! {
+        impl #ty { #spawn }
+
+        #dispatch
+
+        #(impl ::core::convert::From<#own> for #interfaces {
+            fn from(handle: #own) -> Self { ::stayput::ActorHandle::__from_raw(handle.0) }
+        })*
+    };
+    handle(actor, &syn::parse_quote!(pub), items)
+}
+
+pub fn interface(interface: &Actor, vis: &Visibility) -> TokenStream {
+    handle(interface, vis, serves(interface))
+}
+
+/// The handle's type, and `items` where its spec is in scope.
+fn handle(actor: &Actor, vis: &Visibility, items: TokenStream) -> TokenStream {
+    let (name, spec) = (&actor.name, spec(actor));
     let handle = format_ident!("{name}Handle");
     let doc = format!(
         "A handle to a `{name}` actor. Each method sends a call, and returns a ref to its result."
     );
-    let (spawn, spec, dispatch) = (spawn(actor, &handle), spec(actor), dispatch(actor));
     let calls = (0u32..).zip(&actor.methods).map(|(number, method)| call(number, method));
     let checks = actor.methods.iter().map(check_not_aliased_result);
     quote! {
         #[doc = #doc]
         #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-        pub struct #handle(::stayput::__generated::RawHandle);
+        #vis struct #handle(::stayput::__generated::RawHandle);
 
         const _: () = {
             use ::stayput::__generated as __rt;
 
             #spec
             #(#checks)*
-
-            impl #ty { #spawn }
+            #items
 
             #[allow(dead_code, clippy::too_many_arguments, clippy::wrong_self_convention, clippy::len_without_is_empty)]
             impl #handle { #(#calls)* }
-
-            #dispatch
 
             impl ::stayput::ActorHandle for #handle {
                 fn __spec() -> &'static __rt::ActorSpec { &__SPEC }
@@ -64,39 +83,57 @@ pub fn spec(actor: &Actor) -> TokenStream {
         let threads = threads.unwrap_or(if blocks { *limit } else { 1 });
         quote!(__rt::LaneSpec { name: #name, limit: #limit, threads: #threads, ordered: #ordered })
     });
-    let methods = actor.methods.iter().map(
-        |Method { name, lane, exclusive, transport, retries, rebuilds, .. }| {
-            let transport = match transport {
-                Some(name) => quote!(::core::option::Option::Some(#name)),
-                None => quote!(::core::option::Option::None),
-            };
-            let name = name.unraw().to_string();
-            quote!(__rt::MethodSpec {
-                name: #name, lane: #lane, exclusive: #exclusive, transport: #transport,
-                retries: #retries, rebuilds: #rebuilds,
-            })
-        },
-    );
-    let has_stop_hook = actor.on_stop.is_some();
-    let host = Ident::new(if actor.lanes.len() > 1 { "shared" } else { "local" }, ty.span());
-    let (name, (interface, interface_id)) =
-        (name.unraw().to_string(), crate::interface::describe(actor));
+    let methods = actor.methods.iter().map(|method| {
+        let Method { name, lane, exclusive, transport, retries, rebuilds, batch, .. } = method;
+        let (name, signature) = (name.unraw().to_string(), method.signature());
+        // Another method may have its name where this one is left out.
+        let cfgs = &method.cfgs;
+        let [name, signature] = [name, signature].map(|text| match cfgs.is_empty() {
+            true => quote!(#text),
+            false => {
+                quote!(match () { #(#cfgs)* () => #text, #[allow(unreachable_patterns)] () => "" })
+            }
+        });
+        let transport = option(transport.as_ref().map(|name| quote!(#name)));
+        let batch = option(batch.as_ref().map(|Batch { limit, wait_ms, .. }| {
+            quote!((#limit, ::core::time::Duration::from_millis(#wait_ms)))
+        }));
+        quote!(__rt::MethodSpec {
+            name: #name, signature: #signature, lane: #lane, exclusive: #exclusive,
+            transport: #transport, retries: #retries, rebuilds: #rebuilds, batch: #batch,
+        })
+    });
+    let (name, has_stop_hook) = (name.unraw().to_string(), actor.on_stop.is_some());
+    let interfaces = actor.traits.iter().map(handle_of);
+    // FNV-1a, which is the same under every compiler.
+    let constructor_id = (actor.constructor.iter().flat_map(|new| new.signature().into_bytes()))
+        .fold(0x811c_9dc5, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    let register = ty.as_ref().map(|ty| {
+        quote!(__rt::register!(
+            STAYPUT_ACTORS,
+            __rt::ActorType,
+            __rt::ActorType { spec: &__SPEC, construct: &__rt::construct::<#ty> }
+        );)
+    });
     quote! {
         static __SPEC: __rt::ActorSpec = __rt::ActorSpec {
             key: ::core::concat!(::core::module_path!(), "::", #name, "@", ::core::line!()),
             name: #name,
-            interface: #interface,
-            interface_id: #interface_id,
+            constructor_id: #constructor_id,
             lanes: &[#(#lanes),*],
             methods: &[#(#methods),*],
+            interfaces: &[#(<#interfaces as ::stayput::ActorHandle>::__spec),*],
             has_stop_hook: #has_stop_hook,
         };
-        __rt::register!(
-            STAYPUT_ACTORS,
-            __rt::ActorType,
-            __rt::ActorType { spec: &__SPEC, construct: &__rt::#host::<#ty> }
-        );
+        #register
     }
+}
+
+fn option(value: Option<TokenStream>) -> TokenStream {
+    value.map_or(
+        quote!(::core::option::Option::None),
+        |it| quote!(::core::option::Option::Some(#it)),
+    )
 }
 
 /// The parameters of a function that sends a call, and the expression that encodes them.
@@ -175,77 +212,5 @@ pub fn check_not_aliased_result(Method { output, fallible, cfgs, .. }: &Method) 
             use __rt::NotResult as _;
             #check;
         };
-    }
-}
-
-/// Decodes the arguments and runs the function, with `receiver` first. It yields the value.
-fn invoke(method: &Method, receiver: TokenStream) -> TokenStream {
-    let Method { name, output, .. } = method;
-    let inputs = Ident::new("inputs", Span::mixed_site());
-    let arguments = method.parameters.iter().map(|Parameter { owned, borrowed, .. }| {
-        let borrow = borrowed.then(|| quote!(&));
-        let take = Ident::new("take", owned.span());
-        quote!(#borrow #inputs.#take::<#owned>()?)
-    });
-    let wait = method.is_async.then(|| quote_spanned!(output.span()=> .await));
-    let call = quote_spanned!(output.span()=> Self::#name(#receiver #(#arguments),*) #wait);
-    match method.fallible {
-        true => quote_spanned!(output.span()=> __rt::into_value(#call)?),
-        false => call,
-    }
-}
-
-pub fn dispatch(actor: &Actor) -> TokenStream {
-    let ty = &actor.ty;
-    let [inputs, state, number] =
-        ["inputs", "state", "number"].map(|name| Ident::new(name, Span::mixed_site()));
-    let construct = match &actor.constructor {
-        Some(new) => invoke(new, TokenStream::new()),
-        None => quote_spanned!(ty.span()=> <#ty as ::core::default::Default>::default()),
-    };
-    let arms = (0u32..).zip(&actor.methods).map(|(number, method)| {
-        let receiver =
-            if method.exclusive { quote!(&mut #state.write(),) } else { quote!(&#state.read(),) };
-        let (cfgs, invoke) = (&method.cfgs, invoke(method, receiver));
-        let run =
-            quote_spanned!(method.output.span()=> let __value = #invoke; __rt::publish(__value));
-        quote!(#(#cfgs)* #number => { #run })
-    });
-    let made = Ident::new("made", Span::mixed_site());
-    let hook = |hook: &Option<Method>, receiver| {
-        hook.as_ref().map(|hook @ Method { cfgs, output, .. }| {
-            let invoke = invoke(hook, receiver);
-            quote_spanned!(output.span()=> #(#cfgs)* let (): () = #invoke;)
-        })
-    };
-    let on_start = hook(&actor.on_start, quote!(&mut #made,));
-    let on_stop = hook(&actor.on_stop, quote!(&mut #state.write(),));
-    let construct = match on_start {
-        Some(on_start) => quote!({ let mut #made: Self = #construct; #on_start #made }),
-        None => construct,
-    };
-    quote! {
-        #[allow(unused_mut, unused_variables, clippy::all)]
-        impl __rt::Dispatch for #ty {
-            async fn construct(mut #inputs: __rt::Inputs) -> ::core::result::Result<Self, __rt::Failure> {
-                ::core::result::Result::Ok(#construct)
-            }
-
-            async fn stop(#state: &__rt::State<Self>) -> ::core::result::Result<(), __rt::Failure> {
-                #on_stop
-                ::core::result::Result::Ok(())
-            }
-
-            async fn dispatch(
-                #state: &__rt::State<Self>,
-                #number: u32,
-                mut #inputs: __rt::Inputs,
-            ) -> ::core::result::Result<__rt::Envelope, __rt::Failure> {
-                match #number {
-                    #(#arms)*
-                    _ => ::core::unreachable!("both ends have one interface"),
-                }
-            }
-        }
     }
 }

@@ -1,8 +1,8 @@
 //! The attribute macros of Stayput. Use them through the `stayput` crate, which documents them.
 
+mod dispatch;
 mod entry;
 mod expand;
-mod interface;
 mod model;
 mod options;
 mod task;
@@ -22,6 +22,18 @@ pub fn actor(options: TokenStream, item: TokenStream) -> TokenStream {
     };
     // The block stays after an error too, so that the error is the only one.
     quote::quote!(#block #added).into()
+}
+
+/// Makes a trait the interface of actors.
+#[proc_macro_attribute]
+pub fn interface(options: TokenStream, item: TokenStream) -> TokenStream {
+    let mut item = parse_macro_input!(item as syn::ItemTrait);
+    let added = match model::Actor::parse_trait(options.into(), &mut item) {
+        Ok(interface) => expand::interface(&interface, &item.vis),
+        Err(error) => error.into_compile_error(),
+    };
+    // Only the actor's own thread awaits its methods, so they need not promise to be `Send`.
+    quote::quote!(#[allow(async_fn_in_trait)] #item #added).into()
 }
 
 /// Makes a function callable as a task.

@@ -3,9 +3,13 @@
 use proc_macro2::TokenStream;
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
-use syn::{Attribute, Ident, LitInt, LitStr, Result};
+use syn::punctuated::Punctuated;
+use syn::{Attribute, Ident, LitInt, LitStr, Path, Result, Token};
 
 use crate::model::fault;
+
+/// For how long a batch waits for more calls, unless it says.
+const DEFAULT_BATCH_WAIT_MS: u64 = 2;
 
 pub struct Lane {
     pub name: String,
@@ -21,6 +25,8 @@ pub struct Options {
     pub transport: Option<String>,
     pub retries: Option<u32>,
     pub rebuilds: bool,
+    /// How many calls, and within how many milliseconds.
+    pub batch: Option<(usize, u64)>,
     /// `on_start` or `on_stop`.
     pub hook: Option<Ident>,
 }
@@ -44,6 +50,7 @@ impl Given {
 impl Options {
     pub fn parse(attrs: &[Attribute], lanes: &[Lane], exclusive: bool) -> Result<Self> {
         let (mut options, mut given) = (Self::default(), Given::default());
+        let mut wait: Option<LitInt> = None;
         for attr in attrs {
             attr.parse_nested_meta(|meta| {
                 match given.add(&meta)?.as_str() {
@@ -54,23 +61,37 @@ impl Options {
                     "retries" => {
                         options.retries = Some(meta.value()?.parse::<LitInt>()?.base10_parse()?)
                     }
+                    "batch" => options.batch = Some((count(&meta)?, DEFAULT_BATCH_WAIT_MS)),
+                    "batch_wait_ms" => wait = Some(meta.value()?.parse()?),
                     "rebuild" => options.rebuilds = true,
                     "on_start" | "on_stop" => options.hook = meta.path.get_ident().cloned(),
                     _ => {
                         return Err(meta.error(
                             "a method's options are `lane = NAME`, `transport = \"NAME\"`, \
-                             `retries = N`, `rebuild`, `on_start` and `on_stop`",
+                             `retries = N`, `rebuild`, `batch = N`, `batch_wait_ms = N`, \
+                             `on_start` and `on_stop`",
                         ));
                     }
                 }
                 Ok(())
             })?;
         }
+        match (&mut options.batch, wait) {
+            (Some((_, time)), Some(wait)) => *time = wait.base10_parse::<u32>()?.into(),
+            (None, Some(wait)) => return fault(wait, "`batch_wait_ms` needs `batch = N`"),
+            (_, None) => {}
+        }
         match options.hook.as_ref().and_then(|hook| given.0.iter().find(|other| *other != hook)) {
             Some(other) => fault(other, "a hook takes no other option"),
             None => Ok(options),
         }
     }
+}
+
+fn count(meta: &ParseNestedMeta<'_>) -> Result<usize> {
+    let literal: LitInt = meta.value()?.parse()?;
+    let count = literal.base10_parse()?;
+    if count > 0 { Ok(count) } else { fault(&literal, "this must be at least 1") }
 }
 
 fn find_lane(name: &Ident, lanes: &[Lane], exclusive: bool) -> Result<usize> {
@@ -85,8 +106,9 @@ fn find_lane(name: &Ident, lanes: &[Lane], exclusive: bool) -> Result<usize> {
     }
 }
 
-/// The default lane, then the user's.
-pub fn parse_lanes(options: TokenStream) -> Result<Vec<Lane>> {
+/// The default lane, then the user's; and the traits that it implements.
+pub fn parse_actor(options: TokenStream) -> Result<(Vec<Lane>, Vec<Path>)> {
+    let mut traits = Vec::new();
     let mut lanes =
         vec![Lane { name: "default".into(), limit: 1, threads: Some(1), ordered: true }];
     let parser = syn::meta::parser(|meta| {
@@ -98,25 +120,25 @@ pub fn parse_lanes(options: TokenStream) -> Result<Vec<Lane>> {
                 return Err(meta.error(format!("there is already a lane `{}`", lane.name)));
             }
             lanes.push(lane);
+        } else if meta.path.is_ident("implements") {
+            let list;
+            syn::parenthesized!(list in meta.input);
+            traits.extend(Punctuated::<Path, Token![,]>::parse_terminated(&list)?);
         } else {
-            return Err(meta.error("an actor's options are `lane(NAME, ...)` and `unordered`"));
+            return Err(meta.error(
+                "an actor's options are `lane(NAME, ...)`, `unordered` and `implements(TRAIT, ...)`",
+            ));
         }
         Ok(())
     });
     parser.parse2(options)?;
-    Ok(lanes)
+    Ok((lanes, traits))
 }
 
 fn parse_lane(outer: &ParseNestedMeta<'_>) -> Result<Lane> {
     let mut lane = Lane { name: String::new(), limit: 1, threads: None, ordered: true };
     let mut given = Given::default();
     outer.parse_nested_meta(|meta| {
-        let count = || {
-            let literal: LitInt = meta.value()?.parse()?;
-            literal.base10_parse().and_then(|n| {
-                if n > 0 { Ok(n) } else { fault(&literal, "this must be at least 1") }
-            })
-        };
         if lane.name.is_empty() {
             if meta.input.peek(syn::Token![=]) {
                 return Err(meta.error("a lane starts with its name: `lane(NAME, limit = N)`"));
@@ -125,8 +147,8 @@ fn parse_lane(outer: &ParseNestedMeta<'_>) -> Result<Lane> {
             return Ok(());
         }
         match given.add(&meta)?.as_str() {
-            "limit" => lane.limit = count()?,
-            "threads" => lane.threads = Some(count()?),
+            "limit" => lane.limit = count(&meta)?,
+            "threads" => lane.threads = Some(count(&meta)?),
             "unordered" => lane.ordered = false,
             _ => {
                 return Err(

@@ -6,7 +6,8 @@ use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{Expr, FnArg, ItemFn, ItemImpl, Pat, Result, parse_quote};
 
-use crate::expand::{check_not_aliased_result, dispatch, sending, spec, value};
+use crate::dispatch::dispatch;
+use crate::expand::{check_not_aliased_result, sending, spec, value};
 use crate::model::{Actor, ONLY_METHODS_YIELD, ends_in, fault};
 use crate::options::Given;
 
@@ -65,13 +66,13 @@ pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<
         }
     };
     let mut actor = Actor::parse(TokenStream::new(), &mut block)?;
-    let (spec, dispatch) = (spec(&actor), dispatch(&actor));
     let method = &mut actor.methods[0];
     method
         .parameters
         .iter_mut()
         .zip(&names)
         .for_each(|(parameter, name)| parameter.name = name.clone());
+    let (spec, dispatch, method) = (spec(&actor), dispatch(&actor), &actor.methods[0]);
     let ((parameters, arguments), value) = (sending(&method.parameters), value(method));
     let check = check_not_aliased_result(method);
     let doc = format!("Runs the function `{name}` as a task.");

@@ -72,6 +72,15 @@ fn an_option_that_could_not_take_effect_is_refused() {
         ("#[stayput(lane = a)] fn f(&mut self) {}", "a `&mut self` method runs alone"),
         ("#[stayput(rebuild)] fn f(&self, out: Yield<u8>) {}", "cannot be retried"),
         ("#[stayput(retries = 1)] #[stayput(retries = 2)] fn f(&self) {}", "is given twice"),
+        ("#[stayput(batch = 0)] fn f(&self) {}", "must be at least 1"),
+        ("#[stayput(batch_wait_ms = 1)] fn f(&self) {}", "needs `batch = N`"),
+        ("#[stayput(batch = 2)] fn f(&self) -> Vec<u8> {}", "a batch needs a parameter"),
+        ("#[stayput(batch = 2)] fn f(&self, x: u8) -> Vec<u8> {}", "is a `Vec` or a slice"),
+        ("#[stayput(batch = 2)] fn f(&self, x: Vec<u8>) -> Result<u8> {}", "returns a `Vec`"),
+        (
+            "#[stayput(batch = 2)] fn f(&self, x: Vec<Yield<u8>>) -> Vec<()> {}",
+            "a batch cannot yield",
+        ),
         ("#[stayput(on_start)] fn f(&self, x: u8) {}", "a hook takes no arguments"),
         ("#[stayput(on_start, on_stop)] fn f(&self) {}", "a hook takes no other option"),
         ("#[stayput(lane = a, on_stop)] fn f(&self) {}", "a hook takes no other option"),
@@ -81,6 +90,21 @@ fn an_option_that_could_not_take_effect_is_refused() {
         ),
     ] {
         assert_refused(actor("lane(a)", &format!("impl A {{ {method} }}")), method, expected);
+    }
+}
+
+#[test]
+fn a_trait_that_cannot_be_an_interface_is_refused() {
+    for (options, item, expected) in [
+        ("", "trait A<T> {}", "an interface cannot be generic"),
+        ("unordered", "trait A {}", "give this option to its actors"),
+        ("implements(B)", "trait A {}", "give this option to its actors"),
+        ("", "trait A { fn f(&self) -> Self::Item; }", "do not know `Self`"),
+        ("", "trait A { #[stayput(on_stop)] fn f(&self); }", "the actor's own impl block"),
+        ("", "trait A { #[stayput(rebuild)] fn f(); }", "only a method that takes `self`"),
+    ] {
+        let parsed = model::Actor::parse_trait(tokens(options), &mut syn::parse_str(item).unwrap());
+        assert_refused(parsed, item, expected);
     }
 }
 

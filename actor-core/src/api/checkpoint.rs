@@ -7,7 +7,7 @@ use stayput_scheduler::{KEPT_LIMIT_BYTES, Query};
 
 use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
-use crate::shell::supervision::{Flat, from_bytes, to_bytes, too_large};
+use crate::shell::supervision::{Flat, read_checkpoint, to_bytes, too_large};
 use crate::{Error, Result, host};
 
 /// Inside a [restartable](crate::Spawn::max_restarts) actor, saves a value for [`restored`] to give
@@ -43,11 +43,12 @@ pub fn checkpoint<T: Serialize + DeserializeOwned>(value: &T) -> Result<()> {
 }
 
 /// Inside an actor, the last [`checkpoint`] of its earlier incarnations, if they left one.
+///
+/// An earlier build may have written it. Fields and variants then match by name.
 pub fn restored<T: Serialize + DeserializeOwned>() -> Result<Option<T>> {
     let runtime = Runtime::current()?;
     let bytes = runtime.incarnation.get().and_then(|incarnation| incarnation.checkpoint.as_ref());
-    let read = |bytes| Ok(from_bytes::<Flat>(bytes)?.into_envelope(Vec::new())?.decode()?);
-    bytes.map(|bytes| read(bytes)).transpose()
+    bytes.map(|bytes| read_checkpoint(bytes)).transpose()
 }
 
 /// Inside an actor, how many incarnations of it there were before this one.

@@ -14,16 +14,16 @@ pub use super::argument::Arguments;
 pub use super::handle::RawHandle;
 pub use super::spawn::spawn_as;
 pub use super::task::run_task;
-pub use crate::host::actor::{
-    ActorType, Catalogue, Constructed, Constructor, Failure, Inputs, Instance, publish,
-};
+pub use crate::host::actor::{ActorType, Catalogue, Constructed, Constructor, Instance};
+pub use crate::host::failure::{Failure, publish};
+pub use crate::host::inputs::{Batch, Inputs};
 use crate::host::worker;
 pub use crate::proto::spec::{ActorSpec, LaneSpec, MethodSpec};
 use crate::shell::command::Command;
 use crate::shell::journal::leave_records;
 use crate::shell::runtime::Runtime;
 use crate::shell::start::{Startup, start};
-use crate::shell::turns::{Executor, lingering};
+use crate::shell::turns::lingering;
 
 /// The driver's variables that its workers on other machines get, besides its settings.
 const RUST_VARIABLES: [&str; 2] = ["RUST_LOG", "RUST_BACKTRACE"];
@@ -115,7 +115,7 @@ impl Driver {
         }
         Runtime::set_for_thread(Some(self.client.runtime.clone()));
         let _current = Current;
-        self.user.block_on(lingering(&self.client.runtime, Executor::Alone, work))
+        self.user.block_on(lingering(&self.client.runtime, work))
     }
 }
 

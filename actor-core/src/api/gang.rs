@@ -4,10 +4,10 @@ use std::fmt;
 use std::future::IntoFuture;
 use std::time::Duration;
 
-use futures::future::{BoxFuture, try_join_all};
+use futures::future::BoxFuture;
 use stayput_scheduler::placement::Packing;
 
-use crate::{ActorHandle, Error, Group, ObjectRef, PlacementGroup, Result, Spawn};
+use crate::{ActorHandle, Error, Group, ObjectRef, PlacementGroup, Result, Spawn, try_join_all};
 
 /// Actors with ranks from 0, and their [default](crate::FormGroup::make_default) group.
 ///
@@ -49,7 +49,7 @@ impl<H: ActorHandle> Gang<H> {
     where
         T: serde::de::DeserializeOwned + 'static,
     {
-        try_join_all(self.call(call).into_iter().map(IntoFuture::into_future)).await
+        try_join_all(self.call(call)).await
     }
 
     /// The members, by rank.
@@ -112,7 +112,7 @@ impl<H: ActorHandle> SpawnGang<H> {
                 policy.gang.clone_from(&gang);
             }
         }
-        let members = try_join_all(self.spawns.into_iter().map(IntoFuture::into_future)).await?;
+        let members = try_join_all(self.spawns).await?;
         if self.max_restarts > 0 {
             return Ok(Gang { group: Group::default_of(&members[0].__raw().slot).await?, members });
         }

@@ -11,10 +11,11 @@ pub use super::spawn::spawn;
 pub use super::stream::Yields;
 pub use super::task::run_task;
 pub use crate::__register as register;
-pub use crate::host::actor::{
-    ActorType, Dispatch, Failure, Fallible, Inputs, NotResult, Probe, State, into_value, local,
-    publish, shared,
+pub use crate::host::actor::{ActorType, Dispatch, Serves, Share, State, construct, shared};
+pub use crate::host::failure::{
+    Failure, Fallible, NotResult, NotSerde, Probe, Returned, failure, left_out, publish,
 };
+pub use crate::host::inputs::{Inputs, Take};
 pub use crate::proto::spec::{ActorSpec, LaneSpec, MethodSpec};
 pub use crate::shell::service::STAYPUT_SERVICES;
 

@@ -8,19 +8,19 @@ use std::sync::atomic::Ordering;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use stayput_gpu_objects::Hold;
 
 use super::argument::Arguments;
 use crate::proto::message::CallHeader;
 use crate::proto::request::Check;
 use crate::proto::spec::{ActorSpec, MethodSpec};
-use crate::shell::calls::call_actor;
+use crate::shell::calls::{Invocation, call_actor};
 use crate::shell::room::{Permit, Room};
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 use crate::{Error, ObjectRef, Result, host};
 
 /// The handle type that `#[stayput::actor]` makes for an actor: `TrainerHandle` for `Trainer`.
+/// `#[stayput::interface]` makes one for a trait.
 ///
 /// A handle can be cloned, stored and sent to other actors. The actor stops once the last is gone
 /// and its queued calls have run.
@@ -55,7 +55,7 @@ impl RawHandle {
 
     /// How many calls of this process's to the actor are unfinished.
     pub(crate) fn unfinished(&self) -> usize {
-        self.slot.room.get().map_or(0, |room| room.taken())
+        self.slot.rooms.taken()
     }
 
     /// Sends a call. If it cannot be sent, the ref holds the reason.
@@ -66,7 +66,8 @@ impl RawHandle {
         arguments: Arguments,
     ) -> ObjectRef<T> {
         let (runtime, actor) = (&self.slot.runtime, &self.slot.keeper);
-        let MethodSpec { name, lane, transport, .. } = spec.methods[method as usize];
+        let (number, deadline) = (method as usize, host::deadline());
+        let method @ &MethodSpec { name, signature, lane, transport, .. } = &spec.methods[number];
         let transport = self.transport.clone().or_else(|| transport.map(Arc::from));
         let full = || Error::MailboxFull {
             actor: actor.name.clone(),
@@ -77,22 +78,23 @@ impl RawHandle {
             if let Some(name) = &transport {
                 runtime.transports.check_name(name).map_err(Error::usage)?;
             }
-            let permit = Permit::take(&self.slot, self.room(spec), lane, method as usize)
-                .ok_or_else(full)?;
-            let header =
-                CallHeader::new(spec.interface_id, self.slot.object, method, host::lineage());
-            let header = CallHeader { transport, ..header };
+            let permit = Permit::take(&self.slot, self.room(spec), number).ok_or_else(full)?;
+            let header = CallHeader::new(self.slot.object, signature, host::lineage());
+            let call = Invocation { header: CallHeader { transport, ..header }, deadline };
             let slot = runtime.helping_with_call(|| {
-                call_actor(&self.slot, spec, header, arguments.prepare(runtime)?, permit)
+                call_actor(&self.slot, method, call, arguments.prepare(runtime)?, permit)
             })?;
             stayput_gpu_objects::log!(DEBUG, actor = actor.name, method = name, call = %slot.object, "call sent");
             Ok(slot)
         };
-        send().map_or_else(|error| ObjectRef::refused(runtime, error), ObjectRef::new)
+        send().map_or_else(
+            |error| ObjectRef::refused(runtime, error),
+            |it| ObjectRef::due(it, deadline),
+        )
     }
 
-    fn room(&self, spec: &ActorSpec) -> &Room {
-        self.slot.room.get_or_init(|| Box::new(Room::new(spec, self.mailbox_limit)))
+    fn room(&self, spec: &'static ActorSpec) -> &Room {
+        self.slot.rooms.of(spec, self.mailbox_limit)
     }
 }
 
@@ -117,17 +119,27 @@ impl fmt::Debug for RawHandle {
     }
 }
 
+/// A struct, so that a handle can be what a variant with a `tag` contains.
+#[derive(Serialize, Deserialize)]
+struct Handle {
+    handle: (ObjectRef<()>, usize, bool, Option<Arc<str>>),
+}
+
 impl Serialize for RawHandle {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (Hold::new(self.slot.clone()), self.mailbox_limit, self.is_packed, &self.transport)
+        let Self { slot, mailbox_limit, is_packed, transport } = self.clone();
+        Handle { handle: (ObjectRef::new(slot), mailbox_limit, is_packed, transport) }
             .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for RawHandle {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (actor, mailbox_limit, is_packed, transport): (ObjectRef<()>, _, _, _) =
-            Deserialize::deserialize(deserializer)?;
+        let (actor, mailbox_limit, is_packed, transport) = match deserializer.is_human_readable() {
+            true => Handle::deserialize(deserializer)?.handle,
+            // It was stored in version 1.
+            false => Deserialize::deserialize(deserializer)?,
+        };
         Ok(Self { transport, ..Self::new(actor.slot, mailbox_limit, is_packed) })
     }
 }
@@ -178,7 +190,7 @@ pub async fn room_in<H: ActorHandle>(actor: &H, lane: &str) -> Result<()> {
 /// program ends.
 pub fn this<H: ActorHandle>() -> Result<H> {
     Runtime::current()?;
-    let host = host::current().filter(|host| host.spec.key == H::__spec().key);
+    let host = host::current().filter(|host| host.spec.parts().any(|it| it.key == H::__spec().key));
     let raw =
         host.and_then(|it| Some(RawHandle::new(it.handle()?, it.mailbox_limit, it.is_packed)));
     let name = H::__spec().name;

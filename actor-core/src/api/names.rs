@@ -1,5 +1,6 @@
 //! Finding an actor by its name, from any job.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use stayput_scheduler::{Name, Named, Query, Refusal, Reply, ToHead, is_supervisor};
@@ -12,6 +13,7 @@ use crate::shell::blocked::note_blocked;
 use crate::shell::command::Command;
 use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
+use crate::shell::slot::Slot;
 use crate::shell::supervision::follow;
 use crate::{ActorHandle, Error, Result};
 
@@ -24,8 +26,8 @@ const NAME_BYTES: std::ops::RangeInclusive<usize> = 1..=256;
 /// A handle to the actor with this name in this job's namespace, or `None`. If one is being
 /// started under the name, it waits for that.
 ///
-/// The actor may be another program's, if both have the same methods with the same types. Cancel
-/// safe.
+/// The actor may be another program's, or another build's. Its type, or a trait that it implements,
+/// must have the name that `H` is made from. Methods then match by name. Cancel safe.
 pub async fn named<H: ActorHandle>(name: &str) -> Result<Option<H>> {
     named_in(&Runtime::current()?.context.namespace, name).await
 }
@@ -34,7 +36,10 @@ pub async fn named<H: ActorHandle>(name: &str) -> Result<Option<H>> {
 pub async fn named_in<H: ActorHandle>(namespace: &str, name: &str) -> Result<Option<H>> {
     let (runtime, name) = (Runtime::current()?, checked(namespace, name).map_err(Error::usage)?);
     let _blocked = note_blocked(&runtime);
-    Ok(look_up(&runtime, H::__spec(), &name, false).await?.ok().map(H::__from_raw))
+    match look_up(&runtime, H::__spec(), &name, Purpose::Use).await? {
+        Found::Actor(raw) => Ok(Some(H::__from_raw(raw))),
+        _ => Ok(None),
+    }
 }
 
 pub(crate) fn checked(namespace: &str, name: &str) -> Result<Name, Refusal> {
@@ -44,13 +49,29 @@ pub(crate) fn checked(namespace: &str, name: &str) -> Result<Name, Refusal> {
     Err(format!("a name, and a namespace, have 1 to {} bytes", NAME_BYTES.end()).into())
 }
 
-/// The actor; or else the query, which with `claim` keeps the name for this process.
+/// Why a name is looked up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Use,
+    Create,
+    Replace,
+}
+
+pub(crate) enum Found {
+    Actor(RawHandle),
+    /// Unless the purpose is only to use one, the query keeps the name for this process.
+    Nothing(Queried),
+    /// A restartable actor that is stuck, or that is to be replaced in any case.
+    Replaceable(Arc<Slot>),
+}
+
 pub(crate) async fn look_up(
     runtime: &Runtime,
     spec: &ActorSpec,
     name: &Name,
-    claim: bool,
-) -> Result<Result<RawHandle, Queried>> {
+    purpose: Purpose,
+) -> Result<Found> {
+    let claim = purpose != Purpose::Use;
     let mut unreached = None;
     loop {
         let mut query = Queried::new(runtime, Query::Name { name: name.clone(), claim });
@@ -61,17 +82,34 @@ pub(crate) async fn look_up(
                 query.reply().await
             }
         };
-        let Reply::Named(Named { peer, actor }) = reply? else { return Ok(Err(query)) };
+        let Reply::Named(Named { peer, actor }) = reply? else { return Ok(Found::Nothing(query)) };
         let followed = is_supervisor(&peer).then(|| follow(runtime, &peer));
+        let is_same_type = peer.name.rsplit_once('#').is_some_and(|it| it.0 == spec.name);
         let attach = async {
             let process = if let Some(slot) = &followed { slot.process().await? } else { peer };
-            let attach = Attach { actor, interface: spec.interface.to_owned() };
+            let attach = Attach { actor, types: spec.parts().map(|it| it.name.into()).collect() };
             runtime.ask(&process, attach).reply_and_refs().await
         };
-        match attach.await {
+        let replaceable = async {
+            let slot = followed.clone().filter(|_| claim)?;
+            // One that crashes over and over may never answer.
+            if purpose != Purpose::Replace || !is_same_type {
+                slot.follower.as_ref()?.stuck().await;
+            }
+            Some(slot)
+        };
+        let attached = tokio::select! {
+            biased;
+            Some(slot) = replaceable => return Ok(Found::Replaceable(slot)),
+            attached = attach => attached,
+        };
+        match attached {
             Ok((Some(Attached { mailbox_limit, is_packed }), mut token)) => {
-                let slot = followed.unwrap_or_else(|| token.remove(0));
-                return Ok(Ok(RawHandle::new(slot, mailbox_limit, is_packed)));
+                return Ok(match followed {
+                    Some(slot) if purpose == Purpose::Replace => Found::Replaceable(slot),
+                    Some(slot) => Found::Actor(RawHandle::new(slot, mailbox_limit, is_packed)),
+                    None => Found::Actor(RawHandle::new(token.remove(0), mailbox_limit, is_packed)),
+                });
             }
             // The next incarnation will answer, or else the name is free.
             Ok((None, _)) | Err(Error::Died { .. }) if followed.is_some() => {

@@ -5,7 +5,7 @@ use std::future::IntoFuture;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
@@ -47,6 +47,14 @@ impl<T> ObjectRef<T> {
         Self { slot, value: PhantomData }
     }
 
+    /// The ref of a call that was made under this deadline.
+    pub(crate) fn due(slot: Arc<Slot>, deadline: Option<Instant>) -> Self {
+        match deadline {
+            Some(at) => Self::new(slot).deadline(at.saturating_duration_since(Instant::now())),
+            None => Self::new(slot),
+        }
+    }
+
     /// The ref of a call that was not sent.
     pub(crate) fn refused(runtime: &Runtime, error: Error) -> Self {
         runtime.keep_pace();
@@ -82,7 +90,8 @@ impl<T> ObjectRef<T> {
     }
 
     /// Cancels the call, with [`Error::Deadline`], unless it has finished
-    /// within this time from now.
+    /// within this time from now. [`with_deadline`](crate::with_deadline) also reaches the calls that
+    /// it makes.
     pub fn deadline(self, within: Duration) -> Self {
         self.slot.end(Ending::Deadline(within));
         self

@@ -1,4 +1,4 @@
-//! Starting an actor: its name, a process, then a call to its constructor.
+//! The options of an actor that is about to be started.
 
 use std::fmt;
 use std::future::IntoFuture;
@@ -6,32 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Override;
-use stayput_scheduler::{DeathCause, Name, Named, Query, Refusal, SpawnSpec, ToHead};
-use stayput_transports::link::Peer;
-use tokio::sync::oneshot;
 
 use super::argument::Arguments;
 use super::handle::RawHandle;
-use super::names;
 use super::needs::needs_options;
-use crate::host::{self};
 use crate::proto::message::ActorOptions;
-use crate::proto::request::Detach;
 use crate::proto::spec::ActorSpec;
-use crate::shell::blocked::note_blocked;
-use crate::shell::calls::{Source, construct};
-use crate::shell::command::Command;
 use crate::shell::needs::Requirements;
-use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
-use crate::shell::slot::{Outcome, Slot};
-use crate::shell::supervision::{Policy, supervise};
-use crate::{ActorHandle, Error, Needs, Result};
+use crate::shell::slot::Slot;
+use crate::shell::supervision::Policy;
+use crate::{ActorHandle, Needs, Result, host};
 
-/// The most that an actor's variables may take, names and values together.
-const ENV_LIMIT_BYTES: usize = 1 << 20;
+/// What a spawn does if an actor has its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum IfTaken {
+    Fail,
+    Get,
+    Replace,
+}
 
 /// An actor about to be started. Set its options, then await it for the handle.
 ///
@@ -40,20 +34,20 @@ const ENV_LIMIT_BYTES: usize = 1 << 20;
 /// full, it says so on standard error and waits.
 #[must_use = "the actor starts when this is awaited"]
 pub struct Spawn<H> {
-    arguments: Arguments,
-    options: ActorOptions,
-    pub(crate) needs: Needs,
-    memory_limit_bytes: Option<u64>,
-    env: Vec<(String, String)>,
-    name: Option<String>,
-    namespace: Option<String>,
-    may_get: bool,
-    is_detached: bool,
-    pub(crate) policy: Policy,
+    pub(super) arguments: Arguments,
+    pub(super) options: ActorOptions,
+    pub(super) needs: Needs,
+    pub(super) memory_limit_bytes: Option<u64>,
+    pub(super) env: Vec<(String, String)>,
+    pub(super) name: Option<String>,
+    pub(super) namespace: Option<String>,
+    pub(super) if_taken: IfTaken,
+    pub(super) is_detached: bool,
+    pub(super) policy: Policy,
     /// The actor whose process it is to share.
-    pub(crate) neighbour: Option<Arc<Slot>>,
-    spec: &'static ActorSpec,
-    handle: fn(RawHandle) -> H,
+    pub(super) neighbour: Option<Arc<Slot>>,
+    pub(super) spec: &'static ActorSpec,
+    pub(super) handle: fn(RawHandle) -> H,
 }
 
 /// The body of an actor's generated `spawn`.
@@ -76,7 +70,7 @@ pub fn spawn_as<H>(
         env: Vec::new(),
         name: None,
         namespace: None,
-        may_get: false,
+        if_taken: IfTaken::Fail,
         is_detached: false,
         policy: Policy::default(),
         neighbour: None,
@@ -154,8 +148,26 @@ impl<H> Spawn<H> {
 
     /// Like [`name`](Self::name), but if an actor has the name, its handle is the result and nothing
     /// starts. Of callers that do this at once, one starts the actor.
+    ///
+    /// A stored actor whose binary is missing, or is of another release of Stayput, is
+    /// [replaced](Self::replace) by this one.
     pub fn get_or_create(mut self, name: impl Into<String>) -> Self {
-        self.may_get = true;
+        self.if_taken = IfTaken::Get;
+        self.name(name)
+    }
+
+    /// Like [`name`](Self::name), but this actor takes the place of the one that has the name, which may be
+    /// another build's. Handles to that one lead to this one, and its checkpoint is this one's. That
+    /// one must have been started with [`max_restarts`](Self::max_restarts), or by this.
+    ///
+    /// The old one serves while this one is constructed, so there must be room for both. If that fails,
+    /// or the wait is dropped by then, it serves on. Otherwise it finishes the calls that it has and
+    /// stops, while later calls wait. If it has saved another checkpoint meanwhile, the constructor runs
+    /// once more, in a new process.
+    ///
+    /// It stays detached if it was, and keeps its `max_restarts` unless this has some.
+    pub fn replace(mut self, name: impl Into<String>) -> Self {
+        self.if_taken = IfTaken::Replace;
         self.name(name)
     }
 
@@ -198,156 +210,45 @@ impl<H> Spawn<H> {
         self
     }
 
+    /// Makes the result a handle of a trait that the actor implements, so that a [`Pool`](crate::Pool)
+    /// or a [`Gang`](crate::Gang) can have actors of several types.
+    pub fn upcast<I: ActorHandle + From<H>>(self) -> Spawn<I> {
+        let Self {
+            arguments,
+            options,
+            needs,
+            memory_limit_bytes,
+            env,
+            name,
+            namespace,
+            if_taken,
+            is_detached,
+            policy,
+            neighbour,
+            spec,
+            ..
+        } = self;
+        Spawn {
+            arguments,
+            options,
+            needs,
+            memory_limit_bytes,
+            env,
+            name,
+            namespace,
+            if_taken,
+            is_detached,
+            policy,
+            neighbour,
+            spec,
+            handle: I::__from_raw,
+        }
+    }
+
     needs_options!();
 
     fn needs_mut(&mut self) -> &mut Requirements {
         &mut self.needs.0
-    }
-
-    /// It gives the actor's name, if it has one.
-    fn check(&self, runtime: &Runtime) -> Result<Option<Name>, Refusal> {
-        if self.options.mailbox_limit == 0 {
-            return Err("mailbox_limit is 0, so no call could be made".into());
-        }
-        if self.memory_limit_bytes == Some(0) {
-            return Err("memory_limit_bytes is 0; leave it out for no limit".into());
-        }
-        for (name, value) in &self.env {
-            if name.is_empty() || name.contains(['=', '\0']) {
-                return Err(format!("{name:?} cannot name a variable").into());
-            }
-            if value.contains('\0') {
-                return Err(
-                    format!("the value of {name} has a zero byte; pass it as an argument").into()
-                );
-            }
-        }
-        let env_bytes: usize = self.env.iter().map(|(name, value)| name.len() + value.len()).sum();
-        if env_bytes > ENV_LIMIT_BYTES {
-            return Err(format!(
-                "its variables take over {ENV_LIMIT_BYTES} bytes; pass arguments instead"
-            )
-            .into());
-        }
-        if self.neighbour.is_some()
-            && (self.is_detached || !self.needs.0.is_empty() || !self.env.is_empty())
-        {
-            return Err(
-                "beside() shares a process, so give its options to that process's first actor"
-                    .into(),
-            );
-        }
-        if self.neighbour.is_some() && self.policy.max_restarts > 0 {
-            return Err("max_restarts() needs a process of its own, so leave beside() out".into());
-        }
-        if self.name.is_none() && (self.is_detached || self.namespace.is_some()) {
-            return Err("detached() and namespace() need a name()".into());
-        }
-        let namespace = self.namespace.as_ref().unwrap_or(&runtime.context.namespace);
-        self.name.as_ref().map(|name| names::checked(namespace, name)).transpose()
-    }
-
-    async fn start(mut self, runtime: Runtime) -> Result<H> {
-        let label = self.spec.name;
-        let failed = |cause: Refusal| Error::Spawn { actor: label.to_owned(), cause: cause.into() };
-        let name = self.check(&runtime).map_err(failed)?;
-        let arguments = self.arguments.prepare(&runtime)?;
-        let _blocked = note_blocked(&runtime);
-        let mut _claim_on_name = None;
-        if let Some(name @ Name { namespace, name: text }) = &name {
-            match names::look_up(&runtime, self.spec, name, true).await? {
-                Ok(handle) if self.may_get => return Ok((self.handle)(handle)),
-                Ok(_) => {
-                    return Err(failed(format!(
-                        "namespace {namespace:?} has an actor named {text:?}; use get_or_create() to share it"
-                    ).into()));
-                }
-                Err(claim) => _claim_on_name = Some(claim),
-            }
-        }
-
-        let mut unclaimed = Unclaimed { runtime: &runtime, process: None, cause: None };
-        let (mailbox_limit, is_packed) = (self.options.mailbox_limit, self.neighbour.is_some());
-        let is_restartable = self.policy.max_restarts > 0;
-        // A restartable actor's name is its supervisor's.
-        self.options.name = name.clone().filter(|_| !is_restartable);
-        let slot = if let Some(neighbour) = &self.neighbour {
-            neighbour.check_runtime(&runtime)?;
-            let process = neighbour.process().await?;
-            constructed(construct(&runtime, &process, self.options, arguments)).await?
-        } else {
-            // What it reserves could keep the task that makes its argument from running.
-            for input in
-                arguments.iter().filter_map(Source::slot).filter(|_| !self.needs.0.is_empty())
-            {
-                input.finished().await;
-            }
-            let claim = self.needs.0.claim(label).await.map_err(failed)?;
-            let spec = SpawnSpec { claim, env: self.env, is_detached: self.is_detached };
-            if is_restartable {
-                unclaimed.process = Some(self.policy.supervisor);
-                supervise(&runtime, self.policy, spec, self.options, arguments).await?
-            } else {
-                let process = unclaimed.launch(spec).await?.map_err(failed)?;
-                match constructed(construct(&runtime, &process, self.options, arguments)).await {
-                    Ok(slot) => slot,
-                    Err(error) => {
-                        unclaimed.cause = Some(error.as_cause(&process.name));
-                        drop(unclaimed);
-                        runtime.loss_of(&process).await;
-                        return Err(error);
-                    }
-                }
-            }
-        };
-        if let Some(name) = name {
-            let named = Named { peer: slot.keeper.clone(), actor: slot.object };
-            runtime.submit(Command::Head(ToHead::Register(name.clone(), named)));
-            if self.is_detached {
-                // This process may exit next. The answer comes once the head has stored the name.
-                Queried::new(&runtime, Query::Name { name, claim: false }).reply().await?;
-            }
-        }
-        if self.is_detached && !is_restartable {
-            runtime.ask(&slot.keeper, Detach { actor: slot.object }).reply().await?;
-        }
-        unclaimed.process = None;
-        Ok((self.handle)(RawHandle::new(slot, mailbox_limit, is_packed)))
-    }
-}
-
-async fn constructed(token: Arc<Slot>) -> Result<Arc<Slot>> {
-    match token.finished().await {
-        Outcome::Failed(error) | Outcome::Unheard(error) => Err(*error),
-        Outcome::Here(_) | Outcome::Stored { .. } => Ok(token),
-    }
-}
-
-/// Kills a worker whose spawn has failed, or was dropped.
-struct Unclaimed<'a> {
-    runtime: &'a Runtime,
-    process: Option<ProcessId>,
-    /// Why its constructor failed.
-    cause: Option<DeathCause>,
-}
-
-impl Unclaimed<'_> {
-    async fn launch(&mut self, spec: SpawnSpec) -> Result<Result<Arc<Peer>, Refusal>> {
-        let (id, (reply, started)) =
-            (*self.process.insert(ProcessId::random()), oneshot::channel());
-        self.runtime.submit(Command::Spawn { id, spec: Box::new(spec), reply });
-        Ok(started.await.map_err(|_| Error::Shutdown)?.map_err(|cause| cause.to_string().into()))
-    }
-}
-
-impl Drop for Unclaimed<'_> {
-    fn drop(&mut self) {
-        if let Some(process) = self.process {
-            let dropped =
-                || DeathCause::Crashed("its spawn was given up before it had started".into());
-            let cause = self.cause.take().unwrap_or_else(dropped);
-            self.runtime.submit(Command::Head(ToHead::Abandon(process, cause)));
-        }
     }
 }
 

@@ -31,7 +31,7 @@ pub async fn kill(actor: &impl ActorHandle) {
 /// Ends an actor in good order, whoever has a handle, and returns when it has been dropped.
 ///
 /// The calls that it has got by then run, this process's earlier ones among them, and then its
-/// `on_stop` hook. Later calls fail. Its objects stay readable until they are released.
+/// `on_stop` hook. Later calls fail, but for those that a running method makes on its own actor. Its objects stay readable until they are released.
 ///
 /// It waits for as long as that takes, also for an actor that is frozen or cut off, which stops as
 /// soon as it can hear. To give up, put a timeout around it and then [`kill`] the actor. [`watch`]

@@ -21,6 +21,7 @@ use tokio::sync::mpsc;
 use super::handle::RawHandle;
 use crate::proto::request::{self, ItemFate};
 use crate::shell::ask::Asked;
+use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 use crate::shell::streams::Item;
 use crate::{Error, ObjectRef, Result};
@@ -131,7 +132,12 @@ impl<T> Yields for Yield<T> {
 impl RawHandle {
     /// Has `call` send a call that takes the other end of a new stream.
     pub fn stream<T>(&self, call: impl FnOnce(Yield<T>) -> ObjectRef<()>) -> RefStream<T> {
-        let runtime = &self.slot.runtime;
+        RefStream::open(&self.slot.runtime, call)
+    }
+}
+
+impl<T> RefStream<T> {
+    pub(crate) fn open(runtime: &Runtime, call: impl FnOnce(Yield<T>) -> ObjectRef<()>) -> Self {
         let token = Slot::publish(runtime, Envelope::encode(&()));
         token.is_token.store(true, std::sync::atomic::Ordering::Relaxed);
         let items = runtime.streams.open(token.object);
@@ -139,9 +145,7 @@ impl RawHandle {
         let ending = Some(Mutex::new((&call).into_future()));
         RefStream { token, items, call, ending, error: None, item: PhantomData }
     }
-}
 
-impl<T> RefStream<T> {
     /// The next ref, or `None` after the last. Cancel safe.
     pub async fn next(&mut self) -> Option<Result<ObjectRef<T>>> {
         StreamExt::next(self).await

@@ -16,7 +16,10 @@ pub fn run_task<T>(
         Ok(runtime) => runtime,
         Err(error) => return ObjectRef::refused(&Runtime::dormant(), error),
     };
-    let start = |arguments| task::start(&runtime, spec, needs, host::lineage(), arguments);
+    let deadline = host::deadline();
+    let start =
+        |arguments| task::start(&runtime, spec, needs, (host::lineage(), deadline), arguments);
     let started = arguments.prepare(&runtime).and_then(start);
-    started.map_or_else(|error| ObjectRef::refused(&runtime, error), ObjectRef::new)
+    started
+        .map_or_else(|error| ObjectRef::refused(&runtime, error), |it| ObjectRef::due(it, deadline))
 }

@@ -3,13 +3,13 @@
 use std::future::pending;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use futures_timer::Delay;
 
-use crate::ObjectRef;
 use crate::host::note_wait;
 use crate::shell::blocked::note_blocked;
+use crate::{ObjectRef, Result};
 
 /// Waits until `count` of `refs` are finished, or until `timeout` has passed.
 ///
@@ -32,6 +32,21 @@ pub async fn wait<T>(
         () = expiry(timeout.into()) => {}
     }
     refs.into_iter().partition(|object| object.slot.outcome().is_some())
+}
+
+/// The values of refs, in their order, or the first error. Cancel safe.
+pub fn try_join_all<T, R, I>(refs: I) -> impl Future<Output = Result<Vec<T>>> + use<T, R, I>
+where
+    I: IntoIterator<Item = R>,
+    R: IntoFuture<Output = Result<T>>,
+{
+    // The one of `futures` would keep an error of a long list until the values before it have come.
+    let numbered = |(at, each): (usize, R)| each.into_future().map_ok(move |value| (at, value));
+    let all: FuturesUnordered<_> = refs.into_iter().enumerate().map(numbered).collect();
+    all.try_collect().map_ok(|mut values: Vec<_>| {
+        values.sort_unstable_by_key(|(at, _)| *at);
+        values.into_iter().map(|(_, value)| value).collect()
+    })
 }
 
 /// Ends after `timeout`, under any executor.

@@ -13,7 +13,8 @@ use futures::future::select;
 use tokio::sync::{mpsc, oneshot};
 
 use super::actor::Catalogue;
-use super::call::{Call, OwnInstance, SharedInstance, note_panic_locations};
+use super::background::{STOPPING, note_thread, starting_tasks_here};
+use super::call::{Call, OwnInstance, SharedInstance};
 use super::waits::FIRST;
 use super::{Host, Job, stop};
 use crate::proto::actors::Identity;
@@ -67,7 +68,6 @@ impl MainThread {
     /// It must be called once, in an actix system. The future starts the lanes in the task set that
     /// polls it, and ends when the thread is to.
     pub fn here(runtime: Runtime, catalogue: Catalogue) -> (Self, impl Future<Output = ()>) {
-        note_panic_locations();
         let ((main_tasks, mut to_do), (open, ended)) =
             (mpsc::unbounded_channel::<MainTask>(), oneshot::channel());
         let run = async move {
@@ -116,7 +116,7 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub fn start(host: Weak<Host>, spec: &'static ActorSpec, main: &MainThread) -> Self {
-        let mut threads: Vec<_> = spec.lanes.iter().map(|_| Vec::new()).collect();
+        let mut threads: Vec<_> = spec.all_lanes().map(|_| Vec::new()).collect();
         threads[0].push(Thread::new(Address::default()));
         Self {
             host,
@@ -144,7 +144,7 @@ impl Lanes {
         job: Box<Job>,
     ) -> Result<Option<Wakeup>, (Box<Job>, std::io::Error)> {
         let threads = &mut self.threads[lane];
-        if threads.len() < self.spec.lanes[lane].threads
+        if threads.len() < self.spec.lane(lane).threads
             && threads.iter().all(|thread| thread.running > 0)
         {
             System::set_current(self.system.clone());
@@ -227,7 +227,11 @@ impl Handler<RunNext> for LaneActor {
             let is_cancelled = !state.cancelled.is_empty() && state.cancelled.contains(&job.object);
             drop(state);
             let (host, place, own) = (host.clone(), self.place, self.instance.clone());
-            run_from_here(Call { host, place, own, shared, job, is_cancelled }.run());
+            let call = Call { host, place, own, shared, job, is_cancelled };
+            match lane {
+                0 => run_from_here(call.run()),
+                _ => run_from_here(starting_tasks_here(call)),
+            }
         }
         let address = context.address();
         actix::spawn(async move { address.do_send(RunNext) });
@@ -240,7 +244,7 @@ impl Handler<Stop> for LaneActor {
     fn handle(&mut self, Stop { shared, host, in_good_order }: Stop, context: &mut Context<Self>) {
         let actor = self.instance.take();
         context.stop();
-        run_from_here(stop::run(host, actor, shared, in_good_order));
+        run_from_here(STOPPING.scope((), stop::run(host, actor, shared, in_good_order)));
     }
 }
 
@@ -260,6 +264,7 @@ impl LaneActor {
         address: Address,
     ) -> impl FnOnce(&mut Context<Self>) -> Self + Send {
         move |context| {
+            note_thread();
             address.get_or_init(|| context.address()).do_send(RunNext);
             Self { host, place, instance: Rc::default() }
         }

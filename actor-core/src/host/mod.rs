@@ -4,21 +4,28 @@
 //! takes its next without a trip through the system lane.
 
 pub mod actor;
+mod background;
+mod batch;
 mod call;
+pub mod failure;
+pub mod inputs;
+mod job;
 mod lane;
 mod mailbox;
 mod stop;
 mod waits;
 pub mod worker;
 
-use std::cell::Cell;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
+use std::time::Instant;
 
 use actor::{ActorType, Constructor};
+use batch::Gathering;
 use futures::future::try_join_all;
+use job::Job;
 use lane::{Lanes, MainThread, Wakeup};
 use mailbox::{Action, Mailbox, Standing};
 use parking_lot::Mutex;
@@ -26,39 +33,22 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
-pub(crate) use waits::{current, finish_after, is_cancelled, lineage, note_wait};
+pub(crate) use waits::{
+    DEADLINE, current, deadline, finish_after, is_cancelled, lineage, note_wait,
+};
 
 use crate::proto::actors::Identity;
 use crate::proto::inspection::Waiting;
-use crate::proto::message::{ActorOptions, Ending, Lineage};
-use crate::proto::spec::{ActorSpec, MethodSpec};
+use crate::proto::message::{ActorOptions, Ending};
+use crate::proto::spec::ActorSpec;
 use crate::shell::blocked::blocked_if_slow;
-use crate::shell::calls::Source;
 use crate::shell::command::Command;
 use crate::shell::hosting::{Admitted, Caller, Hosted};
+use crate::shell::journal::Ran;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::{Outcome, Slot};
 use crate::shell::{fetch, supervision};
 use crate::{Error, Result};
-
-/// One call to this actor.
-struct Job {
-    object: ObjectId,
-    caller: Caller,
-    method: u32,
-    lineage: Option<Lineage>,
-    arguments: Vec<Source>,
-    /// What sizes or fetches its arguments, and so holds them. It ends with the job.
-    preparing: Cell<Option<async_task::Task<()>>>,
-    /// The values of its objects, whose slots may let go of them.
-    fetched: Cell<Vec<Arc<Envelope>>>,
-}
-
-impl Job {
-    fn objects(&self) -> impl Iterator<Item = &Arc<Slot>> {
-        self.arguments.iter().filter_map(Source::slot)
-    }
-}
 
 pub(crate) struct Host {
     pub spec: &'static ActorSpec,
@@ -86,6 +76,8 @@ struct State {
     suspended: FxHashMap<ObjectId, Waker>,
     /// The running calls that have been cancelled.
     cancelled: FxHashSet<ObjectId>,
+    /// By the first call of each batch that has yet to run.
+    gatherings: FxHashMap<ObjectId, Gathering>,
 }
 
 impl Host {
@@ -107,11 +99,12 @@ impl Host {
             token: Mutex::default(),
             is_closing: AtomicBool::new(false),
             state: Mutex::new(State {
-                mailbox: Mailbox::new(spec.lanes, options.fetch_budget_bytes),
+                mailbox: Mailbox::new(spec.all_lanes(), options.fetch_budget_bytes),
                 lanes: Lanes::start(host.clone(), spec, main),
                 awaited: FxHashMap::default(),
                 suspended: FxHashMap::default(),
                 cancelled: FxHashSet::default(),
+                gatherings: FxHashMap::default(),
             }),
         });
         host.state.lock().lanes.open();
@@ -126,10 +119,6 @@ impl Host {
         }
     }
 
-    fn method(&self, job: &Job) -> MethodSpec {
-        self.spec.method(job.method).expect("both ends have one interface")
-    }
-
     /// Changes the state, and does all that follows.
     fn update(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
@@ -142,7 +131,7 @@ impl Host {
                     Err((job, cause)) => {
                         let reason = format!(
                             "it cannot start a thread for lane {}: {cause}",
-                            self.spec.lanes[lane].name
+                            self.spec.lane(lane).name
                         );
                         let cause = DeathCause::Crashed(reason);
                         self.close();
@@ -151,6 +140,11 @@ impl Host {
                         self.crash_with(&mut state, cause);
                     }
                 },
+                Action::Join { first, job, is_last } => {
+                    let Gathering { jobs, waker } = state.gatherings.entry(first).or_default();
+                    jobs.push(job);
+                    waker.take_if(|_| is_last).into_iter().for_each(Waker::wake);
+                }
                 Action::Size(call) => {
                     if let Some(job) = state.mailbox.payload(call) {
                         self.prepare(
@@ -167,8 +161,7 @@ impl Host {
                     }
                 }
                 Action::Refuse(job) => {
-                    let (actor, method) =
-                        (self.name.to_string(), self.method(&job).name.to_owned());
+                    let (actor, method) = (self.name.to_string(), job.method.spec.name.to_owned());
                     self.finish(job.object, job.caller, Err(Error::Deadlock { actor, method }));
                 }
             }
@@ -233,6 +226,11 @@ impl Host {
         self.crash_with(&mut self.state.lock(), cause);
     }
 
+    fn close_and_crash(&self, cause: DeathCause) {
+        self.close();
+        self.crash(cause);
+    }
+
     fn crash_with(&self, state: &mut State, cause: DeathCause) {
         state.mailbox.handle_crash();
         self.runtime.submit(match self.is_packed && check_devices().is_ok() {
@@ -246,6 +244,30 @@ impl Host {
         let cause = DeathCause::Crashed(check_devices().err()?.to_string());
         self.close();
         Some((Error::ended(&self.name, cause.clone(), true), cause))
+    }
+
+    /// Hands in the result of a call that began to run at `start`.
+    fn deliver(self: &Arc<Self>, job: Job, start: Instant, value: Result<Envelope>) {
+        // The calls that it made have the same deadline, and may have met it a moment sooner.
+        let value = value.map_err(|error| match error {
+            Error::Method { .. } => job.overdue().unwrap_or(error),
+            _ => error,
+        });
+        let Job { object, caller, method, lineage, .. } = job;
+        self.runtime.journal.lock().note_call(Ran {
+            call: object,
+            lineage,
+            actor: self.name.clone(),
+            method: method.spec.name,
+            lane: self.spec.lane(method.lane).name,
+            start,
+            end: Instant::now(),
+            failed: value.is_err(),
+        });
+        match value {
+            Ok(envelope) => self.finish_after_work(object, caller, envelope),
+            Err(error) => self.finish(object, caller, Err(error)),
+        }
     }
 
     /// A result is finished when the device work queued before it has ended. The lane does not wait
@@ -283,14 +305,12 @@ impl Hosted for Host {
     }
 
     fn admit(self: Arc<Self>, call: Admitted) {
-        let Admitted { object, caller, method, lineage, arguments, overtakes } = call;
-        let (preparing, fetched) = Default::default();
-        let job = Box::new(Job { object, caller, method, lineage, arguments, preparing, fetched });
+        let (overtakes, job) = (call.overtakes, Box::new(Job::new(call)));
         let has_objects = job.objects().next().is_some();
         let own = job.objects().filter(|slot| slot.keeper.id == self.runtime.me.id);
         let (call, needs) = (job.object, own.map(|slot| slot.call).collect::<Vec<_>>());
         self.update(|state| {
-            state.mailbox.handle_call(call, self.method(&job), has_objects, overtakes, job);
+            state.mailbox.handle_call(call, job.method.into(), has_objects, overtakes, job);
             needs.into_iter().for_each(|needed| state.mailbox.handle_need(call, needed));
         });
     }

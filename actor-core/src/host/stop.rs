@@ -7,8 +7,9 @@ use futures::FutureExt;
 use stayput_scheduler::DeathCause;
 
 use super::Host;
-use super::actor::{Constructed, publish};
+use super::actor::Constructed;
 use super::call::{SharedInstance, outcome};
+use super::failure::publish;
 use crate::Error;
 use crate::shell::command::Command;
 

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use stayput_gpu_objects::ObjectId;
 
-use super::Host;
+use super::{Host, State};
 use crate::proto::message::Lineage;
 use crate::shell::blocked::{Blocked, note_blocked};
 use crate::shell::query::Queried;
@@ -14,6 +15,8 @@ use crate::shell::slot::Slot;
 tokio::task_local! {
     /// The call whose method is being polled.
     pub(super) static RUNNING: Running;
+    /// The deadline of the calls that are made here, in place of that one's.
+    pub(crate) static DEADLINE: Option<Instant>;
 }
 
 /// The actor that this process was started for, if any.
@@ -22,9 +25,23 @@ pub(super) static FIRST: OnceLock<Arc<Host>> = OnceLock::new();
 pub(super) struct Running {
     pub host: Arc<Host>,
     pub call: ObjectId,
+    /// If it runs for a batch, that one's calls.
+    pub batch: Vec<ObjectId>,
     pub trace: ObjectId,
+    pub deadline: Option<Instant>,
     /// The checkpoints that it has saved.
     pub saving: RefCell<Vec<Queried>>,
+}
+
+impl Running {
+    /// The calls that wait for it.
+    pub fn calls(&self) -> &[ObjectId] {
+        if self.batch.is_empty() { std::slice::from_ref(&self.call) } else { &self.batch }
+    }
+
+    pub fn is_cancelled(&self, state: &State) -> bool {
+        self.calls().iter().all(|call| state.cancelled.contains(call))
+    }
 }
 
 /// Holds the running call's result back until a query is answered. With no such call it comes back.
@@ -35,9 +52,12 @@ pub(crate) fn finish_after(query: Queried) -> Option<Queried> {
 }
 
 pub(crate) fn is_cancelled() -> bool {
-    let is_cancelled =
-        |running: &Running| running.host.state.lock().cancelled.contains(&running.call);
-    RUNNING.try_with(is_cancelled).unwrap_or(false)
+    RUNNING.try_with(|running| running.is_cancelled(&running.host.state.lock())).unwrap_or(false)
+}
+
+/// The deadline of a call that is made now.
+pub(crate) fn deadline() -> Option<Instant> {
+    DEADLINE.try_get().or_else(|_| RUNNING.try_with(|running| running.deadline)).ok().flatten()
 }
 
 /// The lineage of a call that is made now.

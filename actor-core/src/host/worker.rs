@@ -12,7 +12,7 @@ use super::lane::MainThread;
 use crate::shell::command::Command;
 use crate::shell::runtime::Runtime;
 use crate::shell::start::{Startup, start};
-use crate::shell::turns::{Executor, lingering};
+use crate::shell::turns::lingering;
 
 /// The exit code of a Rust program that panicked.
 const CRASHED: i32 = 101;
@@ -66,13 +66,12 @@ fn host_actors(
             let _ = library.allow_network();
         }
     }
-    let tasks = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+    let tasks = Arc::new(super::background::start(runtime.clone())?);
     let lanes = actix::System::with_tokio_rt(|| tasks.clone());
     runtime.runs_tasks.get_or_init(|| spawner.is_none());
     // In a task set of their own, so that the thread can tell when none of them has work.
     lanes.block_on(lingering(
         runtime,
-        Executor::Shared,
         tokio::task::LocalSet::new().run_until(async {
             let (main, start_lanes) = MainThread::here(runtime.clone(), catalogue);
             runtime.submit(Command::Ready { spawner, main: Box::new(main) });

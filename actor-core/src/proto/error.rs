@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{CodecError, ObjectId, TensorError};
+use stayput_gpu_objects::{CodecError, ObjectId, TensorError, from_plain, to_plain};
 use stayput_scheduler::DeathCause;
 use stayput_transports::group::GroupError;
 
 /// How much of a user's error or panic message travels.
 const TEXT_LIMIT_BYTES: usize = 16 << 10;
+
+/// The most that an error may take, to travel as a value too.
+const VALUE_LIMIT_BYTES: usize = 64 << 10;
 
 /// A result whose error is Stayput's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -21,6 +25,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// A method or a constructor returned `Err`. After a method's, the actor lives on.
+    /// [`returned`](Self::returned) gives the error as its own type.
     #[error("{actor}.{method} failed: {cause}")]
     #[non_exhaustive]
     Method {
@@ -30,6 +35,8 @@ pub enum Error {
         method: String,
         /// The error's message, followed by those of its sources.
         cause: String,
+        #[doc(hidden)]
+        value: Option<ErrorValue>,
     },
     /// A method or a constructor panicked, which ends its actor.
     #[error("{actor}.{method} panicked at {location}: {message}")]
@@ -190,7 +197,44 @@ pub enum Error {
     Shutdown,
 }
 
+/// The error that a method returned: the name of its type, and its serde form.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ErrorValue(Box<(String, serde_bytes::ByteBuf)>);
+
+/// It has no path and no parameters, which may differ between builds.
+fn short_name<T>() -> &'static str {
+    let path = std::any::type_name::<T>().split('<').next().unwrap_or_default();
+    path.rsplit("::").next().unwrap_or_default()
+}
+
+impl ErrorValue {
+    pub fn of<E: Serialize>(error: &E) -> Option<Self> {
+        let bytes = to_plain(error).ok().filter(|bytes| bytes.len() <= VALUE_LIMIT_BYTES)?;
+        Some(Self(Box::new((short_name::<E>().to_owned(), bytes.into()))))
+    }
+
+    fn read<E: DeserializeOwned>(&self) -> Option<E> {
+        (self.0.0 == short_name::<E>()).then(|| from_plain(&self.0.1).ok())?
+    }
+}
+
+impl std::fmt::Debug for ErrorValue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.0)
+    }
+}
+
 impl Error {
+    /// The error that a method or a task returned, if that is an `E`. It is found also
+    /// if other methods have passed it up as a `stayput::Error`.
+    ///
+    /// `E` is a serde type with no tensor, ref or handle in it, and the value takes at most 64 KiB.
+    /// Between builds, types match by their own name.
+    pub fn returned<E: DeserializeOwned>(&self) -> Option<E> {
+        let Self::Method { value: Some(value), .. } = self else { return None };
+        value.read().or_else(|| value.read::<Self>()?.returned())
+    }
+
     pub(crate) fn usage(reason: impl Into<String>) -> Self {
         Self::Usage { reason: reason.into() }
     }

@@ -28,6 +28,8 @@ pub enum Action<F> {
         follower: F,
         serving: Option<Arc<Peer>>,
     },
+    /// No incarnation will come, for this reason, until another build replaces the actor.
+    Stuck(F, String),
     /// Fail what waits for an incarnation, until there is news of one.
     Refused(F, Error),
     /// After a tick, replace this query.
@@ -63,6 +65,10 @@ impl<F: Clone> Following<F> {
         self.actors.values().map(|followed| &followed.follower)
     }
 
+    pub fn get(&self, supervisor: ProcessId) -> Option<&F> {
+        self.actors.get(&supervisor).map(|followed| &followed.follower)
+    }
+
     pub fn has_asked(&self, query: QueryId) -> bool {
         self.supervisors.contains_key(&query)
     }
@@ -92,6 +98,10 @@ impl<F: Clone> Following<F> {
         let followed = self.actors.get_mut(&supervisor).expect("its query is open");
         let follower = followed.follower.clone();
         let was_refused = std::mem::replace(&mut followed.was_refused, reply.is_err());
+        let stuck = match &reply {
+            Ok(Reply::Life(Life::Stuck(why))) => Some(Action::Stuck(follower.clone(), why.clone())),
+            _ => None,
+        };
         let serving = match reply {
             Ok(Reply::Life(Life::Serving { peer, fenced, .. })) => {
                 self.actions.extend(fenced.into_iter().map(Action::Fence));
@@ -105,6 +115,7 @@ impl<F: Clone> Following<F> {
             }
         };
         self.actions.push_back(Action::Life { supervisor, follower, serving });
+        self.actions.extend(stuck);
     }
 
     fn ask(&mut self, supervisor: ProcessId, query: QueryId) {

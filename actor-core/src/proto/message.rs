@@ -1,5 +1,6 @@
 //! The messages that processes exchange over the link. None carries a tensor's bytes.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -94,11 +95,11 @@ pub enum Ending {
     Expiry(Duration),
 }
 
-/// An actor to be made.
-#[derive(Serialize, Deserialize)]
+/// An actor to be made. Recipes store it, so its serde form must not change.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ActorOptions {
     pub key: String,
-    pub interface_id: u32,
+    pub constructor_id: u32,
     pub mailbox_limit: usize,
     pub fetch_budget_bytes: u64,
     pub name: Option<Name>,
@@ -109,7 +110,7 @@ impl ActorOptions {
     pub fn new(spec: &ActorSpec, lineage: Option<Lineage>) -> Self {
         Self {
             key: spec.key.to_owned(),
-            interface_id: spec.interface_id,
+            constructor_id: spec.constructor_id,
             mailbox_limit: 16_384,
             fetch_budget_bytes: 1 << 30,
             name: None,
@@ -122,20 +123,22 @@ impl ActorOptions {
 pub struct CallHeader {
     /// The actor's token.
     pub actor: ObjectId,
-    /// What the caller takes the actor to be. It may run another program.
-    pub interface_id: u32,
-    pub method: u32,
+    /// The method's signature in the caller's build.
+    pub method: Cow<'static, str>,
     /// The only transport for its arguments and its result.
     pub transport: Option<Arc<str>>,
     pub lineage: Option<Lineage>,
+    /// Until the deadline of the calls that it makes.
+    pub time_left: Option<Duration>,
     /// Whether it makes a lost result again. It then overtakes its caller's later calls, which may
     /// be waiting for that result.
     pub is_rebuild: bool,
 }
 
 impl CallHeader {
-    pub fn new(interface_id: u32, actor: ObjectId, method: u32, lineage: Option<Lineage>) -> Self {
-        Self { actor, interface_id, method, transport: None, lineage, is_rebuild: false }
+    pub fn new(actor: ObjectId, method: &'static str, lineage: Option<Lineage>) -> Self {
+        let method = method.into();
+        Self { actor, method, transport: None, lineage, time_left: None, is_rebuild: false }
     }
 }
 
@@ -165,6 +168,16 @@ pub enum WireArgument {
     },
     /// The value of the message's next ref.
     Object,
+    Several(Several),
+}
+
+/// An argument that is made of those that follow it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Several {
+    /// A list of this many.
+    List(usize),
+    /// The `Some` of the next.
+    Some,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -150,6 +150,7 @@ impl Outbox {
                     let (count, keepers) = match argument {
                         WireArgument::Inline { refs, .. } => (*refs, &mut awaited),
                         WireArgument::Object => (1, &mut inputs),
+                        WireArgument::Several(_) => continue,
                     };
                     self.add_keepers(table, next..next + count, keepers);
                     next += count;

@@ -111,8 +111,8 @@ requests! {
 
     /// Give a ref to an object or, with a service and its argument, to what that makes of it.
     Derive { object: ObjectId, service: Option<(String, Bytes)> } -> OneRef;
-    /// Count a supervisor among an object's holders.
-    Pin { object: ObjectId, supervisor: Arc<Peer> } -> ();
+    /// Count a supervisor among an object's holders, or count it no more.
+    Pin { object: ObjectId, supervisor: Arc<Peer>, is_pinned: bool } -> ();
     /// Fetch the message's one ref, and give a ref to the copy.
     Replicate {} -> OneRef;
     /// Give this process's copy of a dead keeper's object.
@@ -138,10 +138,12 @@ requests! {
     /// Give the default group.
     DefaultGroup {} -> Option<(Arc<Roster>, Backend)>;
 
-    /// Give a handle to an actor that has this interface, unless it has ended.
-    Attach { actor: ObjectId, interface: String } -> Option<Attached>;
+    /// Give a handle to an actor that is one of these types or traits, unless it has ended.
+    Attach { actor: ObjectId, types: Vec<String> } -> Option<Attached>;
     /// Keep an actor running with no handle.
     Detach { actor: ObjectId } -> ();
+    /// Call the sender, an incarnation of this supervisor's, no more. The reply follows the last call.
+    StopCalling { supervisor: ProcessId } -> ();
     /// End a packed actor.
     Kill { actor: ObjectId } -> ();
     /// End an actor once its calls have run. It fails as `Outlive` does.

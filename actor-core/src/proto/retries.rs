@@ -74,6 +74,11 @@ impl<P: Clone + PartialEq, C> CallOrder<P, C> {
         }
     }
 
+    /// This incarnation takes no more calls, though news that it serves may be yet to come.
+    pub fn handle_closed(&mut self, incarnation: P) {
+        self.closed = Some(incarnation);
+    }
+
     /// A call needs no more sending.
     pub fn handle_end(&mut self, call: u64) -> Option<C> {
         self.unsent.remove(&call);

@@ -1,6 +1,7 @@
 //! Sending calls.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use stayput_gpu_objects::Envelope;
 use stayput_transports::link::Peer;
@@ -11,14 +12,15 @@ use super::room::Permit;
 use super::runtime::Runtime;
 use super::slot::Slot;
 use crate::Result;
-use crate::proto::message::{ActorOptions, CallHeader};
-use crate::proto::spec::{ActorSpec, MethodSpec};
+use crate::proto::message::{ActorOptions, CallHeader, Several};
+use crate::proto::spec::MethodSpec;
 
 /// An argument.
 #[derive(Clone)]
 pub enum Source {
     Value(Arc<Envelope>),
     Object(Arc<Slot>),
+    Several(Several),
 }
 
 impl Source {
@@ -27,26 +29,46 @@ impl Source {
     }
 }
 
+/// Puts arguments in another order.
+pub fn reorder(arguments: Vec<Source>, order: &[usize]) -> Vec<Source> {
+    let (mut whole, mut rest) = (Vec::new(), &arguments[..]);
+    while let Some(first) = rest.first() {
+        let parts = match *first {
+            Source::Several(Several::List(len)) => len,
+            Source::Several(Several::Some) => 1,
+            _ => 0,
+        };
+        whole.extend(rest.split_off(..=parts.min(rest.len() - 1)));
+    }
+    order.iter().filter_map(|&at| whole.get(at).copied()).flatten().cloned().collect()
+}
+
+/// A call but for its arguments, which may be sent later or more than once.
+#[derive(Clone)]
+pub struct Invocation {
+    pub header: CallHeader,
+    /// That of the calls which it makes.
+    pub deadline: Option<Instant>,
+}
+
 /// Calls the actor that a handle's slot stands for, and gives the result's.
 pub fn call_actor(
     actor: &Arc<Slot>,
-    spec: &'static ActorSpec,
-    header: CallHeader,
+    method: &'static MethodSpec,
+    call: Invocation,
     arguments: Vec<Source>,
     permit: Permit,
 ) -> Result<Arc<Slot>> {
     let Slot { runtime, keeper, follower, .. } = &**actor;
     let Some(follower) = follower else {
-        return Ok(send_call(runtime, keeper, header, arguments, Some(permit)));
+        return Ok(send_call(runtime, keeper, call, arguments, Some(permit)));
     };
-    let MethodSpec { retries, rebuilds, .. } = spec.methods[header.method as usize];
-    let send = |process: &_, (header, arguments, permit)| {
-        send_call(runtime, process, header, arguments, Some(permit))
+    let send = |process: &_, (call, arguments, permit)| {
+        send_call(runtime, process, call, arguments, Some(permit))
     };
-    let sent = follower.send_directly((header, arguments, permit), retries > 0, send);
-    sent.or_else(|(header, arguments, permit)| {
-        let callee =
-            Callee { spec, runner: Runner::Actor(actor.clone()), header, retries, rebuilds };
+    let sent = follower.send_directly((call, arguments, permit), method.retries > 0, send);
+    sent.or_else(|(call, arguments, permit)| {
+        let callee = Callee { runner: Runner::Actor(actor.clone()), method, call };
         proxy_call::start(runtime, callee, arguments, Some(permit))
     })
 }
@@ -54,10 +76,11 @@ pub fn call_actor(
 pub fn send_call(
     runtime: &Runtime,
     process: &Arc<Peer>,
-    header: CallHeader,
+    Invocation { mut header, deadline }: Invocation,
     arguments: Vec<Source>,
     permit: Option<Permit>,
 ) -> Arc<Slot> {
+    header.time_left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
     runtime.submit_births(1, |object| {
         let slot = Arc::new(Slot::new(runtime, object, process.clone()));
         (Command::Call { object, header, arguments, promise: slot.promise(permit) }, slot)

@@ -148,6 +148,8 @@ pub enum Command {
         caller: Caller,
         value: Result<Arc<Envelope>, Box<Error>>,
     },
+    /// An incarnation that is to retire gets no more calls.
+    HandedOver,
     /// A packed actor has crashed.
     EndPacked(ObjectId, DeathCause),
     /// An actor's lane has begun to stop it.

@@ -1,6 +1,7 @@
 //! What the system lane asks of whatever runs the actors. None of it waits, or runs user code.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use stayput_gpu_objects::ObjectId;
 use stayput_scheduler::DeathCause;
@@ -11,7 +12,7 @@ use super::slot::Slot;
 use crate::proto::actors::Identity;
 use crate::proto::inspection::Waiting;
 use crate::proto::message::{ActorOptions, Lineage};
-use crate::proto::spec::ActorSpec;
+use crate::proto::spec::{ActorSpec, Method};
 
 /// Whom to tell of a call's end.
 pub struct Caller {
@@ -26,8 +27,9 @@ pub struct Caller {
 pub struct Admitted {
     pub object: ObjectId,
     pub caller: Caller,
-    pub method: u32,
+    pub method: Method,
     pub lineage: Option<Lineage>,
+    pub time_left: Option<Duration>,
     pub arguments: Vec<Source>,
     /// Whether it goes ahead of its caller's other calls.
     pub overtakes: bool,

@@ -8,22 +8,22 @@ use stayput_scheduler::{DeathCause, ToHead};
 use stayput_transports::group::Roster;
 use stayput_transports::link::{Peer, Urgency};
 
-use super::calls::{Source, construct};
+use super::calls::{Source, construct, reorder};
 use super::command::{Command, Timer};
 use super::exchange::{Exchange, Outgoing};
 use super::groups;
 use super::hosting::{Admitted, Caller, Hosted, Hosting};
 use super::runtime::Runtime;
 use super::slot::Slot;
-use super::supervision::{Follower, Recipe, from_bytes, handle_object};
+use super::supervision::{Follower, Recipe, handle_object};
 use crate::Error;
 use crate::proto::actors::{self, Actor, Actors};
 use crate::proto::faults::Point;
 use crate::proto::incarnation::{self, Incarnation, SPAN};
 use crate::proto::message::{ActorOptions, CallHeader, Message, WireOutcome};
 use crate::proto::objects::{Origin, Value};
-use crate::proto::request::{Asker, Attach, Attached};
-use crate::proto::spec::CONSTRUCTOR;
+use crate::proto::request::{Asker, Attach, Attached, StopCalling};
+use crate::proto::spec::{CONSTRUCTOR, Method};
 
 pub struct Residents {
     pub actors: Actors<Arc<dyn Hosted>>,
@@ -121,13 +121,13 @@ impl Residents {
         let follower = Follower::of(runtime, &orders.supervisor);
         follower.become_self(runtime.me.clone());
         let read = |recipe: Recipe| Ok((recipe.group_timeout, recipe.read(runtime)?));
-        let (group_timeout, (options, arguments)) = match from_bytes(&orders.recipe).and_then(read)
-        {
-            Ok(read) => read,
-            Err(error) => {
-                return runtime.submit(Command::Retire(DeathCause::Crashed(error.to_string())));
-            }
-        };
+        let (group_timeout, (options, arguments)) =
+            match Recipe::open(&orders.recipe).and_then(read) {
+                Ok(read) => read,
+                Err(error) => {
+                    return runtime.submit(Command::Retire(DeathCause::Crashed(error.to_string())));
+                }
+            };
         let token = construct(runtime, &runtime.me, options, arguments);
         let (name, handle) = (runtime.me.name.clone(), handle_object(orders.supervisor.id));
         self.actors.handle_incarnation();
@@ -135,6 +135,19 @@ impl Residents {
             incarnation: Incarnation::new(name, orders.number, handle, token.object),
             group_timeout: group_timeout.unwrap_or(groups::DEFAULT_TIMEOUT),
             _held: (token, follower),
+        });
+    }
+
+    /// Retires this incarnation once each of these processes has sent its last call, or is lost.
+    pub fn hand_over(&self, runtime: &Runtime, callers: Vec<Arc<Peer>>) {
+        let Some(supervisor) = runtime.incarnation.get().map(|it| it.supervisor.id) else { return };
+        let ask = |caller| runtime.ask(caller, StopCalling { supervisor });
+        let (asked, retiring) = (Vec::from_iter(callers.iter().map(ask)), runtime.clone());
+        runtime.spawn(async move {
+            for mut asked in asked {
+                let _ = asked.reply().await;
+            }
+            retiring.submit(Command::HandedOver);
         });
     }
 
@@ -163,9 +176,12 @@ impl Residents {
         let start = |identity| main.expect("it has found the type").start(identity, &options);
         match self.actors.handle_construct(token, spec, &options, start) {
             Ok(()) => {
-                let header =
-                    CallHeader::new(options.interface_id, token, CONSTRUCTOR, options.lineage);
-                self.take_call(exchange, (from, token), header, false, arguments);
+                let caller = Caller { peer: from.clone(), will_ask: false, transport: None };
+                let (object, method, lineage) = (token, Method::CONSTRUCTOR, options.lineage);
+                let (time_left, overtakes) = (None, false);
+                let call =
+                    Admitted { object, caller, method, lineage, time_left, arguments, overtakes };
+                self.admit(exchange, token, call);
             }
             Err(error) => self.refuse_call(exchange, from, token, error),
         }
@@ -179,25 +195,36 @@ impl Residents {
         will_ask: bool,
         arguments: Vec<Source>,
     ) {
-        let token = self.token_of(header.actor);
-        let is_held = exchange.objects.ledger().keeps(token);
-        let Actor { identity, host, unfinished_calls, .. } =
-            match self.actors.handle_call(token, is_held, &header) {
-                Ok(actor) => actor,
-                Err(error) => return self.refuse_call(exchange, from, object, error),
-            };
+        let CallHeader { actor, method, transport, lineage, time_left, is_rebuild: overtakes } =
+            header;
+        let token = self.token_of(actor);
+        let callee =
+            self.actors.callee((token, exchange.objects.ledger().keeps(token)), object, lineage);
+        let found = callee.and_then(|callee| {
+            callee.spec.find(&method).map_err(|how| Error::usage(format!("{} {how}", callee.name)))
+        });
+        let (method, arguments) = match found {
+            Ok((method, None)) => (method, arguments),
+            Ok((method, Some(order))) => (method, reorder(arguments, &order)),
+            Err(error) => return self.refuse_call(exchange, from, object, error),
+        };
+        let caller = Caller { peer: from.clone(), will_ask, transport };
+        let call = Admitted { object, caller, method, lineage, time_left, arguments, overtakes };
+        self.admit(exchange, token, call);
+    }
+
+    #[inline]
+    fn admit(&mut self, exchange: &mut Exchange, token: ObjectId, call: Admitted) {
+        let Actor { identity, host, unfinished_calls, .. } = self.actors.handle_call(token);
         if *unfinished_calls == 1 {
             host.hold_token(Some(exchange.hold_own(token)));
         }
-        let CallHeader { method, transport, lineage, is_rebuild: overtakes, .. } = header;
-        if method != CONSTRUCTOR {
-            let (actor, method) =
-                (identity.name.clone(), identity.spec.methods[method as usize].name);
-            let origin = Origin::Call { token, actor, method, caller: from.clone() };
-            exchange.objects.handle_origin(object, origin);
+        if call.method.number != CONSTRUCTOR {
+            let (actor, method) = (identity.name.clone(), call.method.spec.name);
+            let origin = Origin::Call { token, actor, method, caller: call.caller.peer.clone() };
+            exchange.objects.handle_origin(call.object, origin);
         }
-        let caller = Caller { peer: from.clone(), will_ask, transport };
-        host.clone().admit(Admitted { object, caller, method, lineage, arguments, overtakes });
+        host.clone().admit(call);
     }
 
     pub fn finish_call(
@@ -260,8 +287,10 @@ impl Residents {
             self.warn_of_closing(exchange, &asker.peer);
             return exchange.reply(asker, None);
         };
-        if let Err(how) = identity.spec.compare(&request.interface) {
-            let reason = format!("{} does not have the interface asked for: {how}", identity.name);
+        if !identity.spec.parts().any(|part| request.types.iter().any(|name| name == part.name)) {
+            let (ours, theirs) = (identity.spec.name, request.types.join("` or a `"));
+            let reason =
+                format!("{} is a `{ours}`, and the caller asks for a `{theirs}`", identity.name);
             return exchange.refuse(asker, Error::usage(reason));
         }
         let attached =

@@ -1,17 +1,35 @@
 //! Back-pressure: how many unfinished calls this process has on each lane of one actor.
 //!
-//! The caller does the counting, so a full mailbox is known at once and costs the actor nothing.
+//! The caller does the counting, so a full mailbox is known at once and costs the actor nothing. An actor's
+//! own handle and its traits' know different lanes, so each has a room.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::Notify;
 
 use super::slot::Slot;
 use crate::proto::spec::ActorSpec;
 
+/// The rooms of one actor, as a list that only grows.
+#[derive(Default)]
+pub struct Rooms(OnceLock<Box<(Room, Rooms)>>);
+
+impl Rooms {
+    pub fn of(&self, spec: &'static ActorSpec, limit: usize) -> &Room {
+        let (room, rest) =
+            &**self.0.get_or_init(|| Box::new((Room::new(spec, limit), Self::default())));
+        if std::ptr::eq(room.spec, spec) { room } else { rest.of(spec, limit) }
+    }
+
+    pub fn taken(&self) -> usize {
+        self.0.get().map_or(0, |rooms| rooms.0.taken() + rooms.1.taken())
+    }
+}
+
 pub struct Room {
+    spec: &'static ActorSpec,
     limit: usize,
     taken: Vec<AtomicUsize>,
     freed: Notify,
@@ -20,8 +38,9 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn new(spec: &ActorSpec, limit: usize) -> Self {
+    fn new(spec: &'static ActorSpec, limit: usize) -> Self {
         Self {
+            spec,
             limit,
             taken: spec.lanes.iter().map(|_| AtomicUsize::new(0)).collect(),
             stores: spec.methods.iter().map(|_| AtomicBool::new(false)).collect(),
@@ -29,7 +48,7 @@ impl Room {
         }
     }
 
-    pub fn taken(&self) -> usize {
+    fn taken(&self) -> usize {
         self.taken.iter().map(|lane| lane.load(Ordering::Relaxed)).sum()
     }
 
@@ -49,18 +68,19 @@ impl Room {
 /// One unfinished call. It also holds the actor, so that its room outlives every handle.
 pub struct Permit {
     actor: Arc<Slot>,
-    lane: usize,
+    spec: &'static ActorSpec,
     method: usize,
     /// Whether the method's last result had to be fetched, so that this one probably will.
     pub expects_stored: bool,
 }
 
 impl Permit {
-    pub fn take(actor: &Arc<Slot>, room: &Room, lane: usize, method: usize) -> Option<Self> {
+    pub fn take(actor: &Arc<Slot>, room: &Room, method: usize) -> Option<Self> {
+        let (spec, lane) = (room.spec, room.spec.methods[method].lane);
         let one_more = |taken| (taken < room.limit).then_some(taken + 1);
         room.taken[lane].fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more).ok()?;
         let expects_stored = room.stores[method].load(Ordering::Relaxed);
-        Some(Self { actor: actor.clone(), lane, method, expects_stored })
+        Some(Self { actor: actor.clone(), spec, method, expects_stored })
     }
 
     /// Leaves, noting whether the result had to be fetched.
@@ -69,14 +89,17 @@ impl Permit {
     }
 
     fn room(&self) -> &Room {
-        self.actor.room.get().expect("a permit is taken from the actor's room")
+        // It has been made, so it needs no limit.
+        self.actor.rooms.of(self.spec, 0)
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let room = self.room();
-        if room.taken[self.lane].fetch_sub(1, Ordering::SeqCst) == room.limit {
+        if room.taken[self.spec.methods[self.method].lane].fetch_sub(1, Ordering::SeqCst)
+            == room.limit
+        {
             room.freed.notify_waiters();
         }
     }

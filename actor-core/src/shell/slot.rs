@@ -7,7 +7,7 @@
 //! that a proxy call has made. They travel with the ref, and a fetch turns to them if the keeper fails.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use futures::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ use tokio::sync::SetOnce;
 use super::command::Command;
 use super::fetch::Relay;
 use super::proxy_call::ProxyCall;
-use super::room::{Permit, Room};
+use super::room::{Permit, Rooms};
 use super::runtime::Runtime;
 use super::supervision::Follower;
 use crate::proto::message::Ending;
@@ -78,7 +78,7 @@ pub struct Slot {
     /// The parts that have come, while it is fetched as one of many.
     pub relay: Mutex<Weak<Relay>>,
     /// If the object stands for an actor, this process's room in its mailbox.
-    pub room: OnceLock<Box<Room>>,
+    pub rooms: Rooms,
     /// If it stands for a restartable actor, the way to that actor's incarnations.
     pub follower: Option<Arc<Follower>>,
     /// If it is the result of a proxy call of this process's, that proxy call.
@@ -100,7 +100,7 @@ impl Slot {
             contents: Mutex::default(),
             fetching: Mutex::new(None),
             relay: Mutex::default(),
-            room: OnceLock::new(),
+            rooms: Rooms::default(),
             proxy_call: None,
         }
     }

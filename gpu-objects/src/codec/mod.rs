@@ -1,30 +1,50 @@
-//! Users' values as bytes: postcard's encoding, with the checks that postcard leaves out.
+//! Users' values as bytes, in a [format] that describes itself. So every serde type works, and between
+//! builds fields and variants match by name.
 //!
-//! postcard writes no field names, so a type whose `Serialize` and `Deserialize` disagree would be
-//! misread in silence. Here a struct starts with its field count, and a variant travels by name,
-//! because `#[serde(skip)]` on one shifts the others' indices on one side only. Nesting is limited,
-//! and an error keeps its message and the type that it arose in.
+//! It is MessagePack, written and read here. A library's takes several times as long over long lists,
+//! takes `Some(None)` for `None`, and cannot tell where tensors lie.
+//!
+//! It calls itself human readable, as serde's buffer for `flatten`, `tag` and `untagged` always does.
+//! A type would otherwise be written in one form there, and read in another.
 
 mod decode;
 mod encode;
+mod format;
+mod reader;
 mod scope;
 mod structure;
+pub(crate) mod version_1;
+mod writer;
 
 use std::any::type_name;
 use std::fmt::{self, Display};
 
-pub(crate) use decode::decode;
+pub(crate) use decode::{decode, decode_stored};
 pub(crate) use encode::encode;
 pub(crate) use scope::{STAND_IN, naming, stand_in};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub(crate) use structure::{Mark, Name};
 pub use structure::{Structure, serialize_as_member};
 
 /// How deeply a value may nest. Decoding recurses, so this bounds its stack.
 const DEPTH_LIMIT: usize = 128;
+/// How many characters of a name an error has. A map's key may be any text.
+const NAME_SHOWN: usize = 64;
 
-const NEEDS_NAMES: &str = "which the wire format cannot carry; use a plain struct or enum, or \
-                           send the value as a JSON string";
+/// A value with no tensor, ref or handle, as bytes.
+pub fn to_plain<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, CodecError> {
+    let (bytes, tables, _) = encode(value)?;
+    match tables.tensors.is_empty() && tables.holds.is_empty() {
+        true => Ok(bytes),
+        false => Err(CodecError::new("it has a tensor, a ref or a handle").within::<T>()),
+    }
+}
+
+/// The value that [`to_plain`] was given.
+pub fn from_plain<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
+    decode(bytes, None)
+}
 
 /// A value could not be encoded or decoded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,17 +53,26 @@ pub struct CodecError(Box<Details>);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     type_name: String,
+    field: String,
     reason: String,
 }
 
 impl CodecError {
+    #[cold]
     pub(crate) fn new(reason: impl Display) -> Self {
-        Self(Box::new(Details { type_name: String::new(), reason: reason.to_string() }))
+        let (type_name, field) = Default::default();
+        Self(Box::new(Details { type_name, field, reason: reason.to_string() }))
     }
 
+    /// Says that it arose inside this field, variant or parameter.
     #[cold]
-    fn of_leaf(error: postcard::Error) -> Self {
-        Self::new(format!("it does not read what it wrote ({error})"))
+    #[doc(hidden)]
+    pub fn in_field(mut self, name: &str) -> Self {
+        if !name.starts_with('\0') {
+            let dot = if self.0.field.is_empty() { "" } else { "." };
+            self.0.field = format!("{name:.NAME_SHOWN$}{dot}{}", self.0.field);
+        }
+        self
     }
 
     /// Names `T` as the type at fault, unless one inside it has been named.
@@ -64,6 +93,11 @@ impl CodecError {
         &self.0.type_name
     }
 
+    /// The parameter, fields and variants that lead to it, joined by dots. It may be empty.
+    pub fn field(&self) -> &str {
+        &self.0.field
+    }
+
     /// What is wrong with it.
     pub fn reason(&self) -> &str {
         &self.0.reason
@@ -72,7 +106,9 @@ impl CodecError {
 
 impl Display for CodecError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a `{}` cannot travel between actors: {}", self.type_name(), self.reason())
+        let Details { type_name, field, reason } = &*self.0;
+        let place = if field.is_empty() { String::new() } else { format!(" in `{field}`") };
+        write!(f, "a `{type_name}`{place} cannot travel between actors: {reason}")
     }
 }
 

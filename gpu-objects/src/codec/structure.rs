@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::{CodecError, from_plain, to_plain};
 use crate::Hold;
 
 /// It may come from a peer, so none of its positions is known to be in range.
@@ -52,6 +53,13 @@ pub(crate) enum Label {
     Key(#[serde(with = "serde_bytes")] Vec<u8>),
     /// It is recorded only for an element that has keys inside it.
     Position(usize),
+}
+
+impl Label {
+    #[cold]
+    pub(super) fn of_field(name: &str) -> Result<Self, CodecError> {
+        to_plain(name).map(Self::Key)
+    }
 }
 
 /// The labels on the way to a tensor, the outermost first. Tensors in a plain list share one.
@@ -104,13 +112,9 @@ impl fmt::Display for Name<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |label: &&Label| match label {
             Label::Position(position) => position.to_string(),
-            Label::Key(key) => {
-                match (postcard::take_from_bytes(key), postcard::take_from_bytes(key)) {
-                    (Ok::<(&str, _), _>((text, [])), _) if !text.is_empty() => text.to_owned(),
-                    (_, Ok::<(u64, _), _>((number, []))) => number.to_string(),
-                    _ => format!("{key:?}"),
-                }
-            }
+            Label::Key(key) => from_plain(key)
+                .or_else(|_| from_plain(key).map(|number: i128| number.to_string()))
+                .unwrap_or_else(|_| format!("{key:?}")),
         };
         write!(f, "{:?}", Vec::from_iter(self.0.iter().map(show)).join("."))
     }

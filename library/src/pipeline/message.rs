@@ -1,11 +1,12 @@
 //! Messages, as they are sent and as they are received.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{DType, Tensor};
+use stayput_gpu_objects::{DType, Tensor, from_plain, to_plain};
 
 use super::PipelineError;
 use super::error::Result;
@@ -13,6 +14,9 @@ use super::error::Result;
 const ARGS_LIMIT_BYTES: usize = 1 << 20;
 const TENSORS_LIMIT: usize = 4096;
 const QUEUE_NAME_LIMIT_BYTES: usize = 256;
+
+pub(super) static NO_ARGS: LazyLock<Bytes> =
+    LazyLock::new(|| Bytes::from_static(to_plain(&()).expect("it encodes").leak()));
 
 /// A message to send.
 #[derive(Clone, Debug)]
@@ -47,17 +51,18 @@ pub(super) fn hash(layouts: &Layouts) -> u64 {
 impl Message {
     /// An empty message for a queue. The tag is the caller's own, such as a micro-batch's index.
     pub fn new(queue: impl Into<String>, tag: u64) -> Self {
-        let (queue, args) = (queue.into(), Ok(Bytes::new()));
+        let (queue, args) = (queue.into(), Ok(NO_ARGS.clone()));
         Self { queue, tag, args, tensors: Vec::new(), has_header: true }
     }
 
     /// Sets its arguments: plain data of up to 1 MiB, with no tensor, ref or handle in it.
     pub fn args<A: Serialize + ?Sized>(mut self, args: &A) -> Self {
-        self.args = postcard::to_stdvec(args).map(Bytes::from).map_err(|cause| {
+        self.args = to_plain(args).map(Bytes::from).map_err(|cause| {
             PipelineError::usage(format!(
-                "a `{}` cannot be a message's arguments ({cause}); they are plain data, and \
-                 tensors go in tensors()",
-                std::any::type_name::<A>()
+                "a `{}` cannot be a message's arguments ({}); they are plain data, and tensors go \
+                 in tensors()",
+                std::any::type_name::<A>(),
+                cause.reason()
             ))
         });
         self
@@ -87,7 +92,7 @@ impl Message {
             format!("a message has at most {TENSORS_LIMIT} tensors; send several")
         } else if self.has_header {
             return Ok(Head::Whole { args, layouts });
-        } else if args.is_empty() {
+        } else if args == *NO_ARGS {
             return Ok(Head::Skipped { layouts_hash: hash(&layouts) });
         } else {
             "arguments travel in the header; leave out args() or skip_header()".into()
@@ -122,19 +127,16 @@ impl Header {
         self.tag
     }
 
-    /// Its arguments, as the type that they were sent as. Types do not travel, so another type
-    /// is found out only if the bytes do not fit it.
+    /// Its arguments, which are `()` if it has none. It fails if they are not an `A`.
     pub fn args<A: DeserializeOwned>(&self) -> Result<A> {
-        match postcard::take_from_bytes(&self.args) {
-            Ok((args, [])) => Ok(args),
-            _ => Err(PipelineError::usage(format!(
-                "the arguments of message {} from rank {} in queue {:?} are no `{}`",
-                self.tag,
-                self.source,
-                self.queue,
+        from_plain(&self.args).map_err(|cause| {
+            let Self { tag, source, queue, .. } = self;
+            PipelineError::usage(format!(
+                "the arguments of message {tag} from rank {source} in queue {queue:?} are no `{}`: \
+                 {cause}",
                 std::any::type_name::<A>()
-            ))),
-        }
+            ))
+        })
     }
 
     /// The type and the shape of each of its tensors.

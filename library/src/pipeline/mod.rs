@@ -107,7 +107,9 @@ impl Pipeline {
     fn post(&self, from: usize, to: usize, frame: Frame) -> Result<()> {
         match (self.0.backend, &frame) {
             (Backend::Calls, Frame::Message { .. }) => {
-                drop(self.0.stations[to].deliver(from, frame))
+                drop(stayput_actor_core::without_deadline(|| {
+                    self.0.stations[to].deliver(from, frame)
+                }))
             }
             // A receipt needs no order, and as a letter it wakes no lane and gets no reply.
             _ => {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::future::BoxFuture;
 use stayput_gpu_objects::{Device, Tensor};
 use stayput_transports::block_on;
@@ -149,7 +148,9 @@ impl<'a> Receiving<'a> {
         let Queued { source, tag, message: Letter { number, head, cargo } } = queued;
         let (args, layouts) = match head {
             Head::Whole { args, layouts } => (args, layouts),
-            Head::Skipped { .. } => (Bytes::new(), buffers.expect("it was checked against them")),
+            Head::Skipped { .. } => {
+                (super::message::NO_ARGS.clone(), buffers.expect("it was checked against them"))
+            }
         };
         let header = Header { source, queue: self.queue.to_owned(), tag, args, layouts };
         let (pipeline, device) = (self.pipeline.clone(), self.device);

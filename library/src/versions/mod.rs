@@ -59,7 +59,8 @@ impl<T: Serialize + DeserializeOwned> Publisher<T> {
     /// publisher's, as long as a reader has kept the name open. Cancel safe.
     pub async fn open(name: &str) -> Result<Self, Error> {
         let registry = registry(name).await?;
-        let _presence = Attended(registry.attend(put(())?));
+        let token = put(())?;
+        let _presence = Attended(stayput_actor_core::without_deadline(|| registry.attend(token)));
         Ok(Self { registry, last: FxHashMap::default(), _presence, value: PhantomData })
     }
 

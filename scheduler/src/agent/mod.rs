@@ -186,7 +186,11 @@ impl Agent {
     async fn start(&self, order: Launch) -> Result<Launched, StartError> {
         let Launch { id, name, job, env, spawner, devices } = order;
         let program = match (&job.program, &self.site) {
-            (Some(program), Site::Remote(downloader, ..)) => downloader.fetch(program).await?,
+            (Some(program), Site::Remote(downloader, ..)) => {
+                let report =
+                    |why: &StartError| self.report(FromNode::Programless(id, why.to_string()));
+                downloader.fetch(program).await.inspect_err(report)?
+            }
             (None, Site::Remote(..)) => return Err("its job has no program".into()),
             (_, Site::Embedded(_, executable)) => executable.clone(),
         };

@@ -91,7 +91,7 @@ impl Head {
     pub fn handle_exit(&mut self, id: ProcessId, mut death: Death) {
         let cause = self.live.get(&id).and_then(|process| process.cause.clone());
         self.note_failed_cleanup(id, cause.as_ref().unwrap_or(&death.cause));
-        let supervisor = self.supervisor_of(id);
+        let (supervisor, replaced) = (self.supervisor_of(id), self.candidate_for(id));
         let Some(mut process) = self.live.remove(&id) else { return };
         death.cause = process.cause.take().unwrap_or(death.cause);
         let is_abrupt = death.cause != DeathCause::Stopped && process.role().is_some();
@@ -127,6 +127,7 @@ impl Head {
         supervisor
             .into_iter()
             .for_each(|supervisor| self.lose_incarnation(supervisor, death.clone()));
+        replaced.into_iter().for_each(|it| self.give_up_replacement(it, death.cause.clone()));
 
         let its_queries = (id, QueryId(0))..=(id, QueryId(u64::MAX));
         while let Some((&asker, _)) = self.grants.range(its_queries.clone()).next_back() {

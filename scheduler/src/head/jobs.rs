@@ -48,6 +48,8 @@ pub(super) struct Job {
 #[derive(Default)]
 pub(super) struct Jobs {
     pub live: Sorted<JobId, Job>,
+    /// Those whose program is of another release.
+    pub outdated: Sorted<JobId, ()>,
     pub made: u64,
     ended: VecDeque<JobInfo>,
 }
@@ -70,7 +72,13 @@ impl Job {
 
 impl Jobs {
     pub fn load(records: &Records, made: u64) -> Result<Self, StoreError> {
-        Ok(Self { live: Sorted::load(records, Table::Jobs)?, made, ended: VecDeque::new() })
+        let outdated = Sorted::load(records, Table::Outdated)?;
+        Ok(Self {
+            live: Sorted::load(records, Table::Jobs)?,
+            outdated,
+            made,
+            ended: VecDeque::new(),
+        })
     }
 
     pub fn spec(&self, job: JobId) -> Arc<JobSpec> {
@@ -239,6 +247,7 @@ impl Head {
             None if job.workers.is_empty() && job.supervisors.is_empty() => {
                 self.jobs.ended.push_back(job.info(id));
                 self.jobs.live.remove(&id);
+                self.jobs.outdated.remove(&id);
                 if self.jobs.ended.len() > ENDED_LISTED {
                     self.jobs.ended.pop_front();
                 }

@@ -22,10 +22,12 @@ mod names;
 mod nodes;
 mod orderly_stops;
 mod processes;
+mod replacements;
 mod report;
 mod restarts;
 mod saving;
 mod stopping;
+mod stuck;
 mod supervisors;
 mod tasks;
 #[cfg(test)]
@@ -87,6 +89,7 @@ enum Grant {
     Booking(tasks::Booking),
     Follow(ProcessId),
     Search(ProcessId),
+    Replace(ProcessId),
 }
 
 #[derive(Default)]
@@ -108,6 +111,11 @@ pub(crate) struct Head {
     /// By supervisor. They are large, and change less often than it does.
     recipes: Hashed<ProcessId, Arc<[u8]>>,
     checkpoints: Hashed<ProcessId, Arc<[u8]>>,
+    replacements: Sorted<ProcessId, replacements::Replacement>,
+    /// The supervisors whose binary the last node that tried could not get, and why.
+    programless: BTreeMap<ProcessId, String>,
+    /// That of the protocol which its members speak.
+    version: Sorted<(), u32>,
     deaths: deaths::Deaths,
     searches: copy_search::Searches,
     handovers: Vec<handovers::Handover>,
@@ -130,6 +138,7 @@ impl Head {
         if let FromNode::Message(id, _)
         | FromNode::Launched(id, _)
         | FromNode::Output(id, ..)
+        | FromNode::Programless(id, _)
         | FromNode::Exit(id, _) = &message
             && !self.nodes.get(&node).is_some_and(|node| node.workers.contains(id))
         {
@@ -141,6 +150,7 @@ impl Head {
                 self.live.get_mut(&id).into_iter().for_each(|p| p.pid = Some(pid))
             }
             FromNode::Output(id, channel, line) => self.take_output(id, channel, line),
+            FromNode::Programless(id, why) => self.note_programless(id, why),
             FromNode::Exit(id, death) => self.handle_exit(id, death),
             FromNode::Begun(asker) => self.note_begun(node, Some(asker)),
             FromNode::Silent(_) => self.note_begun(node, None),
@@ -232,6 +242,9 @@ impl Head {
             }),
             Query::Follow(supervisor) => return self.follow(asker, supervisor),
             Query::Supervise(terms) => return self.supervise(asker, *terms),
+            Query::Replace { terms, only_if_stuck } => {
+                return self.replace(asker, *terms, only_if_stuck);
+            }
             Query::Checkpoint(bytes) => self.checkpoint(asker.0, bytes).map(|()| Reply::Done),
             Query::CopySearch(copy_search) => return self.copy_search(asker, copy_search),
             Query::Fault(fault) => return self.inject(asker, fault),
@@ -259,6 +272,7 @@ impl Head {
             }
             Some(Grant::Follow(supervisor)) => self.unfollow(asker, supervisor),
             Some(Grant::Search(keeper)) => self.searches.withdraw(asker, keeper),
+            Some(Grant::Replace(supervisor)) => self.withdraw_replacement(supervisor),
             None => {}
         }
     }

@@ -85,7 +85,9 @@ impl Head {
             let serving = self.supervisor(member).filter(|it| it.phase == Phase::Serving);
             if let Some(worker) = serving.and_then(|it| it.current) {
                 self.enter(member, Phase::Retiring);
-                self.tell(worker, FromHead::Retire);
+                let followers = self.supervisor(member).into_iter().flat_map(|it| &it.followers);
+                let callers = followers.filter_map(|it| self.live.get(&it.0)?.peer.clone());
+                self.tell(worker, FromHead::HandOver(callers.collect()));
             }
         }
         let supervisors = gang.into_iter().filter_map(|member| self.supervisor(member));

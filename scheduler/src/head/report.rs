@@ -18,6 +18,12 @@ impl Head {
     ) -> Option<ProcessInfo> {
         let state = match (death, &process.kind) {
             (Some(cause), _) => ProcessState::Dead(cause.clone()),
+            (None, Kind::Supervisor(_)) if let Some(why) = self.why_stuck(id) => {
+                ProcessState::Waiting(why)
+            }
+            (None, Kind::Supervisor(_)) if self.replacements.contains_key(&id) => {
+                ProcessState::Waiting("it is being replaced".into())
+            }
             (None, Kind::Supervisor(it)) => ProcessState::Waiting(match it.terms.gang.len() {
                 ..2 => "it backs off before it is restarted".into(),
                 _ if it.incarnations == 0 => "it starts with the rest of its gang".into(),
@@ -55,7 +61,9 @@ impl Head {
             is_detached: process.is_detached,
             restarts,
             supervisor,
-            is_former: supervisor.is_some_and(|it| it != id && self.supervisor_of(id).is_none()),
+            is_former: supervisor.is_some_and(|it| {
+                it != id && self.supervisor_of(id).or(self.candidate_for(id)).is_none()
+            }),
             peer: process.peer.clone().filter(|_| death.is_none() && supervisor != Some(id)),
         })
     }

@@ -62,7 +62,9 @@ impl Head {
     pub(super) fn start_gang(&mut self, id: ProcessId, incarnations: u32) {
         let gang = self.gang(id);
         let is_due = self.supervisor(id).is_some_and(|it| it.incarnations == incarnations);
-        let is_held = incarnations > 0 && self.is_cluster_stopping();
+        let is_held = (incarnations > 0 && self.is_cluster_stopping())
+            || self.is_of_another_release(id)
+            || self.replacements.get(&id).is_some_and(|it| it.has_begun);
         if is_due && !is_held && self.are_all(&gang, Phase::Down) {
             gang.into_iter().for_each(|member| self.incarnate(member));
         }
@@ -77,6 +79,7 @@ impl Head {
         supervisor.incarnations += 1;
         (supervisor.current, supervisor.phase) = (Some(worker), Phase::Starting);
         let (spec, restarts) = (Box::new(supervisor.terms.spec.clone()), Some(supervisor.restarts));
+        self.replacements.get_mut(&id).into_iter().for_each(|it| it.is_stale = true);
         let berth = self.take_berth(id, worker);
         let claim = match &berth {
             Some((claim, ..)) => *claim,
@@ -94,7 +97,13 @@ impl Head {
 
     /// Tells a worker that is ready what it is to become.
     pub(super) fn brief(&mut self, worker: ProcessId) {
+        if let Some(id) = self.candidate_for(worker) {
+            return self.brief_candidate(id);
+        }
         let Some(id) = self.supervisor_of(worker) else { return };
+        if self.programless.remove(&id).is_some() {
+            self.announce(id);
+        }
         let supervisor = self.supervisor(id).expect("it was just found");
         let incarnation = Incarnation {
             supervisor: self.live[&id].peer.clone().expect("a supervisor has a peer"),
@@ -108,6 +117,9 @@ impl Head {
     }
 
     pub(super) fn note_constructed(&mut self, worker: ProcessId) {
+        if let Some(id) = self.candidate_for(worker) {
+            return self.note_candidate_constructed(id);
+        }
         let Some(id) = self.supervisor_of(worker) else { return };
         if self.are_all(&[id], Phase::Starting) && self.live[&worker].peer.is_some() {
             self.enter(id, Phase::Constructed);
@@ -136,7 +148,7 @@ impl Head {
         }
     }
 
-    fn serve(&mut self, gang: Vec<ProcessId>) {
+    pub(super) fn serve(&mut self, gang: Vec<ProcessId>) {
         for &member in &gang {
             self.enter(member, Phase::Serving);
             self.await_steady(member);
@@ -194,6 +206,7 @@ impl Head {
                 self.doom(member, cause.clone());
             }
         }
+        self.advance_replacement(id);
         self.restart_if_down(id, was_moving);
     }
 
@@ -209,7 +222,11 @@ impl Head {
             .collect();
         let wait = members.iter().map(|member| member.2).max().filter(|_| !at_once);
         for (member, incarnations, _) in members {
-            match wait.unwrap_or_default() {
+            match if self.programless.contains_key(&id) {
+                BACKOFF_LIMIT
+            } else {
+                wait.unwrap_or_default()
+            } {
                 _ if incarnations == 0 => self.start_if_gathered(member),
                 Duration::ZERO => self.start_gang(member, incarnations),
                 wait => {

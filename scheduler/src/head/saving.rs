@@ -19,6 +19,9 @@ impl Head {
         self.nodes.save(changes);
         self.drained.save(changes);
         self.jobs.live.save(changes);
+        self.jobs.outdated.save(changes);
+        self.replacements.save(changes);
+        self.version.save(changes);
         self.live.save(changes);
         self.recipes.save(changes);
         self.checkpoints.save(changes);
@@ -44,6 +47,8 @@ impl Head {
             live: Hashed::load(records, Table::Processes)?,
             recipes: Hashed::load(records, Table::Recipes)?,
             checkpoints: Hashed::load(records, Table::Checkpoints)?,
+            replacements: Sorted::load(records, Table::Replacements)?,
+            version: Sorted::load(records, Table::Version)?,
             stranded: Sorted::load(records, Table::Stranded)?,
             grants: Sorted::load(records, Table::Grants)?,
             deaths: Deaths::load(records)?,

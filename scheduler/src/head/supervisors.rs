@@ -51,7 +51,7 @@ pub(super) struct Supervisor {
     pub fenced: Vec<ProcessId>,
     /// Room for its next incarnation, while its node is drained.
     pub berth: Option<Berth>,
-    followers: BTreeSet<Asker>,
+    pub followers: BTreeSet<Asker>,
     /// The supervisors that follow it.
     keepers: BTreeSet<ProcessId>,
 }
@@ -74,7 +74,7 @@ impl Supervisor {
     }
 }
 
-fn check_size(what: &str, bytes: &[u8]) -> Result<(), Refusal> {
+pub(super) fn check_size(what: &str, bytes: &[u8]) -> Result<(), Refusal> {
     match bytes.len() {
         ..=KEPT_LIMIT_BYTES => Ok(()),
         len => Err(format!("its {what} has {len} bytes; the limit is {KEPT_LIMIT_BYTES}").into()),
@@ -133,6 +133,14 @@ impl Head {
         }
     }
 
+    pub(super) fn keep_no_more(&mut self, id: ProcessId, others: Vec<ProcessId>) {
+        for other in others {
+            if self.supervisor_mut(other).is_some_and(|other| other.keepers.remove(&id)) {
+                self.stop_if_unfollowed(other);
+            }
+        }
+    }
+
     pub(super) fn follow(&mut self, asker: Asker, id: ProcessId) {
         let Some(supervisor) = self.supervisor_mut(id) else {
             return self.reply(asker, Err(self.deaths.of(id).cause.to_string().into()));
@@ -165,7 +173,9 @@ impl Head {
                 fenced: fenced.copied().collect(),
             })
         });
-        serving.unwrap_or(Life::Away)
+        let stuck = || self.why_stuck(id).filter(|_| !self.replacements.contains_key(&id));
+        let stuck = || Some(Life::Stuck(format!("{} waits: {}", self.live[&id].name, stuck()?)));
+        serving.or_else(stuck).unwrap_or(Life::Away)
     }
 
     /// Invariant 2.
@@ -173,17 +183,29 @@ impl Head {
         let Some(supervisor) = self.supervisor_mut(id) else { return };
         let before = std::mem::replace(&mut supervisor.phase, phase);
         if (before == Phase::Serving) != (phase == Phase::Serving) {
-            let (followers, life) = (supervisor.followers.clone(), self.life(id));
-            for follower in followers {
-                self.reply(follower, Ok(Reply::Life(life.clone())));
-            }
+            self.announce(id);
+        }
+    }
+
+    pub(super) fn announce(&mut self, id: ProcessId) {
+        let Some(supervisor) = self.supervisor(id) else { return };
+        let (followers, life) = (supervisor.followers.clone(), self.life(id));
+        for follower in followers {
+            self.reply(follower, Ok(Reply::Life(life.clone())));
         }
     }
 
     pub(super) fn checkpoint(&mut self, from: ProcessId, bytes: Arc<[u8]>) -> Result<(), Refusal> {
         check_size("checkpoint", &bytes)?;
+        if let Some(own) = self.candidate_for(from).and_then(|id| self.replacements.get_mut(&id)) {
+            own.checkpoint = Some(bytes);
+            return Ok(());
+        }
         let id = self.supervisor_of(from);
         let id = id.ok_or("only the latest incarnation of a restartable actor can checkpoint")?;
+        if let Some(replacement) = self.replacements.get_mut(&id) {
+            replacement.is_stale |= self.checkpoints.get(&id) != Some(&bytes);
+        }
         self.checkpoints.insert(id, bytes);
         Ok(())
     }
@@ -219,6 +241,10 @@ impl Head {
     /// What follows from a supervisor's death, which its watchers have been told of.
     pub(super) fn lose_supervisor(&mut self, id: ProcessId, name: &str, supervisor: Supervisor) {
         let cause = self.deaths.of(id).cause;
+        let ended =
+            DeathCause::Crashed(format!("{name}, which it was to replace, has ended: {cause}"));
+        self.give_up_replacement(id, ended);
+        self.programless.remove(&id);
         self.recipes.remove(&id);
         self.checkpoints.remove(&id);
         for follower in supervisor.followers {
@@ -226,11 +252,7 @@ impl Head {
             self.reply(follower, Err(cause.to_string().into()));
         }
         supervisor.berth.into_iter().for_each(|berth| self.claims.release(berth.claim));
-        for other in supervisor.terms.follows {
-            if self.supervisor_mut(other).is_some_and(|other| other.keepers.remove(&id)) {
-                self.stop_if_unfollowed(other);
-            }
-        }
+        self.keep_no_more(id, supervisor.terms.follows);
         self.leave_gang(&supervisor.terms.gang, name, &cause);
     }
 

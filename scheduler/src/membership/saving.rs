@@ -10,7 +10,7 @@ use stayput_transports::link::{Liveness, TICKS_PER_DETECTION, Window};
 
 use super::line::Line;
 use super::roll::{Mark, Member, Role};
-use super::{Action, Changes, Down, Frame, Position, Records, Roll};
+use super::{Action, Changes, Dismissal, Down, Frame, Position, Records, Roll};
 use crate::head::Head;
 use crate::records::{Sorted, Table, read};
 use crate::{DeathCause, StoreError};
@@ -97,6 +97,14 @@ impl Roll {
         for id in self.saving.take().into_iter().flatten() {
             self.members.get_mut(&id).into_iter().for_each(|member| member.saved = member.handed);
             self.transmit(id);
+        }
+    }
+
+    /// The head that has loaded this speaks this version of the protocol.
+    pub fn handle_version(&mut self, version: u32) {
+        if self.head.handle_version(version) {
+            self.settle();
+            self.member_ids().into_iter().for_each(|id| self.dismiss(id, Dismissal::Silent));
         }
     }
 

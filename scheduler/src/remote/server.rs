@@ -74,7 +74,8 @@ fn open_store(config: &Config, port: u16) -> Result<(Roll, Option<Store>), Store
     }
     let machine = config.node_name.clone().unwrap_or_else(super::node::hostname).replace('/', "_");
     let folder = config.state_dir.join("head/stores").join(format!("{machine}-{port}"));
-    let (store, roll) = Store::open(&folder, |records| Roll::load(records, config.detection))?;
+    let (store, mut roll) = Store::open(&folder, |records| Roll::load(records, config.detection))?;
+    roll.handle_version(wire::VERSION);
     let known = roll.snapshot();
     if !known.nodes.is_empty() || !known.jobs.is_empty() {
         let (nodes, jobs) = (known.nodes.len(), known.jobs.len());

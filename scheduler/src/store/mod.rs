@@ -22,7 +22,7 @@ use crate::error::StoreError;
 use crate::records::{Changes, Records, Table};
 
 /// Raised with every change to a table's number, or to any type that a record holds.
-const FORMAT: u64 = 2;
+const FORMAT: u64 = 3;
 const DATABASE: &str = "records.redb";
 const LATEST: &str = "latest";
 /// It has `format` and `saves`, in every format.
@@ -127,8 +127,8 @@ impl Store {
 
 /// Deletes the store of a head that has ended. The folder goes whole, or not at all.
 pub fn delete_store(folder: &Path) -> io::Result<()> {
-    let output_line = draft(folder);
-    fs::rename(folder, &output_line).and_then(|()| fs::remove_dir_all(output_line))
+    let discarded = draft(folder);
+    fs::rename(folder, &discarded).and_then(|()| fs::remove_dir_all(discarded))
 }
 
 fn open_database(folder: &Path) -> Result<Database, redb::DatabaseError> {
@@ -137,10 +137,10 @@ fn open_database(folder: &Path) -> Result<Database, redb::DatabaseError> {
 
 /// Brings the records of an older format up to date, and returns what that has changed.
 ///
-/// Format 1 lacks two tables. Its letters are in a protocol that no member of this release speaks, and
+/// Those lack some tables. Their letters are in a protocol that no member of this release speaks, and
 /// so are for members that cannot return.
 fn upgrade(format: u64, records: &mut Records) -> Option<Changes> {
-    (format == 1).then(|| {
+    (format < FORMAT).then(|| {
         let is_letter = |key: &Vec<u8>| key.first() == Some(&(Table::Letters as u8));
         let letters = records.keys().filter(|key| is_letter(key)).map(|key| (key.clone(), None));
         let changes = Changes(letters.collect());

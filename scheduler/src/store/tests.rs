@@ -15,7 +15,7 @@ use crate::*;
 const DETECTION: Duration = Duration::from_secs(5);
 /// A line for each record: its key and its value, in hexadecimal.
 const FIXTURES: [&str; FORMAT as usize] =
-    [include_str!("format-1.txt"), include_str!("format-2.txt")];
+    [include_str!("format-1.txt"), include_str!("format-2.txt"), include_str!("format-3.txt")];
 
 fn id(bits: u64) -> ProcessId {
     ProcessId::from_bits(bits)
@@ -24,6 +24,7 @@ fn id(bits: u64) -> ProcessId {
 /// A cluster with a record in every table.
 fn sample() -> Changes {
     let mut roll = Roll::load(&Records::new(), DETECTION).unwrap();
+    roll.handle_version(5);
     let (node, lost, driver, supervisor, stranded) = (id(1), id(2), id(3), id(4), id(5));
     let demand =
         |cpus: f64| Demand { resources: [("cpu".into(), cpus)].into(), ..Demand::default() };
@@ -76,7 +77,10 @@ fn sample() -> Changes {
     ];
     let ask = |(number, query)| ToHead::Ask(QueryId(number), Box::new(query));
     let named = Named { peer: peer(supervisor), actor: ObjectId::new(supervisor, 0) };
-    let last = [ToHead::Register(name("kept"), named), ask((6, Query::Drain("b".into())))];
+    let Query::Supervise(mut terms) = supervise(stranded, "a") else { unreachable!() };
+    terms.spec.claim.demand = Demand::default();
+    let replace = ask((7, Query::Replace { terms, only_if_stuck: false }));
+    let last = [ToHead::Register(name("kept"), named), ask((6, Query::Drain("b".into()))), replace];
     let of_driver = (0..).zip(queries).map(ask).chain(last);
     for (number, message) in (0..).zip(of_driver) {
         roll.handle_frame(driver, Frame::Letter { number, ack: 0, message: Up::Client(message) });
@@ -90,7 +94,9 @@ fn sample() -> Changes {
     }
     roll.handle_beacon(node, (Ipv4Addr::LOCALHOST, 9).into());
     roll.dismiss(lost, Dismissal::Silent);
-    roll.poll_save().unwrap()
+    let mut changes = roll.poll_save().unwrap();
+    changes.set(Table::Outdated, &JobId(9), Some(()));
+    changes
 }
 
 fn fixture(format: u64) -> Changes {
@@ -136,7 +142,7 @@ fn what_is_written_is_still_the_latest_format() {
     let records: Records =
         sample().0.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
     let tables: BTreeSet<_> = records.keys().map(|key| key[0]).collect();
-    assert_eq!(tables, (1..=records::Table::Beacons as u8).collect());
+    assert_eq!(tables, (1..=records::Table::Replacements as u8).collect());
     let text: String =
         records.iter().map(|(key, value)| format!("{} {}\n", hex(key), hex(value))).collect();
     assert!(
@@ -153,7 +159,7 @@ fn a_store_of_any_format_has_its_names_placement_and_detached_actors() {
         store.save(&fixture(format)).unwrap();
         // A letter of an older protocol may not decode.
         let letter = [Table::Letters as u8].into_iter().chain([9; 9]).collect();
-        store.save(&Changes(vec![(letter, (format == 1).then(|| vec![0xff]))])).unwrap();
+        store.save(&Changes(vec![(letter, (format < FORMAT).then(|| vec![0xff]))])).unwrap();
         set_format(&store, format);
         drop(store);
         for _as_it_was_and_once_upgraded in 0..2 {
@@ -170,7 +176,8 @@ fn check_sample(Snapshot { nodes, names, processes, reservations, .. }: Snapshot
     assert_eq!(reservations[0].nodes, Ok(vec!["a".into()]));
     let of = |name: &str| processes.iter().find(|process| process.name == name).unwrap();
     assert!(of("Keeper#0").is_detached && of("Keeper#0").state == ProcessState::Running);
-    assert!(matches!(of("Keeper#1").state, ProcessState::Waiting(_)));
+    let mut stranded = processes.iter().filter(|process| process.name == "Keeper#1");
+    assert!(stranded.any(|it| matches!(it.state, ProcessState::Waiting(_))));
 }
 
 #[test]
@@ -217,6 +224,6 @@ fn a_store_of_another_format_or_head_is_refused() {
     set_format(&store, 9);
     drop(store);
     assert!(
-        open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1 to 2")
+        open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1 to 3")
     );
 }

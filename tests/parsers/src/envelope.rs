@@ -83,7 +83,15 @@ pub fn samples() -> Vec<Vec<u8>> {
         let leaves = Value::Leaves(true, -1, 0.5, 'é', 1 << 100, "text".into());
         let fields = Value::Fields { bytes: vec![1, 2], next: Some(Box::new(leaves)) };
         let map = Value::Map([("a".into(), Value::Unit), ("b".into(), fields)].into());
-        [map, Value::List(tensors.map(Value::Tensor).into())].into_iter().map(sample).collect()
+        let long = |at| Value::Fields { bytes: vec![at; 9 * usize::from(at < 2)], next: None };
+        [
+            map,
+            Value::List((0..64).map(long).collect()),
+            Value::List(tensors.map(Value::Tensor).into()),
+        ]
+        .into_iter()
+        .map(sample)
+        .collect()
     };
     let samples: Result<_, Failure> = values();
     samples.expect("they encode")

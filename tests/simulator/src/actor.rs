@@ -26,23 +26,30 @@ use stayput_scheduler::Query;
 use crate::kernel::Env;
 use crate::promises::Promise;
 
-const fn method(retries: u32) -> MethodSpec {
-    let rebuilds = retries == 2;
-    MethodSpec { name: "make", lane: 0, exclusive: false, transport: None, retries, rebuilds }
+const fn method(retries: u32, rebuilds: bool) -> MethodSpec {
+    let signature = ["once()", "twice()", "thrice()"][retries as usize];
+    MethodSpec {
+        name: "make",
+        signature,
+        exclusive: false,
+        retries,
+        rebuilds,
+        ..MethodSpec::CONSTRUCTOR
+    }
 }
 
 /// Each method's number is how often it is retried.
 pub static ACTOR: ActorSpec = ActorSpec {
     key: "actor",
     name: "Actor",
-    interface: "",
-    interface_id: 0,
+    constructor_id: 0,
+    interfaces: &[],
     lanes: &[LaneSpec { name: "default", limit: usize::MAX, threads: 1, ordered: true }],
-    methods: &[method(0), method(1), method(2)],
+    methods: &[method(0, false), method(1, false), method(2, true)],
     has_stop_hook: false,
 };
 pub static TASK: ActorSpec =
-    ActorSpec { key: "task", name: "task", methods: &[method(1)], ..ACTOR };
+    ActorSpec { key: "task", name: "task", methods: &[method(1, true)], ..ACTOR };
 
 /// A call's first argument: the number of the pair to make, and refs to keep. Its others are read.
 pub type Order = (u32, Vec<Hold>);
@@ -136,7 +143,7 @@ impl Actor {
 
 impl Hosted for Actor {
     fn admit(self: Arc<Self>, call: Admitted) {
-        if call.method == CONSTRUCTOR {
+        if call.method.number == CONSTRUCTOR {
             return self.finish(call, Envelope::encode(&()));
         }
         let ((fail, failed), (start, started)) = (oneshot::channel(), oneshot::channel::<()>());

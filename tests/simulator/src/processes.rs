@@ -40,6 +40,9 @@ pub struct Process {
     pub is_alive: bool,
     pub is_ready: bool,
     is_retired: bool,
+    /// As an incarnation: its number, and the checkpoint that it was given.
+    started: Option<(u32, Option<u64>)>,
+    has_served: bool,
     /// Whether it was killed, by a fault or by the head.
     pub was_hit: bool,
     pub frozen_until: Time,
@@ -144,6 +147,8 @@ impl World {
             is_alive: true,
             is_ready,
             is_retired,
+            started: None,
+            has_served: false,
             was_hit,
             frozen_until,
             ways,
@@ -268,11 +273,11 @@ impl World {
         match &news {
             _ if !self.processes[to].is_alive => return,
             FromHead::Died(id, death) => self.check_death(*id, death),
-            FromHead::Incarnate(incarnation) => self.check_start(to, incarnation),
+            FromHead::Incarnate(incarnation) => self.note_start(to, incarnation),
             FromHead::Reply(_, Ok(Reply::Life(Life::Serving { peer, incarnation, .. }))) => {
                 serving = Some((self.index(peer.id), *incarnation));
             }
-            FromHead::Retire => self.processes[to].is_retired = true,
+            FromHead::Retire | FromHead::HandOver(_) => self.processes[to].is_retired = true,
             // Forming a group needs devices' libraries, and is left to the tests on real processes.
             FromHead::Assemble(_) => return self.tell_head(to, ToHead::Assembled),
             FromHead::Finished => return self.end_member(DRIVER, true),
@@ -309,14 +314,9 @@ impl World {
         }
     }
 
-    fn check_start(&mut self, worker: usize, incarnation: &Incarnation) {
+    fn note_start(&mut self, worker: usize, incarnation: &Incarnation) {
         let saved = incarnation.checkpoint.as_deref().and_then(|bytes| bytes.try_into().ok());
-        let confirmed =
-            self.kernel.lock().facts.checkpoints.get(&incarnation.supervisor.id).copied();
-        let is_latest = saved.map(u64::from_le_bytes) >= confirmed;
-        self.check(is_latest || self.is_cut_off(worker), Promise::OnceInOrder, || {
-            "an incarnation starts from an older checkpoint than was confirmed".into()
-        });
+        self.processes[worker].started = Some((incarnation.number, saved.map(u64::from_le_bytes)));
         self.tally.actor_restarts += u64::from(incarnation.number > 0);
     }
 
@@ -324,9 +324,21 @@ impl World {
     fn check_succession(&mut self, at: usize, serving: usize, incarnation: u32) {
         let supervisor = self.processes[serving].supervisor.expect("it is an incarnation");
         let latest = self.processes[at].latest.insert(supervisor, incarnation);
+        let confirmed = self.kernel.lock().facts.checkpoints.get(&supervisor).copied();
+        let of_earlier = confirmed.filter(|version| version >> 32 <= incarnation.into());
+        let is_latest = |(number, saved)| number == incarnation && saved >= of_earlier;
+        self.check(
+            self.processes[serving].started.is_some_and(is_latest),
+            Promise::OnceInOrder,
+            || "an incarnation serves from an older checkpoint than was confirmed".into(),
+        );
+        self.processes[serving].has_served = true;
         let is_rival = |&other: &usize| {
             let it = &self.processes[other];
-            let is_earlier = (0..incarnation).any(|n| supervisor.derive(n.into()) == it.id);
+            let is_earlier = (0..incarnation).any(|n| supervisor.derive(n.into()) == it.id)
+                || (it.has_served
+                    && it.supervisor == Some(supervisor)
+                    && it.started < Some((incarnation, None)));
             other != at
                 && it.is_alive
                 && !it.is_retired
@@ -349,10 +361,14 @@ impl World {
     }
 
     pub fn judge_kill(&mut self, worker: usize) {
-        let is_over = self.are_actors_over();
+        let (is_over, has_replaced) =
+            (self.are_actors_over(), self.kernel.lock().facts.has_replaced);
         let process = &mut self.processes[worker];
-        let is_deserved =
-            is_over || !process.is_alive || (self.is_gang && process.supervisor.is_some());
+        let is_superseded = has_replaced && process.supervisor.is_some() && !process.has_served;
+        let is_deserved = is_over
+            || is_superseded
+            || !process.is_alive
+            || (self.is_gang && process.supervisor.is_some());
         process.was_hit = true;
         self.check(is_deserved, Promise::NoneDiesOfAnother, || format!("p{worker} is killed"));
     }

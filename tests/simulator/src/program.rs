@@ -9,16 +9,17 @@ use stayput_actor_core::Error;
 use stayput_actor_core::proto::message::{ActorOptions, CallHeader, Ending};
 use stayput_actor_core::proto::objects::Victim;
 use stayput_actor_core::proto::request::Ping;
-use stayput_actor_core::shell::calls::{Source, call_actor};
+use stayput_actor_core::shell::calls::{Invocation, Source, call_actor};
 use stayput_actor_core::shell::command::Command;
 use stayput_actor_core::shell::fetch;
 use stayput_actor_core::shell::needs::Requirements;
 use stayput_actor_core::shell::proxy_call::task;
 use stayput_actor_core::shell::query::Queried;
-use stayput_actor_core::shell::room::{Permit, Room};
+use stayput_actor_core::shell::room::Permit;
+use stayput_actor_core::shell::runtime::Runtime;
 use stayput_actor_core::shell::slot::Slot;
 use stayput_actor_core::shell::spill::Relief;
-use stayput_actor_core::shell::supervision::{Policy, handle_object, supervise};
+use stayput_actor_core::shell::supervision::{Policy, Terms, handle_object};
 use stayput_gpu_objects::{Device, Envelope, Hold, ObjectId, ProcessId};
 use stayput_scheduler::placement::{Demand, Packing, ReservationId};
 use stayput_scheduler::{Claim, Name, Named, Query, Reply, SpawnSpec, ToHead};
@@ -32,6 +33,11 @@ use crate::world::{BEAT, DETECTION, TICK};
 fn one_cpu() -> Claim {
     let demand = Demand { resources: [("cpu".into(), 1.0)].into(), ..Demand::default() };
     Claim { demand, ..Claim::default() }
+}
+
+fn terms(runtime: &Runtime, policy: Policy) -> Terms {
+    let spec = SpawnSpec { claim: one_cpu(), env: Vec::new(), is_detached: false };
+    Terms::new(runtime, policy, spec, ActorOptions::new(&ACTOR, None), &[]).expect("it is small")
 }
 
 impl Worker {
@@ -77,11 +83,9 @@ impl Worker {
                 gang: if is_gang { supervisors.into() } else { Vec::new() },
                 group_timeout: None,
             };
-            let spec = SpawnSpec { claim: one_cpu(), env: Vec::new(), is_detached: false };
             self.env.lock().facts.meanings.insert(handle_object(supervisor), Meaning::Actor);
             self.begin(|Self { env, runtime }| async move {
-                let options = ActorOptions::new(&ACTOR, None);
-                match supervise(&runtime, policy, spec, options, Vec::new()).await {
+                match terms(&runtime, policy).supervise(&runtime).await {
                     Ok(actor) => env.port().holdings.actors.push(actor),
                     Err(_) => env.lock().facts.has_failed_spawn = true,
                 }
@@ -98,6 +102,7 @@ impl Worker {
                 let put = Slot::publish(&self.runtime, Ok(self.env.make_pair(number)));
                 self.add_ref(put, Meaning::Pair(number));
             }
+            (11, _) if self.env.roll(4) == 0 => self.begin(Self::replace),
             (11, _) => self.ask_something(),
             (12..20, Some(slot)) => self.begin(|Self { env, .. }| async move {
                 env.read(&slot, &fetch::value(&slot, None).await);
@@ -111,6 +116,18 @@ impl Worker {
                 self.env.port().holdings.refs.retain(|other| !Arc::ptr_eq(other, &slot))
             }
             _ => self.env.port().holdings.tensors.clear(),
+        }
+    }
+
+    /// There may be no room for the second build, so it gives up in the end.
+    async fn replace(self) {
+        let Some(actor) = self.pick(|holdings| &holdings.actors) else { return };
+        self.env.lock().facts.has_replaced = true;
+        let (terms, patience) = (terms(&self.runtime, Policy::default()), self.env.roll(DETECTION));
+        let (replaced, patience) =
+            (pin!(terms.replace(&actor, false)), pin!(self.env.sleep(patience)));
+        if let Either::Left((Ok(true), _)) = select(replaced, patience).await {
+            self.env.lock().tally.replacements += 1;
         }
     }
 
@@ -128,17 +145,13 @@ impl Worker {
         let input = self.pick_ref().filter(|_| env.roll(2) == 0).map(Source::Object);
         let (has_input, arguments) = (input.is_some(), [order].into_iter().chain(input).collect());
         let result = match actor {
-            None => task::start(runtime, &TASK, Requirements::default(), None, arguments),
+            None => task::start(runtime, &TASK, Requirements::default(), (None, None), arguments),
             Some(actor) => {
-                let room = actor.room.get_or_init(|| Box::new(Room::new(&ACTOR, usize::MAX)));
-                let permit = Permit::take(&actor, room, 0, method as usize).expect("there is room");
-                call_actor(
-                    &actor,
-                    &ACTOR,
-                    CallHeader::new(0, actor.object, method, None),
-                    arguments,
-                    permit,
-                )
+                let (room, spec) =
+                    (actor.rooms.of(&ACTOR, usize::MAX), &ACTOR.methods[method as usize]);
+                let permit = Permit::take(&actor, room, method as usize).expect("there is room");
+                let header = CallHeader::new(actor.object, spec.signature, None);
+                call_actor(&actor, spec, Invocation { header, deadline: None }, arguments, permit)
             }
         };
         let result = result.expect("there are few");

@@ -28,6 +28,7 @@ tally! {
     head_restarts,
     members_given_up,
     actor_restarts,
+    replacements,
     calls,
     retries,
     rebuilds,

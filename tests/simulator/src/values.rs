@@ -45,6 +45,7 @@ pub struct Facts {
     pub checkpoints: FxHashMap<stayput_gpu_objects::ProcessId, u64>,
     /// Whether an actor has been given up, since its spawn failed.
     pub has_failed_spawn: bool,
+    pub has_replaced: bool,
     pub has_fault: bool,
     /// Whether a fault may have had a process given up while it ran.
     pub has_silence: bool,

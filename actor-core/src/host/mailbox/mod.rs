@@ -8,6 +8,8 @@
 //! 4. Arguments fetched for calls that have not started fit the budget, except for two calls on each
 //!    lane, both first in their caller's line. So the budget never stops a lane.
 //! 5. A call that a running call awaits, and that cannot start until that wait ends, is refused.
+//! 6. A batch counts as its first call. Another joins it only when it could otherwise start next in
+//!    its caller's line, and only until the batch is full or has been gathered.
 
 mod deadlock;
 #[cfg(test)]
@@ -15,10 +17,10 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 
-use crate::proto::spec::{LaneSpec, MethodSpec};
+use crate::proto::spec::{self, LaneSpec};
 
 /// What the shell must do.
 #[derive(Debug, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub(super) enum Action<C> {
     Fetch(ObjectId),
     /// Run the call on this lane.
     Start(usize, C),
+    /// Run the call in the batch that `first` has started.
+    Join { first: ObjectId, job: C, is_last: bool },
     /// Fail the call: it can never start.
     Refuse(C),
 }
@@ -58,9 +62,26 @@ enum Stage {
 
 /// What matters here of a call's method.
 #[derive(Clone, Copy)]
-struct Method {
-    lane: usize,
-    exclusive: bool,
+pub(super) struct Method {
+    pub number: u32,
+    pub lane: usize,
+    pub exclusive: bool,
+    /// How many of its calls make a batch.
+    pub batch_limit: usize,
+}
+
+impl From<spec::Method> for Method {
+    fn from(spec::Method { number, lane, spec }: spec::Method) -> Self {
+        let batch_limit = spec.batch.map_or(1, |(limit, _)| limit);
+        Self { number, lane, exclusive: spec.exclusive, batch_limit }
+    }
+}
+
+/// A batch that more calls may join.
+struct OpenBatch {
+    first: ObjectId,
+    method: Method,
+    room: usize,
 }
 
 struct Waiting<C> {
@@ -98,6 +119,9 @@ pub(super) struct Mailbox<C> {
     lanes: Vec<Lane>,
     waiting: FxHashMap<ObjectId, Waiting<C>>,
     running: FxHashMap<ObjectId, Method>,
+    batches: Vec<OpenBatch>,
+    /// The running calls that have joined a batch.
+    joined: FxHashSet<ObjectId>,
     exclusive_runs: bool,
     /// Sized calls, oldest first. Some may have moved on since.
     sized: VecDeque<ObjectId>,
@@ -109,7 +133,7 @@ pub(super) struct Mailbox<C> {
 }
 
 impl<C> Mailbox<C> {
-    pub fn new(lanes: &[LaneSpec], budget_bytes: u64) -> Self {
+    pub fn new<'a>(lanes: impl IntoIterator<Item = &'a LaneSpec>, budget_bytes: u64) -> Self {
         let lane = |spec: &LaneSpec| Lane {
             limit: spec.limit,
             ordered: spec.ordered,
@@ -121,9 +145,11 @@ impl<C> Mailbox<C> {
             overdrawn_call: None,
         };
         Self {
-            lanes: lanes.iter().map(lane).collect(),
+            lanes: lanes.into_iter().map(lane).collect(),
             waiting: FxHashMap::default(),
             running: FxHashMap::default(),
+            batches: Vec::new(),
+            joined: FxHashSet::default(),
             exclusive_runs: false,
             sized: VecDeque::new(),
             budget_left_bytes: budget_bytes,
@@ -141,6 +167,7 @@ impl<C> Mailbox<C> {
         }
         self.actions
             .pop_front()
+            .or_else(|| self.next_join())
             .or_else(|| self.next_start())
             .or_else(|| self.next_fetch().map(Action::Fetch))
             .or_else(|| {
@@ -150,7 +177,7 @@ impl<C> Mailbox<C> {
     }
 
     pub fn running(&self) -> Vec<ObjectId> {
-        self.running.keys().copied().collect()
+        self.running.keys().chain(&self.joined).copied().collect()
     }
 
     /// A waiting call's payload.
@@ -162,12 +189,11 @@ impl<C> Mailbox<C> {
     pub fn handle_call(
         &mut self,
         call: ObjectId,
-        method: MethodSpec,
+        method: Method,
         has_objects: bool,
         overtakes: bool,
         payload: C,
     ) {
-        let method = Method { lane: method.lane, exclusive: method.exclusive };
         let lane = &mut self.lanes[method.lane];
         let is_first = !lane.ordered || overtakes || {
             let line = lane.lines.entry(call.origin()).or_default();
@@ -220,7 +246,15 @@ impl<C> Mailbox<C> {
         Some(waiting.payload)
     }
 
+    /// The batch that a call has started takes no more.
+    pub fn handle_gathered(&mut self, first: ObjectId) {
+        self.batches.retain(|batch| batch.first != first);
+    }
+
     pub fn handle_end(&mut self, call: ObjectId) {
+        if !self.joined.is_empty() && self.joined.remove(&call) {
+            return;
+        }
         let method = self.running.remove(&call).expect("only a running call ends");
         self.lanes[method.lane].running -= 1;
         self.exclusive_runs = false;
@@ -243,7 +277,7 @@ impl<C> Mailbox<C> {
 
     pub fn standing(&self, call: ObjectId) -> Standing<'_, C> {
         let Some(waiting) = self.waiting.get(&call) else {
-            return if self.running.contains_key(&call) {
+            return if self.running.contains_key(&call) || self.joined.contains(&call) {
                 Standing::Running
             } else {
                 Standing::Ended
@@ -301,6 +335,25 @@ impl<C> Mailbox<C> {
         exclusive.then_some(since)
     }
 
+    /// Invariant 6.
+    fn next_join(&mut self) -> Option<Action<C>> {
+        let (index, place) = self.batches.iter().enumerate().find_map(|(index, batch)| {
+            let Method { number, lane, exclusive, .. } = batch.method;
+            let until = self.exclusive_since().filter(|_| !exclusive).unwrap_or(u64::MAX);
+            let mut due = self.lanes[lane].startable.iter().take_while(|it| it.0 < until);
+            Some((index, due.position(|it| self.waiting[&it.1].method.number == number)?))
+        })?;
+        let OpenBatch { first, method, room } = &mut self.batches[index];
+        *room -= 1;
+        let (first, is_last) = (*first, *room == 0);
+        let (_, call, _) = self.lanes[method.lane].startable.remove(place)?;
+        if is_last {
+            self.handle_gathered(first);
+        }
+        self.joined.insert(call);
+        Some(Action::Join { first, job: self.remove(call)?.payload, is_last })
+    }
+
     fn next_start(&mut self) -> Option<Action<C>> {
         if self.exclusive_runs {
             return None;
@@ -321,6 +374,9 @@ impl<C> Mailbox<C> {
         self.lanes[index].running += 1;
         self.exclusive_runs = method.exclusive;
         self.running.insert(call, method);
+        if let room @ 1.. = method.batch_limit - 1 {
+            self.batches.push(OpenBatch { first: call, method, room });
+        }
         Some(Action::Start(index, payload))
     }
 

@@ -14,8 +14,8 @@ const LANES: [LaneSpec; 3] = [
 ];
 const BUDGET_BYTES: u64 = 10;
 
-fn method(kind: usize) -> MethodSpec {
-    MethodSpec { name: "", lane: kind % 3, exclusive: kind == 3, ..MethodSpec::CONSTRUCTOR }
+fn method(kind: usize) -> Method {
+    Method { number: kind as u32, lane: kind % 3, exclusive: kind == 3, batch_limit: 1 }
 }
 
 fn call(caller: u64, sequence: u64) -> ObjectId {
@@ -25,12 +25,12 @@ fn call(caller: u64, sequence: u64) -> ObjectId {
 #[derive(Default)]
 struct Model {
     /// The calls that have not started, with their sizes.
-    waiting: BTreeMap<ObjectId, (MethodSpec, u64)>,
+    waiting: BTreeMap<ObjectId, (Method, u64)>,
     sizing: Vec<ObjectId>,
     fetching: Vec<ObjectId>,
     /// Those whose arguments take memory.
     loaded: Vec<ObjectId>,
-    running: Vec<(ObjectId, MethodSpec)>,
+    running: Vec<(ObjectId, Method)>,
 }
 
 impl Model {
@@ -43,6 +43,7 @@ impl Model {
                     self.loaded.push(call);
                 }
                 Action::Start(lane, call) => self.start(lane, call),
+                Action::Join { job, .. } => panic!("{job} joined a batch, and there is none"),
                 Action::Refuse(call) => panic!("{call} was refused, and nothing awaits it"),
             }
         }
@@ -130,6 +131,55 @@ proptest! {
         while (0..3).any(|sort| model.progress(&mut mailbox, sort, 0, false)) {}
         prop_assert!(model.waiting.is_empty() && mailbox.waiting.is_empty());
         prop_assert_eq!(mailbox.budget_left_bytes, BUDGET_BYTES);
+    }
+
+    #[test]
+    fn every_call_is_in_one_batch_of_its_method_within_the_limits_and_in_order(
+        steps in prop::collection::vec((0..5usize, 0..3u64, 0..4usize), 0..200),
+    ) {
+        let method = |kind| Method { batch_limit: 1 + kind, ..method(kind) };
+        let (mut mailbox, mut made, mut ran) = (Mailbox::new(&LANES, 0), 0, 0);
+        // Each batch's kind, its calls, and whether it has been gathered.
+        let mut batches: Vec<(usize, Vec<ObjectId>, bool)> = Vec::new();
+        let mut latest = BTreeMap::new();
+        for (sort, caller, kind) in steps.into_iter().chain([(0, 0, 0); 400]) {
+            let at = kind % batches.len().max(1);
+            match (sort, batches.get_mut(at)) {
+                (2.., _) => {
+                    made += 1;
+                    mailbox.handle_call(call(caller, made), method(kind), false, false, (call(caller, made), kind));
+                }
+                (_, Some((_, calls, is_gathered @ false))) => {
+                    mailbox.handle_gathered(calls[0]);
+                    *is_gathered = true;
+                }
+                (_, Some(_)) => batches.remove(at).1.into_iter().for_each(|it| mailbox.handle_end(it)),
+                (_, None) => {}
+            }
+            while let Some(action) = mailbox.poll_action() {
+                let (id, kind) = match action {
+                    Action::Start(_, (id, kind)) => {
+                        batches.push((kind, vec![id], false));
+                        (id, kind)
+                    }
+                    Action::Join { first, job: (id, kind), is_last } => {
+                        let batch = batches.iter_mut().find(|it| it.1[0] == first).unwrap();
+                        batch.1.push(id);
+                        prop_assert!(batch.0 == kind && !batch.2 && batch.1.len() <= 1 + kind);
+                        prop_assert_eq!(is_last, batch.1.len() == 1 + kind);
+                        (id, kind)
+                    }
+                    other => panic!("{other:?}"),
+                };
+                let Method { lane, exclusive, .. } = method(kind);
+                let before = latest.insert((lane, id.origin()), id);
+                prop_assert!(!LANES[lane].ordered || before < Some(id));
+                prop_assert!(batches.iter().filter(|it| it.0 % 3 == lane).count() <= LANES[lane].limit);
+                prop_assert!(batches.len() == 1 || (!exclusive && batches.iter().all(|it| it.0 != 3)));
+                ran += 1;
+            }
+        }
+        prop_assert!(ran == made && mailbox.running().is_empty() && mailbox.batches.is_empty());
     }
 }
 

@@ -3,7 +3,8 @@
 //! An actor's *token* is the result of its constructor, which handles hold.
 //!
 //! Invariants:
-//! 1. An actor takes calls until its token is freed or it is told to end, and never after.
+//! 1. An actor takes calls until its token is freed or it is told to end. If that is in good order, it
+//!    still takes those that it makes on itself for the sake of another process's.
 //! 2. It is stopped once, and not while it has an unfinished call.
 //! 3. Each watcher hears of its end once: when it has crashed, or else when it has been dropped.
 //! 4. The head knows whether a hook is yet to run, so that the end of the job does not cut it short.
@@ -21,7 +22,7 @@ use stayput_transports::link::Peer;
 pub use watchers::Watcher;
 use watchers::Watchers;
 
-use super::message::{ActorOptions, CallHeader};
+use super::message::{ActorOptions, Lineage};
 use super::spec::ActorSpec;
 use crate::{Error, Result};
 
@@ -61,6 +62,8 @@ pub struct Actor<H> {
     pub death: Option<DeathCause>,
     registered: Option<Name>,
     is_stopping: bool,
+    /// Whether its mailbox starts no more calls.
+    is_interrupted: bool,
 }
 
 /// With `H` what runs an actor's calls.
@@ -177,7 +180,7 @@ impl<H: Clone> Actors<H> {
         start: impl FnOnce(Arc<Identity>) -> H,
     ) -> Result<()> {
         let process = &self.me.name;
-        let spec = match spec.filter(|spec| spec.interface_id == options.interface_id) {
+        let spec = match spec.filter(|spec| spec.constructor_id == options.constructor_id) {
             _ if !self.is_open => return Err(self.gone(token)),
             Some(spec) => spec,
             None => {
@@ -201,8 +204,16 @@ impl<H: Clone> Actors<H> {
         if !is_packed {
             self.first = Some((token, host.clone()));
         }
-        let (unfinished_calls, death, is_stopping) = Default::default();
-        let actor = Actor { identity, host, unfinished_calls, death, registered, is_stopping };
+        let (unfinished_calls, death, is_stopping, is_interrupted) = Default::default();
+        let actor = Actor {
+            identity,
+            host,
+            unfinished_calls,
+            death,
+            registered,
+            is_stopping,
+            is_interrupted,
+        };
         self.all.insert(token, actor);
         if spec.has_stop_hook {
             self.cleanups.hooked.insert(token);
@@ -211,29 +222,38 @@ impl<H: Clone> Actors<H> {
         Ok(())
     }
 
-    /// A call has come for `token`, which `is_held` unless its handle was lost in flight. It gives
-    /// the actor that must run it.
+    /// The actor that is to run a call for `token`, which `is_held` unless its handle was lost in
+    /// flight.
     #[inline]
-    pub fn handle_call(
-        &mut self,
-        token: ObjectId,
-        is_held: bool,
-        header: &CallHeader,
-    ) -> Result<&Actor<H>> {
-        match self.all.get(&token) {
-            Some(Actor { identity, .. }) if identity.spec.interface_id != header.interface_id => {
-                let name = &identity.name;
-                Err(Error::usage(format!(
-                    "{name} has other methods than the handle that was called"
-                )))
+    pub fn callee(
+        &self,
+        (token, is_held): (ObjectId, bool),
+        call: ObjectId,
+        lineage: Option<Lineage>,
+    ) -> Result<&Identity> {
+        let is_for_another = || {
+            call.origin() == self.me.id
+                && lineage.is_some_and(|it| it.parent.origin() != self.me.id)
+        };
+        let takes = |actor: &&Actor<H>| match &actor.death {
+            None => true,
+            Some(cause) => {
+                *cause == DeathCause::Stopped
+                    && !actor.is_stopping
+                    && !actor.is_interrupted
+                    && is_for_another()
             }
-            Some(Actor { death: None, .. }) if is_held => {
-                let actor = self.all.get_mut(&token).expect("it was just found");
-                actor.unfinished_calls += 1;
-                Ok(actor)
-            }
-            _ => Err(self.gone(token)),
-        }
+        };
+        let actor = self.all.get(&token).filter(|_| is_held).filter(takes);
+        actor.map(|actor| &*actor.identity).ok_or_else(|| self.gone(token))
+    }
+
+    /// A call is given to its [callee](Self::callee).
+    #[inline]
+    pub fn handle_call(&mut self, token: ObjectId) -> &Actor<H> {
+        let actor = self.all.get_mut(&token).expect("it is the callee");
+        actor.unfinished_calls += 1;
+        actor
     }
 
     /// It gives the actor's host if that was its last unfinished call.
@@ -349,6 +369,7 @@ impl<H: Clone> Actors<H> {
     }
 
     pub fn handle_interrupted(&mut self, token: ObjectId, running: Vec<ObjectId>) {
+        self.all.get_mut(&token).into_iter().for_each(|actor| actor.is_interrupted = true);
         if self.is_restartable && self.first.as_ref().is_some_and(|first| first.0 == token) {
             self.cleanups.interrupted.get_or_insert((token, running));
         }

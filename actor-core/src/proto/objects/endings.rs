@@ -13,6 +13,8 @@ pub(super) struct Endings {
     abandoned: FxHashSet<ObjectId>,
     /// Unfinished objects whose calls are cancelled when they are freed.
     unneeded: FxHashSet<ObjectId>,
+    /// Unfinished objects that have a deadline. Each is held here, so that this outlasts its refs.
+    timed: FxHashSet<ObjectId>,
     /// When each object is to be revoked.
     expiries: FxHashMap<ObjectId, Time>,
     /// Those that are due, and have overtaken their object's call.
@@ -51,6 +53,14 @@ impl<E: Clone> Objects<E> {
                 self.expire_at(object, now.saturating_add(delay))
             }
             Ending::Deadline(delay) if !delay.is_zero() => {
+                let is_running =
+                    self.store.get(object).is_none() && !self.ledger.awaits_birth(object);
+                if is_running
+                    && !self.endings.unneeded.contains(&object)
+                    && self.endings.timed.insert(object)
+                {
+                    self.ledger.handle_own_hold(object);
+                }
                 self.actions.push_back(Action::SetTimer(now.saturating_add(delay), object, ending))
             }
             _ => self.handle_due(object, ending),
@@ -74,7 +84,10 @@ impl<E: Clone> Objects<E> {
             Ending::Deadline(deadline) if is_unfinished => {
                 self.abandon(object, Error::Deadline { object, deadline }, false)
             }
-            Ending::Unneeded if is_unfinished => drop(self.endings.unneeded.insert(object)),
+            Ending::Unneeded if is_unfinished => {
+                self.endings.unneeded.insert(object);
+                self.release_timed(object);
+            }
             _ => {}
         }
     }
@@ -85,6 +98,13 @@ impl<E: Clone> Objects<E> {
         if !self.endings.early.is_empty() {
             let early = self.endings.early.remove(&object).unwrap_or_default();
             early.into_iter().for_each(|ending| self.handle_due(object, ending));
+        }
+    }
+
+    #[inline]
+    pub(super) fn release_timed(&mut self, object: ObjectId) {
+        if !self.endings.timed.is_empty() && self.endings.timed.remove(&object) {
+            self.ledger.handle_drop(object);
         }
     }
 

@@ -252,6 +252,7 @@ impl<E: Clone> Objects<E> {
             let stored = value.map_or_else(|error| Stored::Failed(Box::new(error)), Stored::Value);
             self.store.insert(object, stored);
         }
+        self.release_timed(object);
     }
 
     /// A proxy call is to finish its result once more.

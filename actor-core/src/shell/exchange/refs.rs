@@ -239,6 +239,7 @@ impl Exchange {
                 outgoing.push(Outgoing::Lent(slot));
                 WireArgument::Object
             }
+            Source::Several(several) => WireArgument::Several(several),
         };
         let arguments = sources.into_iter().map(wire).collect();
         let refs = self.lend(&actor, outgoing);
@@ -264,6 +265,7 @@ impl Exchange {
             WireArgument::Object => {
                 Source::Object(slots.next().expect("an object argument has a ref"))
             }
+            WireArgument::Several(several) => Source::Several(several),
         };
         arguments.into_iter().map(source).collect()
     }

@@ -5,9 +5,8 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::proto::message::CallHeader;
-use crate::proto::spec::ActorSpec;
-use crate::shell::calls::Source;
+use crate::proto::spec::{ActorSpec, MethodSpec};
+use crate::shell::calls::{Invocation, Source};
 use crate::shell::needs::Requirements;
 use crate::shell::slot::Slot;
 use crate::{Error, Result};
@@ -17,20 +16,17 @@ const DEPTH_LIMIT: usize = 64;
 
 #[derive(Clone)]
 pub enum Runner {
-    Task(Requirements),
+    Task(&'static ActorSpec, Requirements),
     /// A restartable actor, by its handle's slot.
     Actor(Arc<Slot>),
 }
 
 #[derive(Clone)]
 pub struct Callee {
-    pub spec: &'static ActorSpec,
     pub runner: Runner,
+    pub method: &'static MethodSpec,
     /// A task's `actor` is filled in for each attempt.
-    pub header: CallHeader,
-    pub retries: u32,
-    /// Whether a result that is lost is made again.
-    pub rebuilds: bool,
+    pub call: Invocation,
 }
 
 enum Input {
@@ -56,8 +52,8 @@ impl Derivation {
             Input::Derived(Arc::downgrade(slot), derivation)
         };
         let (inputs, mut callee) = (arguments.iter().map(input).collect(), callee.clone());
-        callee.header.is_rebuild = true;
-        if let Runner::Task(needs) = &mut callee.runner {
+        (callee.call.header.is_rebuild, callee.call.deadline) = (true, None);
+        if let Runner::Task(_, needs) = &mut callee.runner {
             needs.loosen();
         }
         Arc::new(Self { callee, inputs, depth })

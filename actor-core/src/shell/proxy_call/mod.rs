@@ -67,19 +67,15 @@ pub fn start(
 ) -> Result<Arc<Slot>> {
     let turn = take_turn(runtime)?;
     let name = match &callee.runner {
-        Runner::Task(_) => format!("task {}", callee.spec.name),
-        Runner::Actor(actor) => {
-            format!(
-                "{}.{}",
-                actor.keeper.name, callee.spec.methods[callee.header.method as usize].name
-            )
-        }
+        Runner::Task(spec, _) => format!("task {}", spec.name),
+        Runner::Actor(actor) => format!("{}.{}", actor.keeper.name, callee.method.name),
     };
-    let derivation = callee.rebuilds.then(|| Derivation::new(&callee, &arguments));
+    let rebuilds = callee.method.rebuilds && callee.method.retries > 0;
+    let derivation = rebuilds.then(|| Derivation::new(&callee, &arguments));
     let state = Mutex::new(State {
         attempt: None,
         derivation,
-        rebuilds_left: callee.retries,
+        rebuilds_left: callee.method.retries,
         may_have_run: false,
     });
     let proxy_call =
@@ -177,20 +173,20 @@ impl Run {
     fn spawn(self, room: impl Send + 'static) {
         // A call takes its place in its caller's order now.
         let way = match &self.callee.runner {
-            Runner::Task(needs) => Either::Left(needs.clone()),
+            Runner::Task(spec, needs) => Either::Left((*spec, needs.clone())),
             Runner::Actor(actor) => {
                 let follower = actor.follower.as_ref().expect("the actor is restartable");
-                let (header, arguments) = (self.callee.header.clone(), self.arguments.clone());
-                Either::Right(follower.list(header, arguments, self.callee.retries))
+                let (call, arguments) = (self.callee.call.clone(), self.arguments.clone());
+                Either::Right(follower.list(call, arguments, self.callee.method.retries))
             }
         };
         self.runtime.clone().spawn(async move {
             let value = match way {
-                Either::Left(needs) => task::run(&self, &needs).await,
+                Either::Left((spec, needs)) => task::run(&self, spec, &needs).await,
                 Either::Right(listed_call) => self.call_actor(listed_call).await,
             };
             let has_run =
-                self.callee.header.is_rebuild || self.proxy_call.state.lock().may_have_run;
+                self.callee.call.header.is_rebuild || self.proxy_call.state.lock().may_have_run;
             let value = value.map_err(|error| if has_run { error.after_a_run() } else { error });
             let Self { runtime, object, .. } = self;
             // First, since a process that is ending looks at the turns when it takes the command.

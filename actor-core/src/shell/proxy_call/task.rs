@@ -1,6 +1,7 @@
 //! A task is a proxy call. On its worker, which the head lends, it is a packed actor with one call.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::future::join_all;
 use stayput_gpu_objects::{Envelope, ObjectId};
@@ -11,7 +12,7 @@ use super::{Attempted, Callee, Run, Runner};
 use crate::proto::message::{ActorOptions, CallHeader, Lineage};
 use crate::proto::request::Stop;
 use crate::proto::spec::ActorSpec;
-use crate::shell::calls::{Source, construct, send_call};
+use crate::shell::calls::{Invocation, Source, construct, send_call};
 use crate::shell::command::Command;
 use crate::shell::needs::{CPU, Placement, Requirements};
 use crate::shell::query::{self, Queried};
@@ -23,32 +24,33 @@ pub fn start(
     runtime: &Runtime,
     spec: &'static ActorSpec,
     mut needs: Requirements,
-    lineage: Option<Lineage>,
+    (lineage, deadline): (Option<Lineage>, Option<Instant>),
     arguments: Vec<Source>,
 ) -> Result<Arc<Slot>> {
     needs.resources.entry(CPU.to_owned()).or_insert(1.0);
-    let header = CallHeader::new(spec.interface_id, ObjectId::new(runtime.me.id, 0), 0, lineage);
-    let retries = spec.methods[0].retries;
+    let method = &spec.methods[0];
+    let header = CallHeader::new(ObjectId::new(runtime.me.id, 0), method.signature, lineage);
     let callee =
-        Callee { spec, runner: Runner::Task(needs), header, retries, rebuilds: retries > 0 };
+        Callee { runner: Runner::Task(spec, needs), method, call: Invocation { header, deadline } };
     super::start(runtime, callee, arguments, None)
 }
 
-pub async fn run(run: &Run, needs: &Requirements) -> Result<Arc<Envelope>> {
+pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Arc<Envelope>> {
     let Run { runtime, callee, arguments, .. } = run;
-    let mut retries_left = callee.retries;
+    let mut retries_left = callee.method.retries;
     // A worker that is about to end must get no other task.
     let retire = |worker: &Peer, error: &Error| {
         runtime.submit(Command::Head(ToHead::Abandon(worker.id, error.as_cause(&worker.name))))
     };
     loop {
-        let booked = run.unless_cancelled(booking(run, needs)).await;
+        let booked = run.unless_cancelled(booking(run, spec.name, needs)).await;
         let (booking, worker) = booked.ok_or_else(|| run.cancelled())??;
-        let actor = construct(runtime, &worker, ActorOptions::new(callee.spec, None), Vec::new());
-        let header = CallHeader { actor: actor.object, ..callee.header.clone() };
-        match run.follow(send_call(runtime, &worker, header, arguments.clone(), None)).await {
+        let actor = construct(runtime, &worker, ActorOptions::new(spec, None), Vec::new());
+        let mut call = callee.call.clone();
+        call.header.actor = actor.object;
+        match run.follow(send_call(runtime, &worker, call, arguments.clone(), None)).await {
             // The task says so itself if its device has failed, which ends its worker.
-            Attempted::Value(Err(error)) if matches!(&error, Error::Died { actor, .. } if *actor == callee.spec.task_name(&worker)) =>
+            Attempted::Value(Err(error)) if matches!(&error, Error::Died { actor, .. } if *actor == spec.task_name(&worker)) =>
             {
                 retire(&worker, &error);
                 return Err(error);
@@ -68,8 +70,12 @@ pub async fn run(run: &Run, needs: &Requirements) -> Result<Arc<Envelope>> {
     }
 }
 
-async fn booking(run: &Run, needs: &Requirements) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
-    let (mut needs, name) = (needs.clone(), run.callee.spec.name);
+async fn booking(
+    run: &Run,
+    name: &str,
+    needs: &Requirements,
+) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
+    let mut needs = needs.clone();
     // A task that took its worker first could keep the one that makes its argument from running.
     let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
     run.note("it waits for its arguments", inputs.iter().map(|slot| slot.object).collect());

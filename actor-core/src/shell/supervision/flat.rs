@@ -52,8 +52,7 @@ mod tests {
 
     use stayput_gpu_objects::Tensor;
 
-    use super::super::from_bytes;
-    use super::*;
+    use super::super::read_checkpoint;
 
     /// A checkpoint of version 1. Never rewrite it.
     const VERSION_1: &[u8] = &[
@@ -65,7 +64,6 @@ mod tests {
     fn a_checkpoint_of_version_1_opens() {
         let weights =
             BTreeMap::from([("w".to_owned(), Tensor::from_slice(&[2], &[8u8, 9]).unwrap())]);
-        let envelope = from_bytes::<Flat>(VERSION_1).unwrap().into_envelope(Vec::new()).unwrap();
-        assert_eq!(envelope.decode(), Ok((7u32, weights)));
+        assert_eq!(read_checkpoint(VERSION_1), Ok((7u32, weights)));
     }
 }

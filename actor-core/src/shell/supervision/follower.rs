@@ -10,16 +10,14 @@ use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
 use tokio::sync::{Notify, mpsc};
 
-use crate::proto::message::CallHeader;
 use crate::proto::retries::CallOrder;
-use crate::shell::calls::Source;
-use crate::shell::calls::send_call;
+use crate::shell::calls::{Invocation, Source, send_call};
 use crate::shell::runtime::{Runtime, WeakRuntime};
 use crate::shell::slot::Slot;
 use crate::{Error, Result};
 
 struct Call {
-    header: CallHeader,
+    invocation: Invocation,
     arguments: Vec<Source>,
     attempts: mpsc::UnboundedSender<Result<Arc<Slot>>>,
 }
@@ -31,6 +29,8 @@ struct State {
     failure: Option<Error>,
     /// Whether that is for good.
     has_ended: bool,
+    /// Why none comes until another build replaces the actor.
+    stuck: Option<String>,
     /// Whether this process is the actor. It then never turns to another incarnation.
     is_self: bool,
 }
@@ -73,29 +73,36 @@ impl Follower {
     /// Lists a call, behind all that were made before.
     pub fn list(
         self: &Arc<Self>,
-        header: CallHeader,
+        invocation: Invocation,
         arguments: Vec<Source>,
         retries: u32,
     ) -> ListedCall {
         let (sender, attempts) = mpsc::unbounded_channel();
-        let call = Call { header, arguments, attempts: sender };
+        let call = Call { invocation, arguments, attempts: sender };
         let number = self.update(|state| state.order.handle_call(call, retries));
         ListedCall { follower: self.clone(), number, attempts }
     }
 
     /// The incarnation that serves, once every listed call has gone to it. Cancel safe.
     pub async fn serving(&self) -> Result<Arc<Peer>> {
+        let failure = |state: &State| state.failure.clone().map(Err);
+        self.until(|state| state.order.direct().cloned().map(Ok).or_else(|| failure(state))).await
+    }
+
+    /// Ends once no incarnation can come until another build replaces the actor. Cancel safe.
+    pub async fn stuck(&self) {
+        self.until(|state| state.stuck.as_ref().map(drop)).await
+    }
+
+    async fn until<T>(&self, find: impl Fn(&State) -> Option<T>) -> T {
         loop {
             let mut changed = pin!(self.changed.notified());
             changed.as_mut().enable();
-            let known = {
-                let state = self.state.lock();
-                state.order.direct().cloned().map(Ok).or_else(|| state.failure.clone().map(Err))
+            let Some(found) = find(&self.state.lock()) else {
+                changed.await;
+                continue;
             };
-            match known {
-                Some(known) => return known,
-                None => changed.await,
-            }
+            return found;
         }
     }
 
@@ -107,14 +114,28 @@ impl Follower {
     pub fn handle_life(&self, serving: Option<Arc<Peer>>) {
         self.update(|state| {
             if !state.is_self && !state.has_ended {
-                state.failure = None;
+                (state.failure, state.stuck) = (None, None);
                 state.order.handle_life(serving);
             }
         });
     }
 
+    pub fn handle_stuck(&self, why: String) {
+        stayput_gpu_objects::log!(WARN, "{why}");
+        self.update(|state| state.stuck = Some(why));
+    }
+
     pub fn handle_closing(&self, process: ProcessId) {
-        self.state.lock().order.handle_closing(|serving| serving.id == process);
+        let State { order, is_self, .. } = &mut *self.state.lock();
+        order.handle_closing(|serving| serving.id == process && !*is_self);
+    }
+
+    /// Once this returns, every call that `incarnation` will get from here has been submitted.
+    pub fn stop_calling(&self, incarnation: Arc<Peer>) {
+        let State { order, is_self, .. } = &mut *self.state.lock();
+        if !*is_self {
+            order.handle_closed(incarnation);
+        }
     }
 
     /// Fails what waits for an incarnation: for good, or until there is news of one.
@@ -134,8 +155,8 @@ impl Follower {
         let result = change(&mut state);
         let runtime = self.runtime.upgrade();
         while let Some((runtime, (process, call))) = runtime.as_ref().zip(state.order.poll_send()) {
-            let Call { header, arguments, attempts } = call;
-            let attempt = send_call(runtime, process, header.clone(), arguments.clone(), None);
+            let Call { invocation, arguments, attempts } = call;
+            let attempt = send_call(runtime, process, invocation.clone(), arguments.clone(), None);
             let _ = attempts.send(Ok(attempt));
         }
         let refused = state.failure.clone().map(|error| (error, state.order.take_unsent()));

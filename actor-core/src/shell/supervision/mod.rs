@@ -14,15 +14,16 @@ use std::time::Duration;
 pub use flat::Flat;
 pub use follower::{Follower, ListedCall};
 use futures::future::join_all;
-pub use recipe::{Recipe, from_bytes, to_bytes, too_large};
+pub use recipe::{Recipe, read_checkpoint, to_bytes, too_large};
 use stayput_gpu_objects::{ObjectId, ProcessId};
-use stayput_scheduler::{SpawnSpec, Supervision, is_supervisor};
+use stayput_scheduler::{Query, Reply, SpawnSpec, Supervision, is_supervisor};
 use stayput_transports::link::Peer;
 
 use crate::Result;
 use crate::proto::message::ActorOptions;
 use crate::proto::request::Pin;
 use crate::shell::calls::Source;
+use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 
@@ -59,32 +60,67 @@ pub fn follow(runtime: &Runtime, supervisor: &Arc<Peer>) -> Arc<Slot> {
     runtime.hold_covered(handle_object(supervisor.id), supervisor.clone())
 }
 
-/// Has the head start an actor, and gives its handle's slot once it has been constructed.
-pub async fn supervise(
-    runtime: &Runtime,
-    policy: Policy,
-    spec: SpawnSpec,
-    options: ActorOptions,
-    arguments: Vec<Source>,
-) -> Result<Arc<Slot>> {
-    let Policy { max_restarts, backoff, supervisor, gang, group_timeout } = policy;
-    let (recipe, needed) = Recipe::write(runtime, options, group_timeout, &arguments)?;
-    let (handles, objects): (Vec<_>, Vec<_>) =
-        needed.iter().partition(|s| is_supervisor(&s.keeper));
-    let follows = handles.iter().map(|handle| handle.keeper.id).collect();
-    let supervision =
-        Supervision { supervisor, spec, recipe, max_restarts, backoff, gang, follows };
-    let mut query = super::query::supervision(runtime, supervision);
-    let peer = query.reply().await?;
-    let slot = follow(runtime, &peer);
-    drop(query);
+/// A restartable actor that is about to be asked for.
+pub struct Terms {
+    supervision: Supervision,
+    /// The objects that its constructor needs.
+    objects: Vec<Arc<Slot>>,
+    /// The restartable actors that it needs, until the head keeps them for it.
+    _handles: Vec<Arc<Slot>>,
+}
 
-    // A keeper that is gone is the constructor's to report, since a spare may do.
-    let pin = |slot: &&Arc<Slot>| {
-        runtime.ask(&slot.keeper, Pin { object: slot.object, supervisor: peer.clone() })
+impl Terms {
+    pub fn new(
+        runtime: &Runtime,
+        policy: Policy,
+        spec: SpawnSpec,
+        options: ActorOptions,
+        arguments: &[Source],
+    ) -> Result<Self> {
+        let Policy { max_restarts, backoff, supervisor, gang, group_timeout } = policy;
+        let (recipe, needed) = Recipe::write(runtime, options, group_timeout, arguments)?;
+        let (_handles, objects): (Vec<_>, Vec<_>) =
+            needed.into_iter().partition(|slot| is_supervisor(&slot.keeper));
+        let follows = _handles.iter().map(|handle| handle.keeper.id).collect();
+        let supervision =
+            Supervision { supervisor, spec, recipe, max_restarts, backoff, gang, follows };
+        Ok(Self { supervision, objects, _handles })
+    }
+
+    /// Has the head start the actor, and gives its handle's slot once it has been constructed.
+    pub async fn supervise(self, runtime: &Runtime) -> Result<Arc<Slot>> {
+        let mut query = super::query::supervision(runtime, self.supervision);
+        let peer = query.reply().await?;
+        let slot = follow(runtime, &peer);
+        drop(query);
+        pin(&slot, self.objects.iter().map(|it| (it.object, it.keeper.clone())), true).await;
+        slot.process().await?;
+        Ok(slot)
+    }
+
+    /// Has the head put it in the place of the actor that `slot` stands for. False if that was to be
+    /// done only to one that is stuck, and it is stuck no more.
+    pub async fn replace(&self, slot: &Arc<Slot>, only_if_stuck: bool) -> Result<bool> {
+        let terms =
+            Box::new(Supervision { supervisor: slot.keeper.id, ..self.supervision.clone() });
+        let mut query = Queried::new(&slot.runtime, Query::Replace { terms, only_if_stuck });
+        let Reply::Replaced(old_recipe) = query.reply().await? else { return Ok(false) };
+        pin(slot, self.objects.iter().map(|it| (it.object, it.keeper.clone())), true).await;
+        let is_needless = |(object, keeper): &recipe::Pinned| {
+            !is_supervisor(keeper) && self.objects.iter().all(|it| it.object != *object)
+        };
+        let old = Recipe::open(&old_recipe).into_iter().flat_map(Recipe::pinned);
+        pin(slot, Vec::from_iter(old.filter(is_needless)), false).await;
+        Ok(true)
+    }
+}
+
+/// Tells keepers whether an actor's supervisor holds their objects. One that is gone is the
+/// constructor's to report, since a spare may do.
+async fn pin(actor: &Slot, objects: impl IntoIterator<Item = recipe::Pinned>, is_pinned: bool) {
+    let pin = |(object, keeper)| {
+        actor.runtime.ask(&keeper, Pin { object, supervisor: actor.keeper.clone(), is_pinned })
     };
-    let mut pins: Vec<_> = objects.iter().map(pin).collect();
+    let mut pins = Vec::from_iter(objects.into_iter().map(pin));
     join_all(pins.iter_mut().map(|pin| pin.reply())).await;
-    slot.process().await?;
-    Ok(slot)
 }

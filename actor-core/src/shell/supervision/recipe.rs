@@ -14,30 +14,34 @@ use stayput_scheduler::KEPT_LIMIT_BYTES;
 use stayput_transports::link::Peer;
 
 use super::flat::Flat;
-use crate::proto::message::ActorOptions;
+use crate::proto::message::{ActorOptions, Several};
 use crate::shell::calls::Source;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 use crate::{Error, Result};
 
-/// The first byte of a recipe, and of a checkpoint. Only the binary that wrote one reads it.
-const VERSION: u8 = 1;
+/// The first byte of a recipe, and of a checkpoint. Version 1 has its values in another encoding.
+const VERSION: u8 = 2;
 /// How much of a recipe its arguments' tensors may take.
 const FLAT_LIMIT_BYTES: u64 = KEPT_LIMIT_BYTES as u64 / 2;
 
 #[derive(Serialize, Deserialize)]
 enum Ingredient {
     /// A value, which takes the next `refs` refs.
-    Value { flat: Box<Flat>, refs: usize },
+    Value {
+        flat: Box<Flat>,
+        refs: usize,
+    },
     /// The value of the next ref.
     Object,
+    Several(Several),
 }
 
 /// A recipe's bytes, and the objects to pin.
 type Written = (Arc<[u8]>, Vec<Arc<Slot>>);
 
 /// An object and its keeper.
-type Pinned = (ObjectId, Arc<Peer>);
+pub type Pinned = (ObjectId, Arc<Peer>);
 
 #[derive(Serialize, Deserialize)]
 pub struct Recipe {
@@ -47,6 +51,8 @@ pub struct Recipe {
     ingredients: Vec<Ingredient>,
     /// Each with its spares.
     refs: Vec<(Pinned, Vec<Pinned>)>,
+    #[serde(skip)]
+    is_version_1: bool,
 }
 
 pub fn to_bytes(value: &impl Serialize, what: &str, fix: &str) -> Result<Arc<[u8]>> {
@@ -63,12 +69,38 @@ pub fn too_large(len_bytes: u64, what: &str, fix: &str) -> Error {
     ))
 }
 
-pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let body = bytes.strip_prefix(&[VERSION]).and_then(|body| postcard::from_bytes(body).ok());
-    body.ok_or_else(|| Error::usage("what the head has kept for it is not this program's"))
+/// Also whether it has version 1.
+fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, bool)> {
+    match bytes.split_first() {
+        Some((&version @ 1..=VERSION, body)) => {
+            postcard::from_bytes(body).map(|value| (value, version == 1)).map_err(|cause| {
+                Error::usage(format!("what the head has kept for it is damaged: {cause}"))
+            })
+        }
+        _ => Err(Error::usage("a later release has stored it; run that release")),
+    }
+}
+
+fn unflatten(flat: Flat, holds: Vec<Hold>, is_version_1: bool) -> Result<Envelope> {
+    let envelope = flat.into_envelope(holds)?;
+    Ok(if is_version_1 { envelope.of_version_1()? } else { envelope })
+}
+
+pub fn read_checkpoint<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let (flat, is_version_1) = from_bytes(bytes)?;
+    Ok(unflatten(flat, Vec::new(), is_version_1)?.decode_stored()?)
 }
 
 impl Recipe {
+    pub fn open(bytes: &[u8]) -> Result<Self> {
+        from_bytes(bytes).map(|(recipe, is_version_1)| Self { is_version_1, ..recipe })
+    }
+
+    /// The objects that were pinned for it.
+    pub fn pinned(self) -> impl Iterator<Item = Pinned> {
+        self.refs.into_iter().flat_map(|(object, spares)| spares.into_iter().chain([object]))
+    }
+
     pub fn write(
         runtime: &Runtime,
         options: ActorOptions,
@@ -85,6 +117,10 @@ impl Recipe {
         for source in arguments {
             let envelope = match source {
                 Source::Value(envelope) => Some(envelope.clone()),
+                &Source::Several(several) => {
+                    ingredients.push(Ingredient::Several(several));
+                    continue;
+                }
                 Source::Object(slot) if slot.keeper.id != runtime.me.id => None,
                 Source::Object(slot) => slot.known().transpose()?.filter(&mut fits),
             };
@@ -103,7 +139,8 @@ impl Recipe {
         let spares: Vec<_> = slots.iter().map(|slot| slot.spares()).collect();
         let refs = slots.iter().zip(&spares);
         let refs = refs.map(|(slot, spares)| (pinned(slot), spares.iter().map(pinned).collect()));
-        let recipe = Self { options, group_timeout, ingredients, refs: refs.collect() };
+        let (refs, is_version_1) = (refs.collect(), false);
+        let recipe = Self { options, group_timeout, ingredients, refs, is_version_1 };
         let bytes = to_bytes(&recipe, "its constructor's call", "pass fewer refs")?;
         Ok((bytes, slots.into_iter().chain(spares.into_iter().flatten()).collect()))
     }
@@ -120,11 +157,49 @@ impl Recipe {
         let mut slots = self.refs.into_iter().map(hold);
         let source = |ingredient| match ingredient {
             Ingredient::Object => Ok(Source::Object(slots.next().expect("it was written so"))),
+            Ingredient::Several(several) => Ok(Source::Several(several)),
             Ingredient::Value { flat, refs } => {
                 let holds = slots.by_ref().take(refs).map(|slot| Hold::new(slot)).collect();
-                Ok(Source::Object(Slot::publish(runtime, Ok(flat.into_envelope(holds)?))))
+                let envelope = unflatten(*flat, holds, self.is_version_1)?;
+                Ok(Source::Object(Slot::publish(runtime, Ok(envelope))))
             }
         };
         Ok((self.options, self.ingredients.into_iter().map(source).collect::<Result<_>>()?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use stayput_gpu_objects::Tensor;
+
+    use super::*;
+
+    /// A recipe of version 1. Never rewrite it.
+    const VERSION_1: &[u8] = b"\x01\x12trainer::Trainer@7\xc9\xed\x97\x98\x04\x80\x80\x01\x80\x80\x80\x80\
+        \x04\0\0\0\x02\0\x01\x06\x05small\0\0\0\0\0\0\0\0\0\x01\x0a\x03\x07\x06Warmup\0\0\0\x01\x04\x01\
+        \x02\x01\x01\0\x01\x02\0\x01\x03cpu\0\x01\x01\x02\x08\x09\0\0";
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Saved {
+        step: u64,
+        phase: Phase,
+        weights: Tensor,
+    }
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    enum Phase {
+        Steady,
+        Warmup,
+    }
+
+    #[test]
+    fn the_arguments_of_version_1_open() {
+        let recipe = Recipe::open(VERSION_1).unwrap();
+        let (options, arguments) = recipe.read(&Runtime::dormant()).unwrap();
+        let value = |at: usize| arguments[at].slot().unwrap().known().unwrap().unwrap();
+        assert_eq!((&*options.key, arguments.len()), ("trainer::Trainer@7", 2));
+        assert_eq!(value(0).decode_stored(), Ok("small".to_owned()));
+        let weights = Tensor::from_slice(&[2], &[8u8, 9]).unwrap();
+        assert_eq!(value(1).decode_stored(), Ok(Saved { step: 7, phase: Phase::Warmup, weights }));
     }
 }

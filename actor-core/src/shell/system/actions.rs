@@ -134,6 +134,7 @@ impl System {
                 follower.handle_life(serving.filter(|peer| exchange.meet(peer)));
                 exchange.objects.handle_note(supervisor, Note::Acquired(handle_object(supervisor)));
             }
+            Stuck(follower, why) => follower.handle_stuck(why),
             Refused(follower, error) => follower.fail_waiting(error, false),
             AskLater(query) => {
                 exchange.after(2 * exchange.runtime.tick_length(), Timer::FollowAgain(query))

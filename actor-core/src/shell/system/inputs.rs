@@ -152,7 +152,11 @@ impl System {
             }
 
             Received::Derive(derive, asker) => service::derive(exchange, derive, asker),
-            Received::Pin(Pin { object, supervisor }, asker) => {
+            Received::Pin(Pin { object, supervisor, is_pinned: false }, asker) => {
+                exchange.objects.handle_note(supervisor.id, Note::Release(object));
+                exchange.reply(asker, ());
+            }
+            Received::Pin(Pin { object, supervisor, .. }, asker) => {
                 exchange.meet(&supervisor);
                 exchange.objects.holds().handle_pin(object, supervisor.id);
                 exchange.reply(asker, ());
@@ -203,6 +207,11 @@ impl System {
             Received::Detach(Detach { actor }, asker) => {
                 residents.detach(exchange, actor);
                 exchange.reply(asker, ());
+            }
+            Received::StopCalling(StopCalling { supervisor }, asker) => {
+                self.following.get(supervisor).inspect(|it| it.stop_calling(asker.peer.clone()));
+                // Through the queue, behind the calls that are in it.
+                runtime.reply(asker, Ok(()), Vec::new());
             }
             Received::Kill(Kill { actor }, asker) => {
                 residents.actors.handle_crash(actor, DeathCause::Killed);
@@ -340,6 +349,9 @@ impl System {
             Command::Finish { actor, object, caller, value } => {
                 residents.finish_call(exchange, (actor, object), &caller, value.map_err(|it| *it))
             }
+            Command::HandedOver => {
+                residents.incarnation().into_iter().for_each(Incarnation::handle_retirement)
+            }
             Command::EndPacked(actor, cause) => residents.actors.handle_crash(actor, cause),
             Command::Stopping => residents.actors.handle_stopping(),
             Command::Stopped(actor, failure) => residents.actors.handle_stopped(actor, failure),
@@ -392,6 +404,7 @@ impl System {
                 Some(incarnation) => incarnation.handle_retirement(),
                 None => residents.actors.handle_let_go(),
             },
+            FromHead::HandOver(callers) => residents.hand_over(&exchange.runtime, callers),
             FromHead::JobEnded => residents.actors.handle_job_end(),
             FromHead::RunHooks => residents.actors.handle_hooks(),
             // The session takes these.

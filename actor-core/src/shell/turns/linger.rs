@@ -16,17 +16,6 @@ use crate::shell::runtime::Runtime;
 
 /// How long a thread lingers after the lane's last work: longer than a peer takes to wake.
 const WINDOW: Duration = Duration::from_micros(100);
-/// How long a shared executor's other tasks, sockets and timers may be kept waiting.
-const SLICE: Duration = Duration::from_micros(20);
-
-/// What polls the future that lingers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Executor {
-    /// One that has nothing else to do, and is cheap to return to.
-    Alone,
-    /// A tokio runtime on this thread, which takes system calls to wake.
-    Shared,
-}
 
 #[derive(Default)]
 struct Signal {
@@ -62,68 +51,51 @@ struct Lingerer<'a> {
     crowd: Crowd,
 }
 
-enum Lingered {
-    Woken,
-    /// The slice is over, and the window is not.
-    Paused,
-    InVain,
-}
-
 impl Lingerer<'_> {
-    fn linger(&mut self, alert: &Alert<AtomicU64>, pause_at: Option<Instant>) -> Lingered {
+    /// False if it was not woken in time.
+    fn linger(&mut self, alert: &Alert<AtomicU64>) -> bool {
         let (turns, mut now, mut poller) = (&self.runtime.turns, Instant::now(), None);
-        let Some(mesh) = turns.polled.get() else { return Lingered::InVain };
+        let Some(mesh) = turns.polled.get() else { return false };
         loop {
             if turns.worked() != self.worked.0 {
                 self.worked = (turns.worked(), now);
             }
-            let must_pause = pause_at.is_some_and(|pause_at| now >= pause_at);
-            match (alert.is_woken(), must_pause) {
-                (false, _) if now - self.worked.1 > WINDOW => return Lingered::InVain,
-                (_, true) => return Lingered::Paused,
-                (true, false) => return Lingered::Woken,
-                (false, false) => {}
+            if alert.is_woken() || now - self.worked.1 > WINDOW {
+                return alert.is_woken();
             }
             poller.get_or_insert_with(|| mesh.start_polling());
             if (turns.has_backlog() || mesh.has_mail()) && self.runtime.try_to_help().is_some() {
                 now = Instant::now();
             } else {
-                let Some(later) = self.crowd.yield_core(now) else { return Lingered::InVain };
+                let Some(later) = self.crowd.yield_core(now) else { return false };
                 now = later;
             }
         }
     }
 }
 
-/// Runs all that a thread is to do, and lingers whenever that waits.
-pub async fn lingering<F: Future>(runtime: &Runtime, executor: Executor, work: F) -> F::Output {
+/// Runs all that a thread is to do, and lingers whenever that waits. The thread's executor must be
+/// cheap to return to, and so have no sockets or timers to look after.
+pub async fn lingering<F: Future>(runtime: &Runtime, work: F) -> F::Output {
     let (mut work, signal) = (pin!(work), Arc::<Signal>::default());
     let waker = Waker::from(signal.clone());
     let mut lingerer = Lingerer { runtime, worked: (0, Instant::now()), crowd: Crowd::default() };
     poll_fn(|context| {
-        let pause_at = (executor == Executor::Shared).then(|| Instant::now() + SLICE);
-        loop {
-            signal.alert.handle_poll();
-            let poll = || work.as_mut().poll(&mut Context::from_waker(&waker));
-            if let Poll::Ready(output) = super::batch::batching(runtime, poll) {
-                return Poll::Ready(output);
-            }
-            let lingered = lingerer.linger(&signal.alert, pause_at);
-            if runtime.turns.is_napping() {
-                if matches!(lingered, Lingered::InVain) {
-                    runtime.turns.rouse.notify_waiters();
-                }
-            } else if runtime.turns.has_backlog() {
-                runtime.wake_control();
-            }
-            match lingered {
-                Lingered::Woken if executor == Executor::Shared => continue,
-                Lingered::Woken | Lingered::InVain => signal.park(context.waker()),
-                // This has the runtime poll it again after all else.
-                Lingered::Paused => drop(pin!(tokio::task::yield_now()).poll(context)),
-            }
-            return Poll::Pending;
+        signal.alert.handle_poll();
+        let poll = || work.as_mut().poll(&mut Context::from_waker(&waker));
+        if let Poll::Ready(output) = super::batch::batching(runtime, poll) {
+            return Poll::Ready(output);
         }
+        let is_woken = lingerer.linger(&signal.alert);
+        if runtime.turns.is_napping() {
+            if !is_woken {
+                runtime.turns.rouse.notify_waiters();
+            }
+        } else if runtime.turns.has_backlog() {
+            runtime.wake_control();
+        }
+        signal.park(context.waker());
+        Poll::Pending
     })
     .await
 }

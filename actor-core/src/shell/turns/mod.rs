@@ -23,7 +23,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use batch::end_batch;
-pub use linger::{Executor, lingering};
+pub use linger::lingering;
 use parking_lot::Mutex;
 pub(super) use spin::Spinner;
 use stayput_transports::link::Mesh;

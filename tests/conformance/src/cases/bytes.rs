@@ -1,6 +1,6 @@
 //! One transfer at a time: what arrives, and what is left behind.
 
-use stayput::DType;
+use stayput::{DType, StoreStats};
 
 use crate::Sample;
 use crate::actors::Verdict;
@@ -29,10 +29,17 @@ pub async fn every_dtype_arrives_exactly(rig: Rig) {
 pub async fn one_read_of_15_000_ranges_arrives(rig: Rig) {
     let (producer, consumer) = rig.pair().await;
     let samples: Vec<_> = (0..15_000).map(|i| Sample::bytes(1 + i % 23, i as u64)).collect();
+    let sent = |s: &StoreStats| s.moved.values().map(|moved| moved.sent_bytes).sum::<u64>();
+    // The list itself is too long for a message. As many empty tensors show what it takes.
+    let empty = vec![Sample::bytes(0, 0); samples.len()];
+    assert_eq!(consumer.read(producer.make(&empty), &empty).await, Ok(Verdict::Exact));
+    until(&producer, |s| sent(s) > 0 && s.fetches == 0).await;
+    let list_bytes = sent(&stats(&producer).await);
+
     let object = producer.make(&samples);
     let verdict = consumer.read(&object, &samples);
     let len_bytes: usize = samples.iter().map(Sample::len_bytes).sum();
-    until(&producer, |s| s.moved.values().any(|moved| moved.sent_bytes == len_bytes as u64)).await;
+    until(&producer, |s| sent(s) == 2 * list_bytes + len_bytes as u64).await;
     assert_eq!(verdict.await, Ok(Verdict::Exact));
 }
 
