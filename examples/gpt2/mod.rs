@@ -1,4 +1,4 @@
-//! What the two GPT-2 examples share: their flags, the tokenizer and the model.
+//! What the GPT-2 examples share: their flags, the tokenizer and the model.
 
 mod device;
 #[path = "../weight_sync/model.rs"]
@@ -12,7 +12,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use device::compute_device;
 use model::Config;
-pub use model::{Gpt2, ModelFile};
+#[allow(unused_imports, reason = "one example uses `append`")]
+pub use model::{Gpt2, ModelFile, append};
 use stayput::candle::{candle_core, from_candle};
 use stayput::{ActorHandle, Device, ObjectRef, Spawn, Tensor};
 use tokenizers::Tokenizer;
@@ -60,24 +61,8 @@ impl Options {
         self.transport.iter().fold(spawn, |spawn, name| spawn.transport(name))
     }
 
-    async fn load(&self) -> Result<(ModelFile, Option<Tokenizer>)> {
-        if self.model == "random" {
-            return Ok((ModelFile { config: Config::GPT2, weights: None }, None));
-        }
-        let read = async |name| {
-            let path = files::locate_file(&self.model, name).await?;
-            std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))
-        };
-        let config = serde_json::from_slice(&read("config.json").await?)
-            .with_context(|| format!("the config.json of {:?} is no GPT-2's", self.model))?;
-        let model = ModelFile { config, weights: Some(files::locate(&self.model).await?) };
-        let tokenizer = Tokenizer::from_bytes(read("tokenizer.json").await?)
-            .map_err(|cause| anyhow!("the tokenizer.json of {:?}: {cause}", self.model))?;
-        Ok((model, Some(tokenizer)))
-    }
-
     pub async fn job(&self) -> Result<Job> {
-        let (model, tokenizer) = self.load().await?;
+        let (model, tokenizer) = load(&self.model).await?;
         let encode = |text: &String| {
             let ids = match &tokenizer {
                 Some(it) => it.encode(&**text, false).map_err(|e| anyhow!(e))?.get_ids().to_vec(),
@@ -96,6 +81,23 @@ impl Options {
         let prompts = prompts.into_iter().cycle().take(requests).collect();
         Ok(Job { model, prompts, tokenizer, json: self.json })
     }
+}
+
+/// The model that `--model` names, and its tokenizer.
+pub async fn load(name: &str) -> Result<(ModelFile, Option<Tokenizer>)> {
+    if name == "random" {
+        return Ok((ModelFile { config: Config::GPT2, weights: None }, None));
+    }
+    let read = async |file| {
+        let path = files::locate_file(name, file).await?;
+        std::fs::read(&path).with_context(|| format!("cannot read {path:?}"))
+    };
+    let config = serde_json::from_slice(&read("config.json").await?)
+        .with_context(|| format!("the config.json of {name:?} is no GPT-2's"))?;
+    let model = ModelFile { config, weights: Some(files::locate(name).await?) };
+    let tokenizer = Tokenizer::from_bytes(read("tokenizer.json").await?)
+        .map_err(|cause| anyhow!("the tokenizer.json of {name:?}: {cause}"))?;
+    Ok((model, Some(tokenizer)))
 }
 
 impl Job {

@@ -36,7 +36,7 @@ pub struct ModelFile {
 }
 
 pub struct Gpt2 {
-    config: Config,
+    pub config: Config,
     layers: Range<usize>,
     weights: HashMap<String, Tensor>,
     pub device: Device,
@@ -93,27 +93,59 @@ impl Gpt2 {
     }
 
     /// Runs its layers on a row for each new token, and adds those tokens to the cache.
-    pub fn forward(&self, mut x: Tensor, cache: &mut Tensor) -> Result<Tensor> {
-        let (width, mut added) = (self.config.n_embd, Vec::new());
+    pub fn forward(&self, x: Tensor, cache: &mut Tensor) -> Result<Tensor> {
+        let (x, added) = self.forward_many(&[(x, cache.clone())])?;
+        *cache = append(cache, &added[0])?;
+        Ok(x)
+    }
+
+    /// Likewise for many sequences, each with its rows and its cache, reading the weights once. It
+    /// gives the rows of all, and what each one's cache is to get.
+    pub fn forward_many(&self, sequences: &[(Tensor, Tensor)]) -> Result<(Tensor, Vec<Tensor>)> {
+        let (width, mut added, mut end) = (self.config.n_embd, Vec::new(), 0);
+        let mut x = Tensor::cat(&Vec::from_iter(sequences.iter().map(|it| &it.0)), 0)?;
+        let rows = Vec::from_iter(sequences.iter().map(|(rows, _)| {
+            end += rows.dims()[0];
+            (end - rows.dims()[0], rows.dims()[0])
+        }));
         for (position, layer) in self.layers.clone().enumerate() {
             let name = |part: &str| format!("h.{layer}.{part}");
             let all = self.linear(&self.norm(&x, &name("ln_1"))?, &name("attn.c_attn"))?;
             let (queries, new) = (all.narrow(1, 0, width)?, all.narrow(1, width, 2 * width)?);
-            let past = cache.narrow(1, position * 2 * width, 2 * width)?;
-            let attended = self.attend(&queries, &append(&past, &new)?)?;
-            x = (x + self.linear(&attended, &name("attn.c_proj"))?)?;
+            let mut attended = Vec::new();
+            for ((_, cache), &(first, len)) in sequences.iter().zip(&rows) {
+                let past = cache.narrow(1, position * 2 * width, 2 * width)?;
+                let known = append(&past, &new.narrow(0, first, len)?)?;
+                attended.push(self.attend(&queries.narrow(0, first, len)?, &known)?);
+            }
+            x = (x + self.linear(&Tensor::cat(&attended, 0)?, &name("attn.c_proj"))?)?;
             let hidden = self.linear(&self.norm(&x, &name("ln_2"))?, &name("mlp.c_fc"))?.gelu()?;
             x = (x + self.linear(&hidden, &name("mlp.c_proj"))?)?;
             added.push(new.contiguous()?);
         }
-        *cache = append(cache, &Tensor::cat(&added, 1)?)?;
-        Ok(x)
+        let added = Tensor::cat(&added, 1)?;
+        Ok((
+            x,
+            rows.iter()
+                .map(|&(first, len)| added.narrow(0, first, len))
+                .collect::<Result<_, _>>()?,
+        ))
+    }
+
+    /// How many tokens it knows.
+    #[allow(dead_code, reason = "one example uses it")]
+    pub fn words(&self) -> Result<usize> {
+        Ok(self.weight("wte.weight")?.dim(0)?)
+    }
+
+    /// For each row of the last layer's output, the score of each token that may follow.
+    pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.norm(x, "ln_f")?.matmul(&self.weight("wte.weight")?.t()?)?)
     }
 
     /// The likeliest token after the last row of the last layer's output.
     pub fn next_token(&self, x: &Tensor) -> Result<u32> {
-        let last = self.norm(&x.narrow(0, x.dim(0)? - 1, 1)?, "ln_f")?;
-        Ok(last.matmul(&self.weight("wte.weight")?.t()?)?.squeeze(0)?.argmax(0)?.to_scalar()?)
+        Ok(self.logits(&x.narrow(0, x.dim(0)? - 1, 1)?)?.squeeze(0)?.argmax(0)?.to_scalar()?)
     }
 
     fn attend(&self, queries: &Tensor, keys_and_values: &Tensor) -> Result<Tensor> {
@@ -155,6 +187,6 @@ impl Gpt2 {
 }
 
 /// The rows of both. candle panics at joining a view of a tensor with no elements.
-fn append(old: &Tensor, new: &Tensor) -> Result<Tensor> {
+pub fn append(old: &Tensor, new: &Tensor) -> Result<Tensor> {
     Ok(if old.elem_count() == 0 { new.clone() } else { Tensor::cat(&[old, new], 0)? })
 }

@@ -1,6 +1,7 @@
-//! The examples that run GPT-2: `prefill_decode` and `pipeline`.
+//! The examples that run GPT-2: `prefill_decode`, `pipeline` and `completions_server`.
 
 mod real;
+mod server;
 mod small;
 mod small_model;
 

@@ -5,7 +5,7 @@ use stayput_programs::{has_models, has_nixl};
 
 use super::{PIPELINE, PREFILL_DECODE, generate};
 
-const MODEL: &str = "openai-community/gpt2";
+pub const MODEL: &str = "openai-community/gpt2";
 
 /// Checks `requests` requests, which take the prompts in turn from the one at `first`.
 async fn check(program: &str, options: &str, first: usize, requests: usize) -> String {

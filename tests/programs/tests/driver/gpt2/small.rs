@@ -7,7 +7,7 @@ use super::{PIPELINE, PREFILL_DECODE, generate};
 use crate::example::{computed_on, devices, fails, succeeds};
 
 /// Of many lengths. Runs of five share their first page.
-fn prompts(count: usize) -> Vec<String> {
+pub fn prompts(count: usize) -> Vec<String> {
     let word = |k: usize, i: usize| if i < 9 { k / 5 + i } else { k * 7 + i * i } % 50;
     let prompt = |k| Vec::from_iter((0..1 + k * 11 % 20).map(|i| word(k, i).to_string())).join(" ");
     (0..count).map(prompt).collect()
