@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
 use stayput_actor_core::driver::*;
-use stayput_gpu_objects::Envelope;
 
 const TEST: &str = "a_program_starts_and_ends_drivers_whose_actor_types_are_made_at_run_time";
 
@@ -15,7 +14,7 @@ struct Counter {
 }
 
 impl Instance for Counter {
-    fn run(&self, _: u32, mut inputs: Inputs) -> LocalBoxFuture<'_, Result<Envelope, Failure>> {
+    fn run(&self, _: u32, mut inputs: Inputs) -> LocalBoxFuture<'_, Returned> {
         Box::pin(async move {
             self.total.set(self.total.get() + self.step * inputs.take::<u64>("steps")?);
             publish((self.total.get(), std::env::current_exe().unwrap()))

@@ -15,7 +15,7 @@ pub use super::handle::RawHandle;
 pub use super::spawn::spawn_as;
 pub use super::task::run_task;
 pub use crate::host::actor::{ActorType, Catalogue, Constructed, Constructor, Instance};
-pub use crate::host::failure::{Failure, publish};
+pub use crate::host::failure::{Failure, Returned, publish};
 pub use crate::host::inputs::{Batch, Inputs};
 use crate::host::worker;
 pub use crate::proto::spec::{ActorSpec, LaneSpec, MethodSpec};

@@ -79,8 +79,11 @@ impl RawHandle {
                 runtime.transports.check_name(name).map_err(Error::usage)?;
             }
             let permit = Permit::take(&self.slot, self.room(spec), number).ok_or_else(full)?;
-            let header = CallHeader::new(self.slot.object, signature, host::lineage());
-            let call = Invocation { header: CallHeader { transport, ..header }, deadline };
+            let mut header = CallHeader::new(self.slot.object, signature, host::lineage());
+            if transport.is_some() {
+                header.extras().transport = transport;
+            }
+            let call = Invocation { header, deadline };
             let slot = runtime.helping_with_call(|| {
                 call_actor(&self.slot, method, call, arguments.prepare(runtime)?, permit)
             })?;

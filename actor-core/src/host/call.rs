@@ -115,7 +115,7 @@ impl Call {
     }
 
     /// The result, and why the actor must end if it must.
-    pub fn judge(&self, ended: Ended) -> (Result<Envelope>, Option<DeathCause>) {
+    pub fn judge(&self, ended: Ended) -> (Result<Arc<Envelope>>, Option<DeathCause>) {
         let (method, panicked) = (self.job.method, ended.is_err());
         let value = outcome((&self.host.name, method.spec.name), ended);
         let fatal = value.as_ref().err().filter(|_| panicked || method.number == CONSTRUCTOR);
@@ -183,7 +183,7 @@ fn unless_cancelled(
     })
 }
 
-pub(super) fn outcome((actor, method): (&str, &str), ended: Ended) -> Result<Envelope> {
+pub(super) fn outcome((actor, method): (&str, &str), ended: Ended) -> Result<Arc<Envelope>> {
     match ended {
         Ok(Ok(envelope)) => Ok(envelope),
         Ok(Err(Failure::Runtime(error))) => Err(error),

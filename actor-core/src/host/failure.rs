@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +12,7 @@ use crate::proto::error::ErrorValue;
 use crate::{Error, Result};
 
 /// How a method has ended, short of a panic.
-pub type Returned = Result<Envelope, Failure>;
+pub type Returned = Result<Arc<Envelope>, Failure>;
 
 /// Why a method gave no value.
 pub enum Failure {
@@ -129,5 +130,5 @@ impl<T: Serialize + DeserializeOwned> Returnable for T {}
 
 /// Publishes a method's result.
 pub fn publish<T: Returnable>(value: T) -> Returned {
-    Ok(Envelope::encode::<T, Error>(&value)?)
+    Ok(Arc::new(Envelope::encode::<T, Error>(&value)?))
 }

@@ -22,6 +22,7 @@ use crate::proto::message::ActorOptions;
 use crate::proto::spec::ActorSpec;
 use crate::shell::hosting::{Hosted, Hosting};
 use crate::shell::runtime::Runtime;
+use crate::shell::turns::note_lane_thread;
 
 /// How many calls a thread runs before its other tasks, and packed actors, have a turn.
 const CALLS_IN_A_ROW: usize = 256;
@@ -265,6 +266,7 @@ impl LaneActor {
     ) -> impl FnOnce(&mut Context<Self>) -> Self + Send {
         move |context| {
             note_thread();
+            note_lane_thread();
             address.get_or_init(|| context.address()).do_send(RunNext);
             Self { host, place, instance: Rc::default() }
         }

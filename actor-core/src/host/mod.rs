@@ -247,7 +247,7 @@ impl Host {
     }
 
     /// Hands in the result of a call that began to run at `start`.
-    fn deliver(self: &Arc<Self>, job: Job, start: Instant, value: Result<Envelope>) {
+    fn deliver(self: &Arc<Self>, job: Job, start: Instant, value: Result<Arc<Envelope>>) {
         // The calls that it made have the same deadline, and may have met it a moment sooner.
         let value = value.map_err(|error| match error {
             Error::Method { .. } => job.overdue().unwrap_or(error),
@@ -272,7 +272,12 @@ impl Host {
 
     /// A result is finished when the device work queued before it has ended. The lane does not wait
     /// for that, and no consumer has to.
-    fn finish_after_work(self: &Arc<Self>, object: ObjectId, caller: Caller, envelope: Envelope) {
+    fn finish_after_work(
+        self: &Arc<Self>,
+        object: ObjectId,
+        caller: Caller,
+        envelope: Arc<Envelope>,
+    ) {
         if envelope.fences().are_done() {
             return self.finish(object, caller, Ok(envelope));
         }
@@ -288,10 +293,14 @@ impl Host {
         });
     }
 
-    fn finish(&self, object: ObjectId, caller: Caller, value: Result<Envelope>) {
+    fn finish(&self, object: ObjectId, caller: Caller, value: Result<Arc<Envelope>>) {
         let value = value.map_err(Box::new).map(|mut envelope| {
-            envelope.transport.clone_from(&caller.transport);
-            Arc::new(envelope)
+            if caller.transport.is_some()
+                && let Some(own) = Arc::get_mut(&mut envelope)
+            {
+                own.transport.clone_from(&caller.transport);
+            }
+            envelope
         });
         self.runtime.submit(Command::Finish { actor: self.id, object, caller, value });
     }

@@ -1,10 +1,12 @@
 //! The messages that processes exchange over the link. None carries a tensor's bytes.
+//!
+//! A message is moved many times, and past 128 bytes each move is a call. So what is rare is boxed.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 use stayput_gpu_objects::ledger::{Loan, Note};
 use stayput_gpu_objects::{Manifest, ObjectId, ProcessId, Structure};
 use stayput_scheduler::Name;
@@ -61,7 +63,7 @@ pub enum Message {
     End(ObjectId, Ending),
     /// From an object's keeper to its holders.
     Revoked(ObjectId),
-    Request(RequestId, AnyRequest, WireRefs),
+    Request(RequestId, Box<AnyRequest>, WireRefs),
     Reply(RequestId, Box<Result<AnyReply, Error>>, WireRefs),
     /// End a fetch and its lease. `landed` says whether its transfers succeeded.
     Close {
@@ -75,6 +77,8 @@ pub enum Message {
         refs: WireRefs,
     },
 }
+
+const _: () = assert!(size_of::<(Arc<Peer>, Message)>() <= 128);
 
 /// What follows the first message in `bytes`, if that is one. It is for the fuzzer.
 #[doc(hidden)]
@@ -124,7 +128,13 @@ pub struct CallHeader {
     /// The actor's token.
     pub actor: ObjectId,
     /// The method's signature in the caller's build.
-    pub method: Cow<'static, str>,
+    pub method: SmolStr,
+    extras: Option<Box<Extras>>,
+}
+
+/// What most calls do without.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Extras {
     /// The only transport for its arguments and its result.
     pub transport: Option<Arc<str>>,
     pub lineage: Option<Lineage>,
@@ -137,8 +147,20 @@ pub struct CallHeader {
 
 impl CallHeader {
     pub fn new(actor: ObjectId, method: &'static str, lineage: Option<Lineage>) -> Self {
-        let method = method.into();
-        Self { actor, method, transport: None, lineage, time_left: None, is_rebuild: false }
+        let extras = lineage.map(|_| Box::new(Extras { lineage, ..Extras::default() }));
+        Self { actor, method: SmolStr::new_static(method), extras }
+    }
+
+    pub fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    pub fn take_extras(&mut self) -> Extras {
+        self.extras.take().map_or_else(Extras::default, |extras| *extras)
+    }
+
+    pub fn is_rebuild(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.is_rebuild)
     }
 }
 
@@ -182,7 +204,7 @@ pub enum Several {
 
 #[derive(Serialize, Deserialize)]
 pub enum WireOutcome {
-    Inline(#[serde(with = "serde_bytes")] Vec<u8>, Structure),
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>, Option<Box<Structure>>),
     /// `home` has the bytes.
     Stored {
         len_bytes: u64,

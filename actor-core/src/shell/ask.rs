@@ -52,6 +52,7 @@ impl Runtime {
         let (id, request) = (RequestId(self.next_request()), request.map(R::into));
         let (reply, answer) = oneshot::channel();
         let leases_from = matches!(request, Some(AnyRequest::Fetch(_))).then(|| to.clone());
+        let request = request.map(Box::new);
         self.submit(Command::Ask(Ask { to: to.clone(), id, request, refs, is_patient, reply }));
         let (runtime, request) = (self.clone(), PhantomData);
         Asked { runtime, id, answer, answered: false, leases_from, landed: false, request }

@@ -80,7 +80,9 @@ pub fn send_call(
     arguments: Vec<Source>,
     permit: Option<Permit>,
 ) -> Arc<Slot> {
-    header.time_left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+    if let Some(deadline) = deadline {
+        header.extras().time_left = Some(deadline.saturating_duration_since(Instant::now()));
+    }
     runtime.submit_births(1, |object| {
         let slot = Arc::new(Slot::new(runtime, object, process.clone()));
         (Command::Call { object, header, arguments, promise: slot.promise(permit) }, slot)

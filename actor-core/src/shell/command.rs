@@ -43,12 +43,12 @@ pub enum Command {
     Attempted(ObjectId, Arc<Slot>),
     Publish {
         object: ObjectId,
-        value: Result<Arc<Envelope>>,
+        value: Result<Arc<Envelope>, Box<Error>>,
     },
     /// A proxy call, or the device work before a publication, has ended.
     Published {
         object: ObjectId,
-        value: Result<Arc<Envelope>>,
+        value: Result<Arc<Envelope>, Box<Error>>,
     },
     Split {
         keeper: Arc<Peer>,
@@ -78,7 +78,7 @@ pub enum Command {
     Spilled(Box<Victim>, std::sync::mpsc::Sender<()>),
     Restored {
         object: ObjectId,
-        value: Result<Arc<Envelope>>,
+        value: Result<Arc<Envelope>, Box<Error>>,
         is_overdrawn: bool,
     },
     /// Count a slot that was made outside the lane.
@@ -164,6 +164,9 @@ pub enum Command {
     Shutdown,
 }
 
+// As for a message.
+const _: () = assert!(size_of::<Command>() <= 128);
+
 pub enum Timer {
     Tick,
     /// At the object's keeper.
@@ -190,7 +193,7 @@ pub enum Timer {
 pub struct Ask {
     pub to: Arc<Peer>,
     pub id: RequestId,
-    pub request: Option<AnyRequest>,
+    pub request: Option<Box<AnyRequest>>,
     pub refs: Vec<Arc<Slot>>,
     /// Whether it outlasts the peer's silence.
     pub is_patient: bool,

@@ -20,7 +20,7 @@ use crate::Error;
 use crate::proto::actors::{self, Actor, Actors};
 use crate::proto::faults::Point;
 use crate::proto::incarnation::{self, Incarnation, SPAN};
-use crate::proto::message::{ActorOptions, CallHeader, Message, WireOutcome};
+use crate::proto::message::{ActorOptions, CallHeader, Extras, Message, WireOutcome};
 use crate::proto::objects::{Origin, Value};
 use crate::proto::request::{Asker, Attach, Attached, StopCalling};
 use crate::proto::spec::{CONSTRUCTOR, Method};
@@ -191,17 +191,19 @@ impl Residents {
         &mut self,
         exchange: &mut Exchange,
         (from, object): (&Arc<Peer>, ObjectId),
-        header: CallHeader,
+        mut header: CallHeader,
         will_ask: bool,
         arguments: Vec<Source>,
     ) {
-        let CallHeader { actor, method, transport, lineage, time_left, is_rebuild: overtakes } =
-            header;
-        let token = self.token_of(actor);
+        let Extras { transport, lineage, time_left, is_rebuild: overtakes } = header.take_extras();
+        let token = self.token_of(header.actor);
         let callee =
             self.actors.callee((token, exchange.objects.ledger().keeps(token)), object, lineage);
         let found = callee.and_then(|callee| {
-            callee.spec.find(&method).map_err(|how| Error::usage(format!("{} {how}", callee.name)))
+            callee
+                .spec
+                .find(&header.method)
+                .map_err(|how| Error::usage(format!("{} {how}", callee.name)))
         });
         let (method, arguments) = match found {
             Ok((method, None)) => (method, arguments),

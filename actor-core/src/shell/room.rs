@@ -69,7 +69,7 @@ impl Room {
 pub struct Permit {
     actor: Arc<Slot>,
     spec: &'static ActorSpec,
-    method: usize,
+    method: u32,
     /// Whether the method's last result had to be fetched, so that this one probably will.
     pub expects_stored: bool,
 }
@@ -80,12 +80,12 @@ impl Permit {
         let one_more = |taken| (taken < room.limit).then_some(taken + 1);
         room.taken[lane].fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more).ok()?;
         let expects_stored = room.stores[method].load(Ordering::Relaxed);
-        Some(Self { actor: actor.clone(), spec, method, expects_stored })
+        Some(Self { actor: actor.clone(), spec, method: method as u32, expects_stored })
     }
 
     /// Leaves, noting whether the result had to be fetched.
     pub fn leave(self, stored: bool) {
-        self.room().stores[self.method].store(stored, Ordering::Relaxed);
+        self.room().stores[self.method as usize].store(stored, Ordering::Relaxed);
     }
 
     fn room(&self) -> &Room {
@@ -97,7 +97,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let room = self.room();
-        if room.taken[self.spec.methods[self.method].lane].fetch_sub(1, Ordering::SeqCst)
+        if room.taken[self.spec.methods[self.method as usize].lane].fetch_sub(1, Ordering::SeqCst)
             == room.limit
         {
             room.freed.notify_waiters();

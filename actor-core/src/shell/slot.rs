@@ -114,7 +114,7 @@ impl Slot {
         let outcome = value.clone().map_or_else(Outcome::failed, Outcome::Here);
         let slot = runtime.submit_births(1, |object| {
             (
-                Command::Publish { object, value },
+                Command::Publish { object, value: value.map_err(Box::new) },
                 Arc::new(Self::new(runtime, object, runtime.me.clone())),
             )
         });

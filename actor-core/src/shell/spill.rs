@@ -100,7 +100,11 @@ impl Pressure {
                 }
                 Err(_) => (Err(Error::Shutdown), false),
             };
-            restorer.submit(Command::Restored { object, value, is_overdrawn });
+            restorer.submit(Command::Restored {
+                object,
+                value: value.map_err(Box::new),
+                is_overdrawn,
+            });
         });
     }
 }

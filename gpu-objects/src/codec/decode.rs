@@ -17,7 +17,7 @@ use crate::envelope::Tables;
 type Result<T> = std::result::Result<T, CodecError>;
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], tables: Option<Arc<Tables>>) -> Result<T> {
-    let mut reader = Reader::new(bytes);
+    let mut reader = Reader::new(if bytes.is_empty() { &[NIL] } else { bytes });
     let value = scope::decoding(tables, || next(&mut reader, PhantomData::<T>))?;
     if reader.input.is_empty() { Ok(value) } else { Err(damaged().within::<T>()) }
 }

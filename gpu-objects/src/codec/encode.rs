@@ -203,7 +203,9 @@ impl<'a> Serializer for Value<'a> {
 
     #[inline]
     fn serialize_unit(self) -> Result {
-        self.encoder.writer.bytes.push(NIL);
+        if self.encoder.depth > 0 {
+            self.encoder.writer.bytes.push(NIL);
+        }
         Ok(())
     }
 

@@ -1,7 +1,8 @@
 //! The bytes of a value: MessagePack, with five extension types.
 //!
 //! A struct is a map from its fields' names. A variant is its name, or a map from that to its
-//! contents. `None` and `()` are nil, and `Some` is its contents.
+//! contents. `None` and `()` are nil, and `Some` is its contents. A whole value that is nil has no
+//! bytes, so that the commonest result allocates nothing.
 //!
 //! Names and tags would make a long list far slower than its data. So a list or a map of [`LONG`]
 //! entries or more goes in the extension [`COMPACT`], where two more forms may stand for values.

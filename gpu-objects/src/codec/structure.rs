@@ -67,6 +67,13 @@ impl Label {
 pub(crate) struct Name<'a>(pub Vec<&'a Label>);
 
 impl Structure {
+    /// A copy, unless it has nothing to say.
+    #[inline]
+    pub fn boxed(&self) -> Option<Box<Self>> {
+        let is_empty = self.marks.is_empty() && self.steps.is_empty() && self.members.is_empty();
+        (!is_empty).then(|| Box::new(self.clone()))
+    }
+
     /// The members among the value's holds.
     pub(crate) fn members_in(&self, holds: &[Hold]) -> Vec<Hold> {
         self.members.iter().filter_map(|&member| holds.get(member).cloned()).collect()

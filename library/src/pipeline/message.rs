@@ -1,7 +1,6 @@
 //! Messages, as they are sent and as they are received.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::LazyLock;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -14,9 +13,6 @@ use super::error::Result;
 const ARGS_LIMIT_BYTES: usize = 1 << 20;
 const TENSORS_LIMIT: usize = 4096;
 const QUEUE_NAME_LIMIT_BYTES: usize = 256;
-
-pub(super) static NO_ARGS: LazyLock<Bytes> =
-    LazyLock::new(|| Bytes::from_static(to_plain(&()).expect("it encodes").leak()));
 
 /// A message to send.
 #[derive(Clone, Debug)]
@@ -51,7 +47,7 @@ pub(super) fn hash(layouts: &Layouts) -> u64 {
 impl Message {
     /// An empty message for a queue. The tag is the caller's own, such as a micro-batch's index.
     pub fn new(queue: impl Into<String>, tag: u64) -> Self {
-        let (queue, args) = (queue.into(), Ok(NO_ARGS.clone()));
+        let (queue, args) = (queue.into(), Ok(Bytes::new()));
         Self { queue, tag, args, tensors: Vec::new(), has_header: true }
     }
 
@@ -92,7 +88,7 @@ impl Message {
             format!("a message has at most {TENSORS_LIMIT} tensors; send several")
         } else if self.has_header {
             return Ok(Head::Whole { args, layouts });
-        } else if args == *NO_ARGS {
+        } else if args.is_empty() {
             return Ok(Head::Skipped { layouts_hash: hash(&layouts) });
         } else {
             "arguments travel in the header; leave out args() or skip_header()".into()

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use stayput_gpu_objects::{Device, Tensor};
 use stayput_transports::block_on;
@@ -148,9 +149,7 @@ impl<'a> Receiving<'a> {
         let Queued { source, tag, message: Letter { number, head, cargo } } = queued;
         let (args, layouts) = match head {
             Head::Whole { args, layouts } => (args, layouts),
-            Head::Skipped { .. } => {
-                (super::message::NO_ARGS.clone(), buffers.expect("it was checked against them"))
-            }
+            Head::Skipped { .. } => (Bytes::new(), buffers.expect("it was checked against them")),
         };
         let header = Header { source, queue: self.queue.to_owned(), tag, args, layouts };
         let (pipeline, device) = (self.pipeline.clone(), self.device);

@@ -144,7 +144,9 @@ impl Wires for Env {
 
     fn send(&self, to: &Arc<Peer>, message: &Message, _: Urgency) {
         self.lock().note(|| format!("p{} to {}: {}", self.me, to.name, describe(message)));
-        if let Message::Request(_, AnyRequest::Chunk(_), _) = message {
+        if let Message::Request(_, request, _) = message
+            && let AnyRequest::Chunk(_) = **request
+        {
             self.lock().tally.chunks += 1;
         }
         let write = |frame| postcard::to_extend(message, frame).expect("messages encode");

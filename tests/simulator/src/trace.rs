@@ -33,7 +33,9 @@ pub fn describe(message: &Message) -> String {
         Message::Spare(object, refs) => format!("spare for {object}{}", with(refs)),
         Message::End(object, ending) => format!("end {object}: {ending:?}"),
         Message::Revoked(object) => format!("{object} is revoked"),
-        Message::Request(id, AnyRequest::Fetch(it), _) => format!("{id:?} fetch {}", it.object),
+        Message::Request(id, request, _) if let AnyRequest::Fetch(it) = &**request => {
+            format!("{id:?} fetch {}", it.object)
+        }
         Message::Request(id, request, refs) => format!("{id:?} {}{}", request.name(), with(refs)),
         Message::Reply(id, reply, refs) => match &**reply {
             Ok(_) => format!("reply to {id:?}{}", with(refs)),

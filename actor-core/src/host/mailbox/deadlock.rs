@@ -58,6 +58,9 @@ impl<C> Mailbox<C> {
 
     /// Queues the refusal of the calls that one stuck call awaits, if there is one.
     pub(super) fn refuse_deadlocked(&mut self) {
+        if self.waits.by_call.is_empty() {
+            return self.waits.suspects.clear();
+        }
         let (exclusive_since, suspects) =
             (self.exclusive_since(), std::mem::take(&mut self.waits.suspects));
         let waiters = self.waits.by_call.keys().copied();

@@ -382,6 +382,9 @@ impl<C> Mailbox<C> {
 
     /// Invariant 4.
     fn next_fetch(&mut self) -> Option<ObjectId> {
+        if self.sized.is_empty() {
+            return None;
+        }
         if let Some((call, len_bytes)) = first_sized(&mut self.sized, &self.waiting)
             && len_bytes <= self.budget_left_bytes
         {

@@ -155,7 +155,7 @@ impl<E: Clone> Objects<E> {
 
     fn fail_early(&mut self, object: ObjectId, error: Error) {
         if let Some(Origin::Call { caller, .. }) = self.origins.get(&object) {
-            self.actions.push_back(Action::Tell(caller.id, object, Err(error.clone())));
+            self.actions.push_back(Action::Tell(caller.id, object, Err(error.clone()).into()));
         }
         self.handle_value(object, Err(error));
         self.endings.abandoned.insert(object);

@@ -37,11 +37,11 @@ pub enum Action<E> {
     /// Report this process's death, even if it has already happened.
     Watch(ProcessId),
     /// Say how an object's call has ended.
-    Tell(ProcessId, ObjectId, Value),
+    Tell(ProcessId, ObjectId, Box<Value>),
     /// Likewise for one that is spilled, with its size.
     TellStored(ProcessId, ObjectId, u64),
     /// Answer a fetch.
-    Lease(FetchId, Value),
+    Lease(FetchId, Box<Value>),
     /// Split the object that `tuple` only stands for, and finish each part with one of its parts.
     SplitMoved {
         tuple: Arc<Envelope>,
@@ -374,8 +374,8 @@ impl<E: Clone> Objects<E> {
 
     fn answer(&mut self, object: ObjectId, to: ProcessId, fetch: Option<RequestId>, value: Value) {
         self.actions.push_back(match fetch {
-            Some(fetch) => Action::Lease((to, fetch), value),
-            None => Action::Tell(to, object, value),
+            Some(fetch) => Action::Lease((to, fetch), value.into()),
+            None => Action::Tell(to, object, value.into()),
         });
     }
 }

@@ -171,7 +171,7 @@ impl Exchange {
             match action {
                 outbox::Action::Ping(keeper, wait) => {
                     let id = RequestId(self.runtime.next_request());
-                    let ping = Some((Ping {}.into(), Vec::new()));
+                    let ping = Some((Box::new(Ping {}.into()), Vec::new()));
                     self.request(&keeper, id, ping, false, Waiter::Outbox(wait));
                 }
                 outbox::Action::Send(to, message) if self.peers.live(to.id).is_some() => {
@@ -190,7 +190,7 @@ impl Exchange {
         &mut self,
         to: &Arc<Peer>,
         id: RequestId,
-        request: Option<(AnyRequest, Vec<Arc<Slot>>)>,
+        request: Option<(Box<AnyRequest>, Vec<Arc<Slot>>)>,
         is_patient: bool,
         waiter: Waiter,
     ) {

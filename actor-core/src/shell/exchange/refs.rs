@@ -206,7 +206,10 @@ impl Exchange {
             Ok(envelope) if !envelope.fences().are_done() => {
                 let runtime = self.runtime.clone();
                 self.runtime.after(envelope.fences().clone(), move |ended| {
-                    runtime.submit(Command::Published { object, value: ended.map(|()| envelope) });
+                    runtime.submit(Command::Published {
+                        object,
+                        value: ended.map(|()| envelope).map_err(Box::new),
+                    });
                 });
             }
             value => self.objects.handle_value(object, value),
@@ -290,7 +293,7 @@ impl Exchange {
         let (outcome, outgoing) = match value {
             Ok(envelope) => match envelope.as_inline() {
                 Some(body) => (
-                    WireOutcome::Inline(body.to_vec(), envelope.structure.clone()),
+                    WireOutcome::Inline(body.to_vec(), envelope.structure.boxed()),
                     self.refs_in(envelope),
                 ),
                 None => {
@@ -320,6 +323,7 @@ impl Exchange {
         let slots = self.adopt(from, refs);
         let outcome = match outcome {
             WireOutcome::Inline(body, structure) => {
+                let structure = structure.map_or_else(Structure::default, |it| *it);
                 Outcome::Here(inline(body, structure, slots.into_iter()))
             }
             WireOutcome::Stored { len_bytes, home } => Outcome::Stored { len_bytes, home },

@@ -52,7 +52,7 @@ impl Derivation {
             Input::Derived(Arc::downgrade(slot), derivation)
         };
         let (inputs, mut callee) = (arguments.iter().map(input).collect(), callee.clone());
-        (callee.call.header.is_rebuild, callee.call.deadline) = (true, None);
+        (callee.call.header.extras().is_rebuild, callee.call.deadline) = (true, None);
         if let Runner::Task(_, needs) = &mut callee.runner {
             needs.loosen();
         }

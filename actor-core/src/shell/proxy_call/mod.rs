@@ -186,12 +186,12 @@ impl Run {
                 Either::Right(listed_call) => self.call_actor(listed_call).await,
             };
             let has_run =
-                self.callee.call.header.is_rebuild || self.proxy_call.state.lock().may_have_run;
+                self.callee.call.header.is_rebuild() || self.proxy_call.state.lock().may_have_run;
             let value = value.map_err(|error| if has_run { error.after_a_run() } else { error });
             let Self { runtime, object, .. } = self;
             // First, since a process that is ending looks at the turns when it takes the command.
             drop(room);
-            runtime.submit(Command::Published { object, value });
+            runtime.submit(Command::Published { object, value: value.map_err(Box::new) });
         });
     }
 

@@ -55,7 +55,7 @@ impl System {
                 self.send_to(to, Message::Finished { object, outcome, refs: None });
             }
             TellRevoked(to, object) => self.send_to(to, Message::Revoked(object)),
-            Lease(fetch, value) => self.producer.lease(exchange, fetch, value),
+            Lease(fetch, value) => self.producer.lease(exchange, fetch, *value),
             SplitMoved { tuple, first, parts } => {
                 let (hold, len_bytes, home) = tuple.as_moved().expect("it stands for another");
                 // The parts are held only once the queued split is taken, so these queue behind it.

@@ -267,8 +267,10 @@ impl System {
                 exchange.objects.handle_origin(object, Origin::ProxyCall(proxy_call));
             }
             Command::Attempted(object, attempt) => results::take_attempt(exchange, object, attempt),
-            Command::Publish { object, value } => exchange.publish(object, value),
-            Command::Published { object, value } => results::take_value(exchange, object, value),
+            Command::Publish { object, value } => exchange.publish(object, value.map_err(|it| *it)),
+            Command::Published { object, value } => {
+                results::take_value(exchange, object, value.map_err(|it| *it))
+            }
             Command::Split { keeper, tuple, first, parts } => {
                 let holds = exchange.objects.holds();
                 (0..parts).for_each(|part| holds.handle_first_hold(first.after(part), keeper.id));
@@ -298,7 +300,7 @@ impl System {
             }
             Command::Spilled(victim, _done) => exchange.objects.handle_spilled(*victim),
             Command::Restored { object, value, is_overdrawn } => {
-                exchange.objects.handle_restored(object, value, is_overdrawn)
+                exchange.objects.handle_restored(object, value.map_err(|it| *it), is_overdrawn)
             }
             Command::Holders { subject, answer } => answer(Report(self).holders(subject)),
 

@@ -119,6 +119,15 @@ fn count(counter: &AtomicU64, more: usize) {
     counter.store(counter.load(Ordering::Relaxed) + more as u64, Ordering::Relaxed);
 }
 
+thread_local! {
+    static IS_LANE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// This thread is no worker of the threaded runtime that its tasks have as theirs.
+pub fn note_lane_thread() {
+    IS_LANE.set(true);
+}
+
 fn may_this_thread_help() -> bool {
     // A turn wakes tasks. A worker of a threaded runtime keeps the last of those to itself, where it
     // would wait for as long as the task that has helped goes on computing.
@@ -126,8 +135,10 @@ fn may_this_thread_help() -> bool {
         runtime.runtime_flavor() == RuntimeFlavor::MultiThread && tokio::task::try_id().is_some()
     };
     !std::thread::panicking()
-        && Handle::try_current()
-            .map_or_else(|error| !error.is_thread_local_destroyed(), |runtime| !is_worker(runtime))
+        && Handle::try_current().map_or_else(
+            |error| !error.is_thread_local_destroyed(),
+            |runtime| IS_LANE.get() || !is_worker(runtime),
+        )
 }
 
 /// What the control thread must know after its turn.
