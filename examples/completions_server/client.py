@@ -7,6 +7,7 @@ import itertools
 import json
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 
 from openai import AsyncOpenAI
@@ -55,6 +56,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="they take the prompts in turn")
     parser.add_argument("--whole", action="store_true", help="do not stream")
     args = parser.parse_args()
+    # OpenAI itself has moved on to other endpoints, and its client says so.
+    warnings.simplefilter("ignore", DeprecationWarning)
     count = args.requests or len(args.prompts)
     asyncio.run(serve(args, itertools.islice(itertools.cycle(args.prompts), count)))
 

@@ -1,7 +1,7 @@
 //! Users' values as bytes, in a [format] that describes itself. So every serde type works, and between
 //! builds fields and variants match by name.
 //!
-//! It is MessagePack, written and read here. A library's takes several times as long over long lists,
+//! It is MessagePack, written and read here. A library's takes up to three times as long over long lists,
 //! takes `Some(None)` for `None`, and cannot tell where tensors lie.
 //!
 //! It calls itself human readable, as serde's buffer for `flatten`, `tag` and `untagged` always does.
