@@ -207,7 +207,7 @@ impl World {
         self.check(is_new, Promise::OnceInOrder, || format!("{} is started twice", launch.name));
         let worker = self.add_process(launch.id, node, launch.spawner);
         let actors = self.processes.iter().filter(|it| it.is_alive && it.supervisor.is_some());
-        let fits = actors.filter(|it| it.member == node).count() <= CPUS;
+        let fits = actors.filter(|it| it.member == node && !it.is_idle).count() <= CPUS;
         self.check(fits, Promise::NothingLeaks, || format!("node {node} is over its capacity"));
         self.schedule.after(self.rng.u32(..4), Event::Boot(worker));
     }

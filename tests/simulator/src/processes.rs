@@ -43,6 +43,8 @@ pub struct Process {
     /// As an incarnation: its number, and the checkpoint that it was given.
     started: Option<(u32, Option<u64>)>,
     has_served: bool,
+    /// Whether it runs nothing any more, and so has lent its CPU out.
+    pub is_idle: bool,
     /// Whether it was killed, by a fault or by the head.
     pub was_hit: bool,
     pub frozen_until: Time,
@@ -149,6 +151,7 @@ impl World {
             is_retired,
             started: None,
             has_served: false,
+            is_idle: false,
             was_hit,
             frozen_until,
             ways,
@@ -237,6 +240,7 @@ impl World {
     }
 
     pub fn tell_head(&mut self, from: usize, message: ToHead) {
+        self.processes[from].is_idle |= matches!(message, ToHead::Idle);
         let Process { id, member, .. } = self.processes[from];
         match from {
             DRIVER => self.say(member, Up::Client(message)),
