@@ -3,7 +3,7 @@
 //! Invariant: a `Layout` has at most [`DIMS_LIMIT`] dimensions, and neither its element count nor
 //! its span overflows when counted in bits. So arithmetic on one needs no further checks.
 
-use std::ops::Range;
+use std::ops::{Bound, Range, RangeBounds};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -60,6 +60,37 @@ impl Layout {
 
     pub fn numel(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    pub fn dim_len(&self, dim: usize) -> Result<usize, TensorError> {
+        let len = self.shape.get(dim).copied();
+        len.ok_or_else(|| TensorError::shape(&self.shape, format!("it has no dimension {dim}")))
+    }
+
+    /// The positions that `range` picks along dimension `dim`.
+    pub fn positions(
+        &self,
+        dim: usize,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Range<usize>, TensorError> {
+        let len = self.dim_len(dim)?;
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => len,
+        };
+        if start > end || end > len {
+            return Err(TensorError::shape(
+                &self.shape,
+                format!("dimension {dim} has no range {start}..{end}"),
+            ));
+        }
+        Ok(start..end)
     }
 
     fn dims(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {

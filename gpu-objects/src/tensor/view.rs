@@ -1,6 +1,6 @@
 //! Views: tensors that share another's storage under a different layout.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 
 use super::Tensor;
 use crate::TensorError;
@@ -21,7 +21,7 @@ impl Tensor {
 
     /// A view with dimensions `a` and `b` swapped.
     pub fn transpose(&self, a: usize, b: usize) -> Result<Self, TensorError> {
-        self.dim_len(a.max(b))?;
+        self.layout.dim_len(a.max(b))?;
         let mut order: Dims = (0..self.shape().len()).collect();
         order.swap(a, b);
         self.permute(&order)
@@ -39,20 +39,7 @@ impl Tensor {
 
     /// A view of the positions in `range` along dimension `dim`.
     pub fn slice(&self, dim: usize, range: impl RangeBounds<usize>) -> Result<Self, TensorError> {
-        let len = self.dim_len(dim)?;
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => len,
-        };
-        if start > end || end > len {
-            return Err(self.bad_view(format!("dimension {dim} has no range {start}..{end}")));
-        }
+        let Range { start, end } = self.layout.positions(dim, range)?;
         let mut shape: Dims = self.shape().into();
         shape[dim] = end - start;
         let skipped = if shape.contains(&0) { 0 } else { start * self.strides()[dim] };
@@ -94,11 +81,6 @@ impl Tensor {
             return Err(self.bad_view(format!("a view of {dtype} must be one run of whole bytes")));
         }
         Ok(Self { offset_bytes: self.offset_bytes + skipped_bits / 8, layout, ..self.clone() })
-    }
-
-    fn dim_len(&self, dim: usize) -> Result<usize, TensorError> {
-        let len = self.shape().get(dim).copied();
-        len.ok_or_else(|| self.bad_view(format!("it has no dimension {dim}")))
     }
 
     fn bad_view(&self, reason: String) -> TensorError {
