@@ -44,7 +44,7 @@ fn run(programs: &[(&str, &str)], args: &str) -> (Option<i32>, String) {
     );
     fs::write(&run, include_str!("gpu/run-packed")).unwrap();
     let mut python = Command::new("python3");
-    let output = python.arg(run).args(args.split(' ')).env("HF_HOME", folder.path()).output();
+    let output = python.arg(run).args(args.split(' ')).env("HF_HUB_CACHE", folder.path()).output();
     let output = output.unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     (output.status.code(), log.rsplit("== summary\n").next().unwrap().to_owned())

@@ -46,7 +46,7 @@ async fn a_malformed_model_is_refused() {
 async fn a_folder_with_no_model_in_it_is_refused() {
     let example = Example::new();
     fs::create_dir(example.path("empty")).unwrap();
-    example.fails("--model empty", &["empty/model.safetensors", "No such file"]).await;
+    example.fails("--model empty", &["empty", "no .safetensors file"]).await;
 }
 
 #[tokio::test]

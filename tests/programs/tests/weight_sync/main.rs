@@ -3,3 +3,4 @@
 mod bad_input;
 mod delivery;
 mod example;
+mod hub;
