@@ -4,6 +4,9 @@ use std::fmt;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
+use stayput_cpu_kernels::floats::Float;
+
+use crate::TensorError;
 
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $bits:literal, $stored:ident;)*) => {
@@ -91,6 +94,17 @@ impl DType {
     /// Whether several elements share a byte. Such a tensor is always contiguous.
     pub(crate) fn is_packed(self) -> bool {
         self.bits() < 8
+    }
+
+    /// As a type that can be cast. The error says that it cannot become `asked`.
+    pub(crate) fn as_float(self, asked: Self) -> Result<Float, TensorError> {
+        match self {
+            Self::F16 => Ok(Float::F16),
+            Self::BF16 => Ok(Float::BF16),
+            Self::F32 => Ok(Float::F32),
+            Self::F64 => Ok(Float::F64),
+            actual => Err(TensorError::DType { actual, asked }),
+        }
     }
 
     /// The size of an element that is not packed, which is also its alignment.

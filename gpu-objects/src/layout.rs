@@ -7,6 +7,7 @@ use std::ops::{Bound, Range, RangeBounds};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use stayput_cpu_kernels::delta::Place;
 
 use crate::{DType, TensorError};
 
@@ -135,6 +136,13 @@ impl Layout {
             run *= len;
         }
         (outer, run)
+    }
+
+    /// Where the elements lie within the span. There must be some.
+    pub fn place(&self) -> Place {
+        let (outer, run) = self.innermost_run();
+        let outer = self.shape[..outer].iter().copied().zip(self.strides[..outer].iter().copied());
+        Place { run, outer: outer.rev().collect() }
     }
 
     /// The same elements with each broadcast dimension cut to one.

@@ -6,12 +6,14 @@
 pub mod budget;
 mod codec;
 pub mod cuda;
+pub mod delta;
 mod device;
 mod dtype;
 mod envelope;
 mod error;
 mod explained;
 pub mod fork;
+pub mod fp8;
 mod free_list;
 pub mod gather;
 mod hold;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -27,6 +28,29 @@ impl Skeleton {
         let &Tables { ref tensors, ref holds, first_tensor, first_hold } =
             envelope.tables.as_deref().unwrap_or(&empty);
         Ok((Self { body, holds: holds.clone(), first_tensor, first_hold }, tensors.clone()))
+    }
+
+    /// A name of its own for each of a value's tensors: the fields and keys that lead to it, and its
+    /// position among those that these do not tell apart, joined by dots.
+    pub fn paths(envelope: &Envelope) -> Vec<String> {
+        let count = envelope.tables.as_ref().map_or(0, |tables| tables.tensors.len());
+        let names =
+            Vec::from_iter(envelope.structure.names(count).iter().map(|name| name.joined()));
+        let mut uses = FxHashMap::<&str, usize>::default();
+        names.iter().for_each(|name| *uses.entry(name).or_default() += 1);
+        let mut next = FxHashMap::<&str, usize>::default();
+        let mut paths = Vec::new();
+        for name in &names {
+            let mut path = name.clone();
+            // A key may look like a position.
+            while uses[&**name] > 1 && uses.contains_key(&*path) {
+                let position = next.entry(name).or_default();
+                path = format!("{name}{}{position}", if name.is_empty() { "" } else { "." });
+                *position += 1;
+            }
+            paths.push(path);
+        }
+        paths
     }
 
     /// The value, with these tensors in it.

@@ -115,14 +115,21 @@ impl Structure {
     }
 }
 
-impl fmt::Display for Name<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Name<'_> {
+    /// The labels, with dots between them.
+    pub fn joined(&self) -> String {
         let show = |label: &&Label| match label {
             Label::Position(position) => position.to_string(),
             Label::Key(key) => from_plain(key)
                 .or_else(|_| from_plain(key).map(|number: i128| number.to_string()))
                 .unwrap_or_else(|_| format!("{key:?}")),
         };
-        write!(f, "{:?}", Vec::from_iter(self.0.iter().map(show)).join("."))
+        Vec::from_iter(self.0.iter().map(show)).join(".")
+    }
+}
+
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.joined())
     }
 }

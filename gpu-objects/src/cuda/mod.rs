@@ -26,7 +26,9 @@ pub use bridge::stream;
 pub(crate) use discovery::Cuda;
 pub use driver::driver_version;
 pub use kernels::reduce;
-pub(crate) use kernels::{Strided, cast, gather, queue_copy};
+pub(crate) use kernels::{
+    Comparison, Strided, cast, checksum, gather, maxima, quantize, queue_copy, write_changes,
+};
 pub use loans::{Lent, Sweep, keep_sweeping};
 pub(crate) use memory::page;
 pub use memory::{copy_all, own_copies, place, view};

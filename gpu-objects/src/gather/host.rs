@@ -3,30 +3,18 @@
 //! Random rows miss every cache, so its speed is how many misses are in flight. Each thread first
 //! finds a block's rows, then copies them while it prefetches those further on.
 
-use std::num::NonZero;
-use std::sync::LazyLock;
-use std::thread;
+use stayput_cpu_kernels::{in_parallel, prefetch};
 
-use parking_lot::Mutex;
-
-use super::prefetch::prefetch;
 use super::{GatherError, Table};
 use crate::Tensor;
 
 /// How much a thread takes at a time.
 const BLOCK_BYTES: usize = 256 << 10;
 const BLOCK_ROWS_LIMIT: usize = 4096;
-/// Less than this is copied in the time that it takes to start a thread.
-const THREAD_BYTES: usize = 1 << 20;
-/// More threads than this only share the same memory channels.
-const THREADS_LIMIT: usize = 16;
 /// How many rows lie between the one being copied and the one being prefetched.
 const AHEAD_ROWS: usize = 8;
 /// Within a longer row, the processor's own prefetcher takes over.
 const AHEAD_ROW_BYTES: usize = 512;
-
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
 
 struct Rows<'a> {
     /// The number after each shard's last row.
@@ -54,23 +42,10 @@ pub(super) fn gather(table: &Table<'_>, ids: &[i64], out: &mut Tensor) -> Result
         rows.ends.push(first + shard.rows());
     }
 
-    let threads = (out.len() / THREAD_BYTES).clamp(1, THREADS_LIMIT.min(*CORES));
-    let block_rows = (BLOCK_BYTES / row_bytes).clamp(1, BLOCK_ROWS_LIMIT);
-    let blocks = Mutex::new(ids.chunks(block_rows).zip(out.chunks_mut(block_rows * row_bytes)));
-    let work = || {
-        let (mut sources, next) = (Vec::new(), || blocks.lock().next());
-        while let Some((ids, out)) = next() {
-            sources.clear();
-            sources.extend(ids.iter().map(|&id| rows.find(id)));
-            copy(&sources, out, row_bytes);
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // With no thread to be had, this one does its share.
-            let _ = thread::Builder::new().name("stayput-gather".into()).spawn_scoped(scope, work);
-        }
-        work();
+    let (block_rows, len_bytes) = ((BLOCK_BYTES / row_bytes).clamp(1, BLOCK_ROWS_LIMIT), out.len());
+    let blocks = ids.chunks(block_rows).zip(out.chunks_mut(block_rows * row_bytes));
+    in_parallel(blocks, len_bytes, |(ids, out)| {
+        copy(&Vec::from_iter(ids.iter().map(|&id| rows.find(id))), out, row_bytes);
     });
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! Copying rows, by number, out of several tensors that make up one table.
 
 mod host;
-mod prefetch;
 
 use crate::cuda::{self, Reach};
 use crate::{DType, Device, Tensor, TensorError};

@@ -46,6 +46,16 @@ impl Tensor {
         self.view(skipped, shape, self.strides().into())
     }
 
+    /// A view of a range along each dimension.
+    #[doc(hidden)]
+    pub fn block(&self, ranges: &[Range<usize>]) -> Result<Self, TensorError> {
+        if ranges.len() != self.shape().len() {
+            return Err(self.bad_view(format!("it has no block {ranges:?}")));
+        }
+        let slice = |view: Self, (dim, range): (_, &Range<_>)| view.slice(dim, range.clone());
+        ranges.iter().enumerate().try_fold(self.clone(), slice)
+    }
+
     /// A view that repeats dimensions of length one, and adds leading ones, to reach `shape`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self, TensorError> {
         let refuse = || self.bad_view(format!("it does not broadcast to {shape:?}"));

@@ -3,8 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::module::{BLOCK_THREADS, Module, argument};
-use crate::cuda::gpu::Gpu;
-use crate::device::OtherStreams;
+use super::queue::queue;
 use crate::{DType, Tensor, TensorError};
 
 /// How many elements a thread takes at once, if their address is a multiple of [`ALIGNMENT_BYTES`].
@@ -16,20 +15,15 @@ pub(crate) fn cast(source: &Tensor, dtype: DType) -> Result<Tensor, TensorError>
     let (source, device) = (source.contiguous()?, source.device());
     let mut target = Tensor::allocate(device, dtype, source.shape())?;
     let (to, from) = (target.device_address_mut()?, source.device_address()?);
-    let (gpu, count) = (device.context::<Gpu>()?, source.numel() as u64);
+    let count = source.numel() as u64;
     if count == 0 {
         return Ok(target);
     }
     let groups = if (to | from).is_multiple_of(ALIGNMENT_BYTES) { count / LANES } else { 0 };
     let blocks = groups.max(count - groups * LANES).div_ceil(BLOCK_THREADS);
     let name = format!("cast_{}_to_{dtype}", source.dtype());
-    let launch = || {
-        let kernel = gpu.kernels.get(gpu.context, Module::Cast, &name)?;
-        let arguments = [to, from, groups, count];
-        // SAFETY: these are the kernel's arguments. Both tensors have `count` elements of its
-        // types, and are freed only after the work on this stream.
-        unsafe { kernel.launch(&gpu.stream, blocks, &arguments.each_ref().map(argument)) }
-    };
-    OtherStreams::of([source.storage()]).around(|| launch().map_err(|e| device.error(e.into())))?;
+    let arguments = [to, from, groups, count];
+    // SAFETY: these are the kernel's arguments, and both tensors have `count` elements of its types.
+    unsafe { queue(Module::Cast, &name, blocks, &arguments.each_ref().map(argument), &[&source]) }?;
     Ok(target)
 }

@@ -5,14 +5,19 @@
 
 mod cast;
 mod copy;
+mod delta;
+mod fp8;
 mod gather;
 mod module;
+mod queue;
 mod ranges;
 mod reduce;
 mod walk;
 
 pub(crate) use cast::cast;
 pub(crate) use copy::{Strided, queue_copy};
+pub(crate) use delta::{Comparison, checksum, write_changes};
+pub(crate) use fp8::{maxima, quantize};
 pub(crate) use gather::gather;
 pub(super) use module::Kernels;
 pub(super) use ranges::{Range, RangeCopier};

@@ -22,6 +22,8 @@ const BLOCKS_LIMIT: u64 = 1 << 16;
 pub(super) enum Module {
     Cast,
     Copy,
+    Delta,
+    Fp8,
     Gather,
     Ranges,
     Reduce,
@@ -32,6 +34,8 @@ impl Module {
         match self {
             Self::Cast => include_str!("cast.ptx"),
             Self::Copy => include_str!("copy.ptx"),
+            Self::Delta => include_str!("delta.ptx"),
+            Self::Fp8 => include_str!("fp8.ptx"),
             Self::Gather => include_str!("gather.ptx"),
             Self::Ranges => include_str!("ranges.ptx"),
             Self::Reduce => include_str!("reduce.ptx"),

@@ -39,6 +39,11 @@ template <typename T, typename X> inline T atomicMin(T* at, X x) {
     return std::exchange(*at, (T)x < *at ? x : *at);
 }
 
+template <typename T, typename X> inline T atomicMax(T* at, X x) {
+    return std::exchange(*at, (T)x > *at ? x : *at);
+}
+template <typename T, typename X> inline T atomicAdd(T* at, X x) { return std::exchange(*at, *at + x); }
+
 template <typename T> inline T __shfl_xor_sync(unsigned, T x, int lanes, int = warpSize) {
     unsigned long long bits = 0;
     memcpy(&bits, &x, sizeof x);

@@ -1,0 +1,14 @@
+//! Loops over the elements of host memory: casts, quantising, and finding and writing changes.
+//!
+//! They know nothing of tensors, and are a crate so that a debug build can optimise them alone. Each
+//! gives the same bits as the GPU's kernel for that job, in `gpu-objects/src/cuda/kernels`.
+
+pub mod checksum;
+pub mod delta;
+pub mod floats;
+pub mod fp8;
+mod processor;
+mod threads;
+
+pub use processor::prefetch;
+pub use threads::in_parallel;
