@@ -8,6 +8,7 @@ extern crate self as stayput;
 
 use stayput_actor_core::{ActorHandle, Arg, ObjectRef, Spawn, generated as __generated};
 
+pub mod agreement;
 pub mod pages;
 pub mod pipeline;
 pub mod reshard;

@@ -4,7 +4,7 @@ use stayput_scheduler::config::ProcessConfig;
 use stayput_transports::Network;
 
 pub use super::group::member_of;
-pub use super::service::{Address, keeper_death};
+pub use super::service::{Address, can_map_from, keeper_death, keeper_loss};
 pub use super::wait::expiry;
 pub use crate::shell::service::Service;
 

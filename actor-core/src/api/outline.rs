@@ -53,13 +53,13 @@ pub struct Outline {
 /// A tensor's position, and the part of it that is wanted.
 type Pick = (usize, Option<(usize, Bound<usize>, Bound<usize>)>);
 
-fn describe(value: &Envelope, _: &[u8]) -> Result<Envelope> {
+fn describe(value: &Envelope, _: Option<&Envelope>, _: &[u8]) -> Result<Envelope> {
     let (skeleton, tensors) = Skeleton::of(value)?;
     let info = |tensor: &Tensor| TensorInfo { dtype: tensor.dtype(), shape: tensor.shape().into() };
     Envelope::encode(&(skeleton, tensors.iter().map(info).collect::<Vec<_>>()))
 }
 
-fn pick(value: &Envelope, argument: &[u8]) -> Result<Envelope> {
+fn pick(value: &Envelope, _: Option<&Envelope>, argument: &[u8]) -> Result<Envelope> {
     let picks: Vec<Pick> = Service::argument(argument)?;
     let take = |(position, slice): Pick| {
         let tensor = value.value_tensors().get(position);

@@ -110,7 +110,7 @@ requests! {
     ForcedTransport {} -> Option<String>;
 
     /// Give a ref to an object or, with a service and its argument, to what that makes of it.
-    Derive { object: ObjectId, service: Option<(String, Bytes)> } -> OneRef;
+    Derive { object: ObjectId, service: Option<ServiceCall> } -> OneRef;
     /// Count a supervisor among an object's holders, or count it no more.
     Pin { object: ObjectId, supervisor: Arc<Peer>, is_pinned: bool } -> ();
     /// Fetch the message's one ref, and give a ref to the copy.
@@ -253,4 +253,13 @@ pub struct Formation {
 pub struct Attached {
     pub mailbox_limit: usize,
     pub is_packed: bool,
+}
+
+/// A function that a keeper is to run on one of its objects.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServiceCall {
+    pub name: String,
+    pub argument: Bytes,
+    /// Another object that the function gets too, if the keeper has it.
+    pub beside: Option<ObjectId>,
 }

@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use stayput_gpu_objects::Envelope;
+use stayput_gpu_objects::{Envelope, ObjectId};
 
 use super::exchange::{Exchange, Outgoing};
 use super::fetch;
 use super::runtime::Runtime;
 use super::slot::Slot;
-use crate::proto::request::{Asker, Derive, OneRef};
+use crate::proto::request::{Asker, Derive, OneRef, ServiceCall};
 use crate::{Error, Result};
 
 /// A function that a keeper runs on one of its objects and an argument. It may block.
 pub struct Service {
     /// Unique in the program.
     pub name: &'static str,
-    /// The function.
-    pub run: fn(&Envelope, &[u8]) -> Result<Envelope>,
+    /// The function. It gets the object's value, that of the one beside it if any, and the argument.
+    pub run: fn(&Envelope, Option<&Envelope>, &[u8]) -> Result<Envelope>,
 }
 
 /// The program's services.
@@ -41,7 +40,7 @@ pub(super) fn derive(
         .spawn(async move { object.runtime.reply_with_ref(to, run(&object, call).await) });
 }
 
-async fn run(object: &Arc<Slot>, call: (String, Bytes)) -> Result<Arc<Slot>> {
+async fn run(object: &Arc<Slot>, call: ServiceCall) -> Result<Arc<Slot>> {
     match fetch::own_value(object).await? {
         Ok(value) => apply(&object.runtime, value, call).await,
         Err(target) => {
@@ -54,12 +53,19 @@ async fn run(object: &Arc<Slot>, call: (String, Bytes)) -> Result<Arc<Slot>> {
 pub async fn apply(
     runtime: &Runtime,
     value: Arc<Envelope>,
-    (name, argument): (String, Bytes),
+    ServiceCall { name, argument, beside }: ServiceCall,
 ) -> Result<Arc<Slot>> {
     let service =
         STAYPUT_SERVICES.iter().find(|service| service.name == name).ok_or_else(|| {
             Error::usage(format!("{} runs another program, which has no {name}", runtime.me.name))
         })?;
-    let derived = runtime.blocking(move || (service.run)(&value, &argument)).await;
+    let beside = kept_value(runtime, beside).await;
+    let derived =
+        runtime.blocking(move || (service.run)(&value, beside.as_deref(), &argument)).await;
     Ok(Slot::publish(runtime, Ok(derived.map_err(|_| Error::Shutdown)??)))
+}
+
+async fn kept_value(runtime: &Runtime, object: Option<ObjectId>) -> Option<Arc<Envelope>> {
+    let hold = Derive { object: object?, service: None };
+    fetch::own_value(&runtime.ask(&runtime.me, hold).one_ref().await.ok()?).await.ok()?.ok()
 }

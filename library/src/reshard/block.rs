@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::DType;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Block(pub Vec<Range<usize>>);
+pub(crate) struct Block(pub Vec<Range<usize>>);
 
 impl Block {
     pub fn at(offsets: &[usize], shape: &[usize]) -> Self {
@@ -30,6 +31,10 @@ impl Block {
         self.0.iter().fold(1, |count, range| count.saturating_mul(range.len()))
     }
 
+    pub fn len_bytes(&self, dtype: DType) -> usize {
+        self.numel().saturating_mul(dtype.bits()).div_ceil(8)
+    }
+
     pub fn contains(&self, inner: &Self) -> bool {
         let contains = |(outer, inner): (&Range<_>, &Range<_>)| {
             outer.start <= inner.start && inner.start <= inner.end && inner.end <= outer.end
@@ -40,6 +45,19 @@ impl Block {
     /// Where this starts inside a block that contains it.
     pub fn offsets_in(&self, outer: &Self) -> Vec<usize> {
         self.0.iter().zip(&outer.0).map(|(inner, outer)| inner.start - outer.start).collect()
+    }
+
+    /// The same block, counted from the start of one that contains it.
+    pub fn within(&self, outer: &Self) -> Self {
+        Self::at(&self.offsets_in(outer), &self.shape())
+    }
+
+    /// Each element's row-major position in a block that contains it.
+    pub fn positions_in(&self, outer: &Self) -> Vec<usize> {
+        let dims = self.within(outer).0.into_iter().zip(outer.shape());
+        dims.fold(vec![0], |outer, (range, len)| {
+            outer.iter().flat_map(|at| range.clone().map(move |inner| at * len + inner)).collect()
+        })
     }
 
     pub fn overlap(&self, other: &Self) -> Option<Self> {

@@ -8,9 +8,9 @@ use stayput_gpu_objects::{DType, Tensor, TensorError};
 
 use super::block::Block;
 use super::piece::check_rank;
-use super::{Result, mismatch, share};
+use super::{Result, Scales, mismatch, share};
 
-pub(super) type Hook = Arc<dyn Fn(Tensor) -> Result<Tensor, TensorError> + Send + Sync>;
+pub(crate) type Hook = Arc<dyn Fn(Tensor) -> Result<Tensor, TensorError> + Send + Sync>;
 
 #[derive(Clone)]
 enum Narrowing {
@@ -27,6 +27,7 @@ pub struct Move {
     pub(super) buffer: String,
     offsets: Vec<(usize, usize)>,
     pub(super) dtype: Option<DType>,
+    pub(super) scales: Option<Scales>,
     /// With the shape of its result.
     pub(super) transform: Option<(Vec<usize>, Hook)>,
 }
@@ -35,8 +36,8 @@ impl Move {
     /// All of a tensor, to the start of the buffer with the same name.
     pub fn of(name: impl Into<String>) -> Self {
         let source = name.into();
-        let (narrowings, offsets, dtype, transform) = Default::default();
-        Self { buffer: source.clone(), source, narrowings, offsets, dtype, transform }
+        let (narrowings, offsets, dtype, scales, transform) = Default::default();
+        Self { buffer: source.clone(), source, narrowings, offsets, dtype, scales, transform }
     }
 
     /// Only these positions along `dim`, counted within what has been picked so far.
@@ -66,6 +67,15 @@ impl Move {
     /// Has the holders [cast](Tensor::to_dtype) it before it moves.
     pub fn cast(mut self, dtype: DType) -> Self {
         self.dtype = Some(dtype);
+        self
+    }
+
+    /// Has the holders quantise it to FP8 (E4M3) before it moves, after any cast. The scales go to a
+    /// buffer of `f32` beside its own, and an element times its scale is the original again.
+    ///
+    /// The values and the scales are slices of those of the whole tensor, however it is split.
+    pub fn quantize(mut self, scales: Scales) -> Self {
+        self.scales = Some(scales);
         self
     }
 

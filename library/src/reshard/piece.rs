@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::Tensor;
+use stayput_gpu_objects::{DType, Tensor};
 
 use super::block::Block;
-use super::{Result, mismatch};
+use super::{Pieces, Result, mismatch};
 
 /// The part of `len` positions that falls to `rank` of `ranks`. The first ranks get one more if they
 /// do not divide evenly, and a rank that is out of range gets none.
@@ -62,12 +62,47 @@ impl Piece {
         &self.tensor
     }
 
-    /// The same, for writing. It must keep its shape and type.
+    /// The shape of the tensor that it is a part of.
+    pub fn whole_shape(&self) -> &[usize] {
+        &self.whole
+    }
+
+    /// Where it starts in that.
+    pub fn offsets(&self) -> &[usize] {
+        &self.offsets
+    }
+
+    /// The part itself, for writing. It must keep its shape and type.
     pub fn tensor_mut(&mut self) -> &mut Tensor {
         &mut self.tensor
+    }
+
+    /// Whether both are the same part, in the same memory.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        (&self.whole, &self.offsets) == (&other.whole, &other.offsets)
+            && self.tensor.key() == other.tensor.key()
     }
 
     pub(super) fn block(&self) -> Block {
         Block::at(&self.offsets, self.tensor.shape())
     }
+}
+
+/// A piece without its elements.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Description {
+    pub name: String,
+    pub dtype: DType,
+    pub whole: Vec<usize>,
+    pub block: Block,
+}
+
+pub(crate) fn describe(pieces: &Pieces) -> Vec<Description> {
+    let describe = |(name, piece): (&String, &Piece)| Description {
+        name: name.clone(),
+        dtype: piece.tensor.dtype(),
+        whole: piece.whole.clone(),
+        block: piece.block(),
+    };
+    pieces.iter().map(describe).collect()
 }

@@ -1,67 +1,34 @@
-//! A plan: the overlaps that some moves need, in batches for each holder.
-//!
-//! Half of the scratch memory is for the batches under way, and half for the slice that a transform
-//! is given.
+//! A plan: the moves of one consumer, and the buffers that they need.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use stayput_gpu_objects::{DType, Device, Tensor, random_bytes};
 
 use super::block::Block;
-use super::moves::Hook;
-use super::serve::{Cut, cut};
-use super::targets::{Buffers, Spoilt, Targets};
-use super::{Layout, Move, Result, Sharded, mismatch};
+use super::schedule::{Limits, Schedule, cover};
+use super::step::{Spot, Step};
+use super::targets::{Spoilt, Targets};
+use super::transfer::Transfer;
+use super::{Buffers, Layout, Move, Result, Sharded, mismatch};
 
-const DEFAULT_SCRATCH_BYTES: usize = 256 << 20;
+pub(crate) const DEFAULT_SCRATCH_BYTES: usize = 256 << 20;
 const LEAST_SCRATCH_BYTES: usize = 4096;
-const BATCHES_AT_ONCE: usize = 4;
-/// So that a batch's description stays small.
-const BATCH_LIMIT_CUTS: usize = 4096;
 
-#[derive(Clone, Default)]
-struct Batch {
-    cuts: Vec<Cut>,
-    /// For each cut, its buffer and its offsets there.
-    places: Vec<(String, Vec<usize>)>,
-    len_bytes: usize,
-}
-
-/// Batches, by holder.
-#[derive(Clone, Default)]
-struct Reads(BTreeMap<usize, Vec<Batch>>);
-
-/// A slice that is read into scratch memory, and goes to its buffer through a hook.
-#[derive(Clone)]
-struct Transform {
-    reads: Reads,
-    shape: Vec<usize>,
-    hook: Hook,
-    buffer: String,
-    place: Block,
-}
-
-/// What one consumer reads of sharded tensors, and where it puts each part. Make it once, and
-/// [run](Self::run) it on every version that is split the same way.
+/// What one consumer reads of sharded tensors, and where it puts each part. Make it once. Then give
+/// it to a [`Replica`](crate::versions::Replica), or [run](Self::run) it on every version that is
+/// split the same way.
 #[derive(Clone)]
 pub struct Plan {
     layout: Layout,
-    scratch_bytes: usize,
-    /// Spreads the consumers over holders that have the same parts.
-    turn: usize,
-    reads: Reads,
-    transforms: Vec<Transform>,
+    pub(crate) scratch_bytes: usize,
+    pub(crate) steps: Vec<Step>,
     /// Each buffer's type, and the blocks that are written to it.
     buffers: BTreeMap<String, (DType, Vec<Block>)>,
-    len_bytes: u64,
+    /// For [`run`](Self::run).
+    schedule: OnceLock<Result<Arc<Schedule>>>,
     spoilt: Spoilt,
-}
-
-fn size(block: &Block, dtype: DType) -> usize {
-    block.numel().saturating_mul(dtype.bits()).div_ceil(8)
 }
 
 fn extent(blocks: &[Block]) -> Vec<usize> {
@@ -79,68 +46,56 @@ impl Plan {
     /// holder. The least is 4 KiB.
     pub fn with_scratch(layout: Layout, scratch_bytes: usize) -> Self {
         let scratch_bytes = scratch_bytes.max(LEAST_SCRATCH_BYTES);
-        let turn = usize::from(u16::from_le_bytes(random_bytes()));
-        let (reads, transforms, buffers, spoilt) = Default::default();
-        Self { layout, scratch_bytes, turn, reads, transforms, buffers, len_bytes: 0, spoilt }
+        let (steps, buffers, schedule, spoilt) = Default::default();
+        Self { layout, scratch_bytes, steps, buffers, schedule, spoilt }
     }
 
     /// Adds a move. It fails, and adds nothing, if no holder has some of the slice, or if the move
     /// does not fit with the others to its buffer.
     pub fn add(&mut self, step: Move) -> Result<()> {
-        let Move { source: name, buffer, .. } = &step;
-        let Some(whole) = self.layout.tensors.get(name) else {
-            return mismatch(format!("no holder has a tensor {name:?}"));
+        let earlier = self.buffers.get(&step.buffer).map_or(0, |(_, blocks)| blocks.len());
+        let step = Step::of(&step, &self.layout, earlier)?;
+        let read = match step.quantized {
+            Some((scales, _)) => &scales.around(&step.wanted, &step.whole),
+            None => &step.wanted,
         };
-        let (wanted, dtype) = (step.wanted(&whole.shape)?, step.dtype.unwrap_or(whole.dtype));
-        Tensor::zeros(whole.dtype, &[0])?.to_dtype(dtype)?;
-        let place = step.place(step.transform.as_ref().map_or(&wanted.shape(), |it| &it.0))?;
-        if let Some((known, blocks)) = self.buffers.get(buffer) {
-            if (*known, blocks[0].0.len()) != (dtype, place.0.len()) {
-                return mismatch(format!("the moves to {buffer:?} differ in type or dimensions"));
-            }
-            if blocks.iter().any(|block| block.overlap(&place).is_some()) {
-                return mismatch(format!("two moves write the same part of {buffer:?}; use at()"));
-            }
+        cover(&step, read, &self.layout, 0)?;
+        step.spots().try_for_each(|spot| self.check_free(spot))?;
+        let len_bytes = step.wanted.len_bytes(step.dtype);
+        if step.hook.is_some() && len_bytes > self.scratch_bytes / 2 {
+            return mismatch(format!(
+                "the transform of {:?} needs {} bytes of scratch memory; use with_scratch()",
+                step.source,
+                2 * len_bytes
+            ));
         }
-        let found = whole.cover(&wanted, self.turn + self.buffers.len());
-        let found =
-            found.or_else(|gap| mismatch(format!("no holder has {:?} of {name:?}", gap.0)))?;
-
-        let (mut reads, mut origin) =
-            (&mut self.reads, place.offsets_in(&Block::whole(&place.shape())));
-        if let Some((_, hook)) = step.transform.clone() {
-            if size(&wanted, dtype) > self.scratch_bytes / 2 {
-                return mismatch(format!(
-                    "the transform of {name:?} needs {} bytes of scratch memory; use with_scratch()",
-                    2 * size(&wanted, dtype)
-                ));
-            }
-            let (shape, buffer, place) = (wanted.shape(), buffer.clone(), place.clone());
-            self.transforms.push(Transform { reads: Reads::default(), shape, hook, buffer, place });
-            reads = &mut self.transforms.last_mut().expect("it was just added").reads;
-            origin.clear();
+        for Spot { buffer, dtype, block } in step.spots() {
+            self.buffers
+                .entry(buffer.clone())
+                .or_insert((*dtype, Vec::new()))
+                .1
+                .push(block.clone());
         }
-        let limit_bytes = self.scratch_bytes / 2 / BATCHES_AT_ONCE;
-        for (holder, overlap) in found {
-            for block in overlap.cut(limit_bytes * 8 / whole.dtype.bits()) {
-                let mut offsets = block.offsets_in(&wanted);
-                offsets.iter_mut().zip(&origin).for_each(|(offset, origin)| *offset += origin);
-                let len_bytes = size(&block, whole.dtype);
-                let cut = Cut { name: name.clone(), whole: whole.shape.clone(), block, dtype };
-                let batch = reads.batch_with_room(holder, limit_bytes.saturating_sub(len_bytes));
-                batch.cuts.push(cut);
-                batch.places.push((buffer.clone(), offsets));
-                batch.len_bytes += len_bytes;
-            }
-        }
-        self.len_bytes += size(&wanted, dtype) as u64;
-        self.buffers.entry(buffer.clone()).or_insert((dtype, Vec::new())).1.push(place);
+        self.steps.push(step);
+        self.schedule.take();
         Ok(())
     }
 
-    /// How many bytes one run moves.
+    fn check_free(&self, Spot { buffer, dtype, block }: &Spot) -> Result<()> {
+        let Some((known, blocks)) = self.buffers.get(buffer) else { return Ok(()) };
+        if (known, blocks[0].0.len()) != (dtype, block.0.len()) {
+            return mismatch(format!("the moves to {buffer:?} differ in type or dimensions"));
+        }
+        if blocks.iter().any(|taken| taken.overlap(block).is_some()) {
+            return mismatch(format!("two moves write the same part of {buffer:?}; use at()"));
+        }
+        Ok(())
+    }
+
+    /// How many bytes it writes, which is what a run moves.
     pub fn len_bytes(&self) -> u64 {
-        self.len_bytes
+        let spots = self.steps.iter().flat_map(Step::spots);
+        spots.map(|spot| spot.block.len_bytes(spot.dtype) as u64).sum()
     }
 
     /// Zeroed buffers on a device, just large enough for the moves.
@@ -160,34 +115,28 @@ impl Plan {
         version: &Sharded,
         buffers: &mut BTreeMap<String, Tensor>,
     ) -> Result<()> {
-        self.check(version, buffers)?;
-        let mut targets =
-            Targets::new(buffers, |name| self.buffers.contains_key(name), &self.spoilt);
-        self.reads.run(version, |name, offsets, block| targets.write(name, offsets, block)).await?;
-        for Transform { reads, shape, hook, buffer, place } in &self.transforms {
-            let (device, dtype) = (targets.get(buffer).device(), targets.get(buffer).dtype());
-            let mut scratch = Tensor::allocate(device, dtype, shape)?;
-            reads
-                .run(version, |_, offsets, block| Ok(scratch.write_block(offsets, block)?))
-                .await?;
-            let result = hook(scratch)?;
-            if result.shape() != place.shape() {
-                return mismatch(format!(
-                    "the transform for {buffer:?} gave {result:?}, not {:?}",
-                    place.shape()
-                ));
-            }
-            let offsets = place.offsets_in(&Block::whole(targets.get(buffer).shape()));
-            targets.write(buffer, &offsets, &result)?;
-        }
-        targets.finish()
-    }
-
-    fn check(&self, version: &Sharded, buffers: &Buffers) -> Result<()> {
-        let (planned, holders) = (self.layout.holders, version.0.len());
+        let (planned, holders) = (self.layout.splits.len(), version.0.len());
         if planned != holders {
             return mismatch(format!("the plan is for {planned} holders, and there are {holders}"));
         }
+        self.check(buffers)?;
+        let schedule = self.schedule.get_or_init(|| {
+            let turn = usize::from(u16::from_le_bytes(random_bytes()));
+            let limits = Limits { scratch_bytes: self.scratch_bytes, may_cut: true, turn };
+            Schedule::new(self.steps.clone(), &self.layout, limits).map(Arc::new)
+        });
+        let (schedule, is_due) = (&schedule.clone()?, &vec![true; self.steps.len()]);
+        let written = buffers.iter_mut().filter(|(name, _)| self.writes_to(name));
+        let ends = Targets::new(version, schedule, written, &self.spoilt);
+        Transfer { schedule, is_due, old_scales: &[], ends: &ends }.run().await?;
+        ends.finish()
+    }
+
+    pub(crate) fn writes_to(&self, buffer: &str) -> bool {
+        self.buffers.contains_key(buffer)
+    }
+
+    pub(crate) fn check(&self, buffers: &Buffers) -> Result<()> {
         for (name, (dtype, blocks)) in &self.buffers {
             let (buffer, shape) = (buffers.get(name), extent(blocks));
             let fits = |it: &Tensor| {
@@ -212,48 +161,8 @@ impl Plan {
     }
 }
 
-impl Reads {
-    /// The holder's last batch if that has at most `used_bytes`, or else a new one.
-    fn batch_with_room(&mut self, holder: usize, used_bytes: usize) -> &mut Batch {
-        let batches = self.0.entry(holder).or_default();
-        if batches
-            .last()
-            .is_none_or(|it| it.len_bytes > used_bytes || it.cuts.len() == BATCH_LIMIT_CUTS)
-        {
-            batches.push(Batch::default());
-        }
-        batches.last_mut().expect("there is one now")
-    }
-
-    /// Gives `write` each block, with its buffer's name and its offsets there.
-    async fn run(
-        &self,
-        version: &Sharded,
-        mut write: impl FnMut(&str, &[usize], &Tensor) -> Result<()>,
-    ) -> Result<()> {
-        // The holders take turns, so that all work at once.
-        let mut waiting = Vec::new();
-        for (&holder, batches) in &self.0 {
-            waiting.extend(batches.iter().enumerate().map(|(turn, batch)| (turn, holder, batch)));
-        }
-        waiting.sort_by_key(|&(turn, holder, _)| std::cmp::Reverse((turn, holder)));
-        let mut under_way = FuturesUnordered::new();
-        loop {
-            while under_way.len() < BATCHES_AT_ONCE
-                && let Some((_, holder, batch)) = waiting.pop()
-            {
-                under_way.push(async move { (batch, cut(&version.0[holder], &batch.cuts).await) });
-            }
-            let Some((batch, blocks)) = under_way.next().await else { return Ok(()) };
-            for (block, (buffer, offsets)) in blocks?.iter().zip(&batch.places) {
-                write(buffer, offsets, block)?;
-            }
-        }
-    }
-}
-
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Plan({} bytes to {} buffers)", self.len_bytes, self.buffers.len())
+        write!(f, "Plan({} bytes to {} buffers)", self.len_bytes(), self.buffers.len())
     }
 }

@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stayput_gpu_objects::{Tensor, TensorKey};
+use stayput_gpu_objects::delta::{Change, write_all};
+use stayput_gpu_objects::{Device, Tensor, TensorKey};
 
-use super::Result;
-
-pub(super) type Buffers = BTreeMap<String, Tensor>;
+use super::schedule::Schedule;
+use super::serve::cut;
+use super::transfer::{Ends, Request, Writes};
+use super::{ReshardError, Result, Sharded};
 
 /// The buffers that a plan's last runs have left invalid. What it does not write of those is sound.
 #[derive(Clone, Default)]
@@ -22,31 +24,64 @@ impl Spoilt {
 }
 
 pub(super) struct Targets<'a> {
-    /// Those that the plan writes to.
-    buffers: BTreeMap<&'a str, &'a mut Tensor>,
+    version: &'a Sharded,
+    schedule: &'a Schedule,
+    buffers: Mutex<Written<'a>>,
+}
+
+struct Written<'a> {
+    buffers: BTreeMap<&'a String, &'a mut Tensor>,
     spoilt: &'a Spoilt,
     is_mixed: bool,
 }
 
 impl<'a> Targets<'a> {
     pub fn new(
-        all: &'a mut Buffers,
-        is_written: impl Fn(&str) -> bool,
+        version: &'a Sharded,
+        schedule: &'a Schedule,
+        buffers: impl Iterator<Item = (&'a String, &'a mut Tensor)>,
         spoilt: &'a Spoilt,
     ) -> Self {
-        let written = all.iter_mut().map(|(name, it)| (&**name, it)).filter(|it| is_written(it.0));
-        Self { buffers: written.collect(), spoilt, is_mixed: false }
+        let buffers = Mutex::new(Written { buffers: buffers.collect(), spoilt, is_mixed: false });
+        Self { version, schedule, buffers }
     }
 
-    pub fn get(&self, name: &str) -> &Tensor {
-        self.buffers[name]
+    /// Every write has been made.
+    pub fn finish(self) -> Result<()> {
+        let mut written = self.buffers.into_inner();
+        // Buffers with no elements have had no write.
+        written.open()?;
+        written.is_mixed = false;
+        Ok(())
+    }
+}
+
+impl Ends for Targets<'_> {
+    type Error = ReshardError;
+
+    async fn fetch(&self, request: &Request) -> Result<Vec<Change>> {
+        let holder = self.schedule.batches[request.batch].holder;
+        cut(&self.version.0[holder], &request.order, None).await?
     }
 
-    pub fn write(&mut self, name: &str, offsets: &[usize], block: &Tensor) -> Result<()> {
-        self.open()?;
-        Ok(self.buffers.get_mut(name).expect("it was checked").write_block(offsets, block)?)
+    async fn land(&self, mut writes: Writes, _: Option<usize>) -> Result<()> {
+        for (name, writes) in &mut writes {
+            for write in writes {
+                write.change = write.change.to_device(self.device(name))?;
+            }
+        }
+        let mut written = self.buffers.lock();
+        written.open()?;
+        let buffers = written.buffers.iter_mut();
+        Ok(write_all(buffers.filter_map(|(name, it)| Some((&mut **it, &writes.get(*name)?[..]))))?)
     }
 
+    fn device(&self, buffer: &str) -> Device {
+        self.buffers.lock().buffers[&buffer.to_owned()].device()
+    }
+}
+
+impl Written<'_> {
     /// Makes every buffer unique, so that each can be marked, and then valid, so that it can be written.
     fn open(&mut self) -> Result<()> {
         if !self.is_mixed {
@@ -65,17 +100,9 @@ impl<'a> Targets<'a> {
                 if is_valid { spoilt.remove(&buffer.key()) } else { spoilt.insert(buffer.key()) };
         }
     }
-
-    /// Every write has been made.
-    pub fn finish(mut self) -> Result<()> {
-        // Buffers with no elements have had no write.
-        self.open()?;
-        self.is_mixed = false;
-        Ok(())
-    }
 }
 
-impl Drop for Targets<'_> {
+impl Drop for Written<'_> {
     fn drop(&mut self) {
         if self.is_mixed {
             self.mark(false);

@@ -79,7 +79,7 @@ async fn fetch(info: &ShardInfo, batch: &Batch, reader: Device) -> Result<Option
 }
 
 /// The keeper's side.
-fn serve(shard: &Envelope, argument: &[u8]) -> Result<Envelope, Error> {
+fn serve(shard: &Envelope, _: Option<&Envelope>, argument: &[u8]) -> Result<Envelope, Error> {
     let rows: Vec<i64> = Service::argument(argument)?;
     match select(&shard.decode()?, &rows) {
         Ok(rows) => Envelope::encode(&rows),
