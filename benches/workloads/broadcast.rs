@@ -2,27 +2,15 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use stayput::prelude::*;
 
 use crate::actors::{PAGE_BYTES, Worker, WorkerHandle};
 use crate::measure::warm_median;
+use crate::wire::Wire;
 
 const LEN_BYTES: usize = 256 << 20;
-
-#[derive(Default)]
-struct Meter;
-
-#[stayput::actor]
-impl Meter {
-    /// What the kernel has sent on this node's link, headers and all.
-    fn sent_bytes(&self) -> Result<u64> {
-        let table = std::fs::read_to_string("/proc/net/dev")?;
-        let counts = table.lines().find_map(|line| line.trim().strip_prefix("wire:"));
-        Ok(counts.and_then(|it| it.split_whitespace().nth(8)).context("it has no link")?.parse()?)
-    }
-}
 
 async fn seconds(producer: &WorkerHandle, consumers: &[WorkerHandle]) -> Result<f64> {
     let object: ObjectRef<Tensor> = producer.produce(LEN_BYTES, 1.0);
@@ -39,14 +27,14 @@ pub async fn run() -> Result<()> {
     let workers = nodes.iter().map(|node| Worker::spawn().on_node(&node.name).into_future());
     let workers = try_join_all(workers).await?;
     let (producer, consumers) = (&workers[0], &workers[1..]);
-    let meter = Meter::spawn().on_node(&nodes[0].name).await?;
+    let meter = Wire::spawn().on_node(&nodes[0].name).await?;
 
     let one = warm_median(async || seconds(producer, &consumers[..1]).await).await?;
     let mut most_bytes = 0;
     let all = warm_median(async || {
-        let before = meter.sent_bytes().await?;
+        let before = meter.bytes().await?.sent;
         let seconds = seconds(producer, consumers).await?;
-        most_bytes = most_bytes.max(meter.sent_bytes().await? - before);
+        most_bytes = most_bytes.max(meter.bytes().await?.sent - before);
         Ok(seconds)
     });
     let all = all.await?;

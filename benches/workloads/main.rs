@@ -15,6 +15,8 @@ mod growth;
 mod kernels;
 mod measure;
 mod pipeline;
+mod sync;
+mod wire;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -42,6 +44,11 @@ async fn main() -> Result<()> {
     }
     if args == ["broadcast"] {
         return broadcast::run().await;
+    }
+    if let [first, rest @ ..] = &args[..]
+        && first == "sync"
+    {
+        return sync::run(rest).await;
     }
     // A process of its own for each workload, so that none inherits another's memory.
     if let [workload] = &args[..] {

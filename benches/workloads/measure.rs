@@ -4,15 +4,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-const REPEATS: usize = 5;
+pub const REPEATS: usize = 5;
 
 pub async fn median(mut sample: impl AsyncFnMut() -> Result<f64>) -> Result<f64> {
     let mut samples = Vec::new();
     for _ in 0..REPEATS {
         samples.push(sample().await?);
     }
+    Ok(middle(samples))
+}
+
+pub fn middle(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
-    Ok(samples[REPEATS / 2])
+    samples[samples.len() / 2]
 }
 
 /// The median, after a sample that is thrown away.

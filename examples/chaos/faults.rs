@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use stayput::chaos::{Effect, Point, Process, crash_node, cut_node, freeze_node};
 
-use crate::cast::WorkerHandle;
 use crate::stage::{NODES, Stage};
 
 /// Longer than any round, so that nothing but detection can end what waits on it.
@@ -94,8 +93,8 @@ impl Fault {
     }
 
     /// False if an earlier fault is in the way.
-    pub async fn inject(&self, victims: &[WorkerHandle], stage: &Stage) -> Result<bool> {
-        let [victim, other] = [self.victim, self.other].map(|at| Process::of(&victims[at]));
+    pub async fn inject(&self, victims: &[Process], stage: &Stage) -> Result<bool> {
+        let [victim, other] = [self.victim, self.other].map(|at| &victims[at]);
         let Self { node, duration, .. } = *self;
         let wires = stage.wires.as_ref().context("this fault needs a real cluster");
         let injected = match self.kind {
@@ -105,10 +104,10 @@ impl Fault {
             Kind::HeadRestart => return wires?.restart_head().await,
             Kind::Kill => victim.crash().await,
             Kind::Freeze => victim.freeze(duration).await,
-            Kind::Partition => victim.partition(&other, duration).await,
-            Kind::OneWayPartition => victim.cut_from(&other, duration).await,
-            Kind::Loss => victim.lose_from(&other, 0.3, duration).await,
-            Kind::Delay => victim.delay_from(&other, duration / 20, duration).await,
+            Kind::Partition => victim.partition(other, duration).await,
+            Kind::OneWayPartition => victim.cut_from(other, duration).await,
+            Kind::Loss => victim.lose_from(other, 0.3, duration).await,
+            Kind::Delay => victim.delay_from(other, duration / 20, duration).await,
             Kind::NodeCrash => crash_node(node).await,
             Kind::NodeFreeze => freeze_node(node, duration).await,
             Kind::NodeCut => cut_node(node, duration).await,

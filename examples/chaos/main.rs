@@ -17,6 +17,8 @@ mod faults;
 mod journal;
 mod round;
 mod stage;
+mod syncs;
+mod weights;
 mod wires;
 mod workload;
 
@@ -42,6 +44,9 @@ struct Options {
     /// Go on, however long it takes, until there have been this many faults
     #[arg(long, default_value_t = 0)]
     faults: u64,
+    /// Sync weights this many times under the faults, in place of the other work
+    #[arg(long, conflicts_with_all = ["seconds", "faults"])]
+    syncs: Option<u64>,
     /// How long a silent node or process is waited for
     #[arg(long, default_value_t = 250)]
     detection_ms: u64,
@@ -76,6 +81,9 @@ async fn run(options: &Options) -> Result<()> {
     let wires = options.head_pid.clone().map(Wires::new);
     let stage = Stage::set(detection, options.transport.clone(), wires).await?;
     let (mut seeds, mut tally) = (fastrand::Rng::with_seed(options.seed), Tally::default());
+    if let Some(syncs) = options.syncs {
+        return syncs::run(&stage, syncs, seeds).await;
+    }
     let start = Instant::now();
     loop {
         round::run(&stage, seeds.fork(), &mut tally, options.quiet_machine).await?;

@@ -122,7 +122,8 @@ impl Round<'_> {
 
     async fn inject(&self, fault: Fault) -> Result<()> {
         let detection = self.workload.stage.detection;
-        if check::ends(detection, &fault, fault.inject(self.victims, self.workload.stage)).await?? {
+        let victims = Vec::from_iter(self.victims.iter().map(Process::of));
+        if check::ends(detection, &fault, fault.inject(&victims, self.workload.stage)).await?? {
             let mut tally = self.tally.borrow_mut();
             match fault.kind {
                 Kind::Trap(..) => tally.traps += 1,

@@ -20,7 +20,7 @@ pub struct Stage {
     pub observer: ObserverHandle,
     pub bystander: WorkerHandle,
     pub wires: Option<Wires>,
-    transport: Option<String>,
+    pub transport: Option<String>,
     folder: TempDir,
 }
 

@@ -15,11 +15,11 @@
 //!
 //! Run by itself, it makes two more nodes on this machine.
 
-#[path = "../weight_sync/actors.rs"]
-#[allow(dead_code, reason = "the weight_sync example uses the rest")]
 mod actors;
 #[path = "../weight_sync/gpt2.rs"]
 mod gpt2;
+#[path = "../weight_sync/seeded.rs"]
+mod seeded;
 
 use std::path::PathBuf;
 use std::time::Instant;

@@ -1,38 +1,43 @@
 //! Weight sync, as in reinforcement learning: a trainer changes a model each step, and generators
-//! take every version by ref.
+//! take every version. Between nodes only what has changed moves.
 //!
 //! ```text
-//! $ cargo run --release --example weight_sync -- --model openai-community/gpt2
-//! model: 160 tensors, 548.1 MB
-//! step 0: synced to 2 generators in ... ms
+//! $ cargo run --release --example weight_sync -- --model HuggingFaceTB/SmolLM2-135M --nodes 3 --changed 0.01
+//! model: 272 tensors, 269.0 MB
+//! step 0: synced to 2 generators in ... ms; ... bytes moved and ... of messages, at most ... for one; paused ... ms
 //! ...
-//! transport: shm
-//! time per sync: ... ms
+//! transport: stream
+//! time per sync: ... ms (median)
+//! pause per sync: ... ms (median)
 //! bytes through the driver: ... of messages, 0 of tensors
 //! objects left alive: 0
 //! ```
 
-mod actors;
+mod generator;
 mod gpt2;
 mod model;
-mod resharded;
+mod seeded;
+mod trainer;
+mod training;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use actors::{Generator, GeneratorHandle, Trainer, TrainerHandle};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use futures::future::try_join_all;
+use generator::{Cast, Generator, GeneratorHandle, Part};
 use stayput::cluster::LocalNode;
-use stayput::{ActorHandle, Spawn, StoreStats};
+use stayput::reshard::Sharded;
+use stayput::{ActorHandle, Spawn, StoreStats, try_join_all};
+use trainer::{Trainer, TrainerHandle};
+use training::Training;
 
-/// Syncs a model's weights from a trainer actor to generator actors.
+/// Syncs a model's weights from trainer actors to generator actors.
 #[derive(Parser)]
 struct Options {
-    /// A safetensors file or a Hugging Face id [default: seeded weights with GPT-2's shapes]
+    /// A safetensors file, a folder or a Hugging Face id [default: seeded weights with GPT-2's shapes]
     #[arg(long)]
     model: Option<String>,
     /// How many times the weights change; with 0 they are delivered once, unchanged
@@ -41,11 +46,17 @@ struct Options {
     /// How many generators take them
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=1024))]
     consumers: u16,
-    /// Split the weights by rows over the trainers, and by columns over the generators
+    /// Change this share of every tensor's elements in each step, at random places [default: the first]
+    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
+    changed: Option<f64>,
+    /// Give the generators another type than the trainer's
+    #[arg(long)]
+    cast: Option<Cast>,
+    /// Make the consumers the ranks of one generator, each with some columns of every tensor
     #[arg(long)]
     reshard: bool,
-    /// How many trainers hold them
-    #[arg(long, default_value_t = 1, requires = "reshard")]
+    /// How many trainers hold the weights, each some rows of every tensor
+    #[arg(long, default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
     trainers: u16,
     /// Where the weights live: cpu, or cuda to put every actor on a share of one GPU
@@ -58,11 +69,17 @@ struct Options {
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=64))]
     nodes: Option<u8>,
     /// After each sync, compare every byte at each generator with the model
-    #[arg(long, conflicts_with = "reshard")]
+    #[arg(long)]
     check: bool,
-    /// Have generator K write its weights to DIR/generator-K.safetensors
+    /// Write generator K's last weights to DIR/generator-K.safetensors, and the trainer's to
+    /// DIR/trainer.safetensors
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
+}
+
+fn fraction(text: &str) -> Result<f64> {
+    let number = text.parse().ok().filter(|number| (0.0..=1.0).contains(number));
+    number.context("give a number from 0 to 1, such as 0.01")
 }
 
 #[stayput::main]
@@ -120,86 +137,113 @@ async fn run(options: Options) -> Result<()> {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot save to {folder:?}"))?;
     }
     let seats = Seats::new(&options)?;
-    let locate = async || match &options.model {
-        Some(model) => model::locate(model).await.map(Some),
-        None => Ok(None),
+    let (ranks, consumers) = (usize::from(options.trainers), usize::from(options.consumers));
+    let generator = |k| {
+        let part = Part { rank: options.reshard.then_some((k, consumers)), cast: options.cast };
+        seats.generator(k, Generator::spawn(part))
     };
-    if options.reshard {
-        return resharded::run(&options, &seats, locate().await?).await;
-    }
-    let generator = |k| seats.generator(k, Generator::spawn()).into_future();
-    let generators = try_join_all((0..options.consumers.into()).map(generator)).await?;
-    let model = locate().await?;
-    let trainer = seats.trainer(Trainer::spawn(&model)).await?;
-    let (tensors, bytes) = trainer.size().await?;
-    println!("model: {tensors} tensors, {:.1} MB", bytes as f64 / 1e6);
+    let generators = try_join_all((0..consumers).map(generator)).await?;
+    let model = match &options.model {
+        Some(model) => Some(model::locate(model).await?),
+        None => None,
+    };
+    let training = Training { model, changed: options.changed };
+    let trainer = |rank| seats.trainer(Trainer::spawn(&training, rank, ranks));
+    let trainers = try_join_all((0..ranks).map(trainer)).await?;
 
-    let mut times = Vec::new();
+    try_join_all(trainers.iter().map(TrainerHandle::publish)).await?;
+    let sizes = try_join_all(generators.iter().map(GeneratorHandle::open)).await?;
+    println!("model: {} tensors, {:.1} MB", sizes[0].0, sizes[0].1 as f64 / 1e6);
+    println!("the generators hold {} bytes", sizes.iter().map(|size| size.2).sum::<u64>());
+
+    let (mut times, mut pauses) = (Vec::new(), Vec::new());
     for step in 0..=options.steps {
-        if step > 0 {
-            trainer.step().await?;
-        }
-        if options.check {
-            try_join_all(generators.iter().map(|g| g.erase().into_future())).await?;
-        }
-        let time = sync(&trainer, &generators).await?;
-        println!("step {step}: synced to {} generators in {time:.1?}", generators.len());
+        let stepping = if step == 0 { &[][..] } else { &trainers };
+        try_join_all(stepping.iter().map(TrainerHandle::step)).await?;
+        let (before, start) = (traffic(&generators).await?, Instant::now());
+        try_join_all(stepping.iter().map(TrainerHandle::publish)).await?;
+        let versions = try_join_all(generators.iter().map(GeneratorHandle::fetch)).await?;
+        let applied = generators.iter().zip(&versions).map(|(it, version)| it.apply(version));
+        let pause = try_join_all(applied).await?.into_iter().max().unwrap_or_default();
+        let time = start.elapsed();
+
+        ensure!(
+            versions.iter().all(|it| it.step == u64::from(step)),
+            "a generator has other weights"
+        );
+        let after = traffic(&generators).await?;
+        let moved =
+            || after.iter().zip(&before).map(|(now, then)| [now[0] - then[0], now[1] - then[1]]);
+        let [tensors, messages] = [0, 1].map(|kind| moved().map(|it| it[kind]).sum::<u64>());
+        let most = moved().map(|[tensors, messages]| tensors + messages).max().unwrap_or(0);
+        println!(
+            "step {step}: synced to {consumers} generators in {time:.1?}; {tensors} bytes moved and \
+             {messages} of messages, at most {most} for one; paused {pause:.1?}"
+        );
         times.push(time);
+        pauses.push(pause);
         if options.check {
-            try_join_all(generators.iter().map(|g| g.check(&model).into_future())).await?;
+            try_join_all(generators.iter().map(|it| it.check(&training))).await?;
         }
     }
     if options.check {
         println!("checked: every byte of {} versions at each generator", times.len());
     }
+    let stats = try_join_all(generators.iter().map(stayput::store_stats)).await?;
     if let Some(folder) = &options.save {
         for (k, generator) in generators.iter().enumerate() {
             generator.save(folder.join(format!("generator-{k}.safetensors"))).await?;
         }
+        let all = trainers.iter().map(TrainerHandle::pieces).collect::<Sharded>();
+        trainers[0].save(all, folder.join("trainer.safetensors")).await?;
         println!("saved to {}", folder.display());
     }
-    report(&[trainer], &generators, times).await
+    let used: BTreeSet<_> = stats.iter().flat_map(|it| it.moved.keys().cloned()).collect();
+    let used =
+        if used.is_empty() { "none was needed".into() } else { Vec::from_iter(used).join(", ") };
+    println!("transport: {used}");
+    println!("time per sync: {:.1?} (median)", median(times));
+    println!("pause per sync: {:.1?} (median)", median(pauses));
+    close(&trainers, &generators).await
 }
 
-/// Delivers the trainer's current weights to every generator, and checks that they arrived.
-async fn sync(trainer: &TrainerHandle, generators: &[GeneratorHandle]) -> Result<Duration> {
-    let start = Instant::now();
-    let weights = trainer.weights(); // only this ref passes through the driver
-    let loaded = try_join_all(generators.iter().map(|g| g.load(&weights).into_future())).await?;
-    let time = start.elapsed();
-    let expected = trainer.fingerprint().await?;
-    ensure!(loaded.iter().all(|version| *version == expected), "a generator has other weights");
-    Ok(time)
-}
-
-async fn report(
-    trainers: &[impl ActorHandle],
-    generators: &[impl ActorHandle],
-    mut times: Vec<Duration>,
-) -> Result<()> {
+fn median(mut times: Vec<Duration>) -> Duration {
     times.sort();
-    let median = times[(times.len() - 1) / 2];
+    times[(times.len() - 1) / 2]
+}
+
+/// For each generator, the bytes of the tensors that it has received, and of its messages both ways.
+async fn traffic(generators: &[GeneratorHandle]) -> Result<Vec<[u64; 2]>> {
+    let bytes = |stats: StoreStats| {
+        let tensor_bytes: u64 = stats.moved.values().map(|moved| moved.received_bytes).sum();
+        [tensor_bytes, stats.link_sent_bytes + stats.link_received_bytes]
+    };
+    Ok(try_join_all(generators.iter().map(stayput::store_stats))
+        .await?
+        .into_iter()
+        .map(bytes)
+        .collect())
+}
+
+/// Checks that nothing is left once the weights' name is closed.
+async fn close(trainers: &[TrainerHandle], generators: &[GeneratorHandle]) -> Result<()> {
+    try_join_all(generators.iter().map(GeneratorHandle::close)).await?;
+    try_join_all(trainers.iter().map(TrainerHandle::close)).await?;
     // Releases travel in batches, so the last ones may take a moment.
     let deadline = Instant::now() + Duration::from_secs(10);
-    let (stats, alive) = loop {
+    let alive = loop {
         let mut stats = try_join_all(generators.iter().map(stayput::store_stats)).await?;
         stats.extend(try_join_all(trainers.iter().map(stayput::store_stats)).await?);
         let alive: usize = stats.iter().map(|s| s.objects + s.views).sum();
         if alive == 0 || Instant::now() > deadline {
-            break (stats, alive);
+            break alive;
         }
         tokio::time::sleep(Duration::from_millis(5)).await;
     };
-    let used: BTreeSet<_> = stats.iter().flat_map(|s| s.moved.keys().cloned()).collect();
-    let used =
-        if used.is_empty() { "none was needed".into() } else { Vec::from_iter(used).join(", ") };
     let StoreStats { moved, link_sent_bytes, link_received_bytes, .. } =
         stayput::local_store_stats().await?;
     let tensor_bytes: u64 =
         moved.values().map(|moved| moved.sent_bytes + moved.received_bytes).sum();
-
-    println!("transport: {used}");
-    println!("time per sync: {median:.1?} (median)");
     let message_bytes = link_sent_bytes + link_received_bytes;
     println!("bytes through the driver: {message_bytes} of messages, {tensor_bytes} of tensors");
     println!("objects left alive: {alive}");

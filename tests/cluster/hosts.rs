@@ -1,20 +1,16 @@
 //! Three nodes that only a network joins: each in a network namespace of its own, or, where this
 //! user may make none, on a loopback address and in a memory domain of its own.
 
-#[path = "../../examples/weight_sync/actors.rs"]
-#[allow(dead_code, reason = "the example's own report uses the rest")]
-mod actors;
-#[path = "../../examples/weight_sync/gpt2.rs"]
-mod gpt2;
+#[path = "../support/model.rs"]
+mod model;
 
-use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
-use actors::{Generator, Trainer};
+use model::Model;
 use stayput::collective::{Group, ReduceOp};
 use stayput::prelude::*;
-use stayput::{Gang, Packing, safetensors};
+use stayput::{Gang, Packing};
 
 use crate::harness::{Machine, Process, assert_has, hear, program_line};
 use crate::support::{has_nixl, skip};
@@ -190,24 +186,16 @@ fn has_views(pid: u32) -> bool {
 
 program! {
     async fn main_job() {
-        let (transport, folder) = (hear().await, tempfile::tempdir().unwrap());
-        let (model, saved) = (folder.path().join("model"), folder.path().join("saved"));
-        let layer = |n: usize| (format!("layer.{n}"), Tensor::from_fn(&[n * n, 1000], |i| (i + n) as f32).unwrap());
-        let layers: BTreeMap<_, _> = (0..20).map(layer).collect();
-        safetensors::save(&model, &layers).unwrap();
-
-        let trainer = Trainer::spawn(Some(model)).on_node("a").await.unwrap();
+        let transport = hear().await;
+        let trainer = Model::spawn().on_node("a").await.unwrap();
         let mut generators = Vec::new();
         for node in ["b", "c"] {
-            let generator = Generator::spawn().on_node(node).transport(&transport).await.unwrap();
-            generator.load(trainer.weights()).await.unwrap();
-            generator.save(&saved).await.unwrap();
-            assert!(safetensors::load(&saved).unwrap() == layers);
+            let generator = Model::spawn().on_node(node).transport(&transport).await.unwrap();
+            assert_eq!(generator.load(trainer.weights(0usize), 0usize).await, Ok(true));
             generators.push(generator);
         }
-        trainer.step().await.unwrap();
         for generator in &generators {
-            assert_eq!(generator.load(trainer.weights()).await, trainer.fingerprint().await);
+            assert_eq!(generator.load(trainer.weights(1usize), 1usize).await, Ok(true));
             let stats = stayput::store_stats(generator).await.unwrap();
             assert!(!has_views(stats.pid) && stats.link_quic_bytes >= stats.link_sent_bytes / 4);
             println!("{} by {:?}", stats.node.unwrap(), Vec::from_iter(stats.moved.into_keys()));

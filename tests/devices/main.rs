@@ -1,17 +1,16 @@
 //! The device manager, with a backend from outside the runtime.
 
-#[path = "../../examples/weight_sync/actors.rs"]
-#[allow(dead_code, reason = "the example's own report uses the rest")]
-mod actors;
-#[path = "../../examples/weight_sync/gpt2.rs"]
-mod gpt2;
+#[path = "../support/model.rs"]
+mod model;
 mod nnccl;
 mod npu;
 
 use std::collections::BTreeMap;
 
-use actors::{Generator, Trainer};
+use model::Model;
 use stayput::prelude::*;
+use stayput::reshard::{Move, Plan, Scales};
+use stayput::versions::{self, Publisher, Replica};
 use stayput::{Error, Result, TensorError, safetensors};
 
 #[derive(Default)]
@@ -22,6 +21,22 @@ impl Probe {
     fn devices(&self) -> (String, Vec<String>) {
         let id = |device: &Device| device.info().unwrap().id().to_owned();
         (Device::current().to_string(), Device::assigned().iter().map(id).collect())
+    }
+
+    /// Takes two versions from itself, as they are and quantised, and saves the second.
+    async fn sync(&self, path: std::path::PathBuf) -> anyhow::Result<()> {
+        let version = |value: f32| Tensor::full(&[3, 200], value)?.to_device(Device::current());
+        let mut publisher = Publisher::open("policy").await?;
+        publisher.publish(&version(1.0)?).await?;
+        let mut plan = Plan::new(versions::layout("policy").await?);
+        plan.add(Move::of("").to("plain"))?;
+        plan.add(Move::of("").to("fp8").quantize(Scales::PerTensor))?;
+        let buffers = plan.buffers(Device::current())?;
+        let replica = Replica::open("policy", plan, buffers).await?;
+        replica.apply(replica.fetch().await?).await?;
+        publisher.publish(&version(896.0)?).await?;
+        replica.apply(replica.fetch().await?).await?;
+        Ok(safetensors::save(path, &*replica.weights().await?)?)
     }
 
     /// The host tensor, and a copy on the device that is still to be made.
@@ -54,33 +69,33 @@ fn sample() -> Tensor {
 
 #[stayput::test]
 async fn the_main_job_runs_on_another_crates_device() -> anyhow::Result<()> {
-    let folder = tempfile::tempdir()?;
-    let (model, saved) = (folder.path().join("model"), folder.path().join("saved"));
-    let mut layers = BTreeMap::from([
-        ("big".to_owned(), Tensor::from_fn(&[1500, 1000], |i| i as f32)?),
-        ("none".to_owned(), Tensor::zeros(DType::BF16, &[0, 4])?),
-        ("small".to_owned(), sample()),
-    ]);
-    safetensors::save(&model, &layers)?;
-    let trainer = Trainer::spawn(Some(model)).accelerator("NPU", 1.0).await?;
-    let generator = Generator::spawn().accelerator("neuralunit", 1.0).await?;
-    for step in 0..4 {
-        if step > 0 {
-            trainer.step().await?;
-        }
-        assert_eq!(generator.load(trainer.weights()).await?, trainer.fingerprint().await?);
+    let trainer = Model::spawn().accelerator("NPU", 1.0).await?;
+    let generator = Model::spawn().accelerator("neuralunit", 1.0).await?;
+    for step in 0..4usize {
+        assert!(generator.load(trainer.weights(step), step).await?);
     }
-    generator.save(&saved).await?;
-
-    for tensor in layers.values_mut().filter(|tensor| tensor.numel() > 0) {
-        tensor.make_mut_bytes()?[0] ^= 1;
-    }
-    assert_eq!(safetensors::load(saved)?, layers);
     let stats = stayput::store_stats(&generator).await?;
-    assert!(stats.devices[0].device == "npu:0" && stats.devices[0].used_bytes >= 6_000_024);
+    assert!(stats.devices[0].device == "npu:0" && stats.devices[0].used_bytes >= 9_880_000);
     assert_eq!(
         (stats.paths[0].device_kind.as_str(), stats.paths[0].transport.as_str()),
         ("npu", "stream")
+    );
+    Ok(())
+}
+
+#[stayput::test]
+async fn a_replica_works_on_another_crates_device() -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("saved");
+    on_npu(1.0).await.sync(&path).await?;
+    let expected = [
+        ("fp8", Tensor::from_bytes(DType::F8E4M3, &[3, 200], &[0x7e; 600])?),
+        ("fp8_scale", Tensor::full(&[1], 2f32)?),
+        ("plain", Tensor::full(&[3, 200], 896f32)?),
+    ];
+    assert_eq!(
+        safetensors::load(path)?,
+        BTreeMap::from(expected.map(|(name, it)| (name.into(), it)))
     );
     Ok(())
 }

@@ -25,6 +25,8 @@ mod stream_order;
 #[path = "../support/mod.rs"]
 mod support;
 mod unified;
+#[path = "../weights/mod.rs"]
+mod weights;
 
 use stayput_conformance::{Devices, transport_suite};
 
@@ -46,3 +48,7 @@ collectives::collective_suite!(host_backend_on_one_gpu, nccl::sharing_a_gpu);
 pipelines::pipeline_suite!(pipeline_over_calls, Calls, nccl::sharing_a_gpu);
 pipelines::pipeline_suite!(pipeline_between_gpus, Group, || nccl::rig(3));
 transport_suite!(stream_on_one_gpu, "stream", one_gpu);
+weights::weights_suite!(
+    weights_on_one_gpu,
+    crate::driver::has_gpus(1).then_some(crate::weights::rig::Rig("cuda"))
+);

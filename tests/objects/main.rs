@@ -30,6 +30,8 @@ mod node;
 mod pages;
 mod partial;
 mod refs;
+mod relays;
+mod replicas;
 mod resharding;
 mod soak;
 mod sources;
@@ -40,4 +42,6 @@ mod unified;
 mod values;
 mod versions;
 mod waiting;
+#[path = "../weights/mod.rs"]
+mod weights;
 mod writes;

@@ -6,9 +6,11 @@ use std::fmt::Debug;
 use fastrand::Rng;
 use stayput::bf16;
 use stayput::prelude::*;
-use stayput::reshard::{Move, Piece, Pieces, Plan, ReshardError, Sharded, share};
+use stayput::reshard::{Move, Piece, Pieces, Plan, ReshardError, Scales, Sharded};
 
 use crate::support::{received_here, stats, until_empty};
+use crate::weights::fp8::matrix;
+use crate::weights::rig::{Grid, cell, cells};
 
 over_each_transport! {
     random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move,
@@ -16,19 +18,6 @@ over_each_transport! {
 
 fn whole(shape: &[usize], step: u32) -> Tensor {
     Tensor::from_fn(shape, |i| i as f32 * 1.001 + step as f32).unwrap()
-}
-
-/// For each dimension, a rank and how many there are.
-type Grid = Vec<(usize, usize)>;
-
-fn cell(tensor: &Tensor, grid: &Grid) -> (Tensor, Vec<usize>) {
-    let (mut part, mut offsets) = (tensor.clone(), Vec::new());
-    for (dim, &(rank, ranks)) in grid.iter().enumerate() {
-        let range = share(tensor.shape()[dim], rank, ranks);
-        offsets.push(range.start);
-        part = part.slice(dim, range).unwrap();
-    }
-    (part, offsets)
 }
 
 #[derive(Default)]
@@ -40,14 +29,6 @@ impl Holder {
         let (part, offsets) = cell(&whole(&shape, step), &grid);
         Ok([("w".to_owned(), Piece::new(part, &shape, &offsets)?)].into())
     }
-}
-
-fn cells(ranks: &[usize]) -> Vec<Grid> {
-    ranks.iter().fold(vec![Vec::new()], |cells, &ranks| {
-        let extend =
-            |cell: Grid| (0..ranks).map(move |rank| [&cell[..], &[(rank, ranks)]].concat());
-        cells.into_iter().flat_map(extend).collect()
-    })
 }
 
 async fn random_shapes_and_layouts_arrive_exactly_and_only_the_overlaps_move(path: &str) {
@@ -220,4 +201,82 @@ async fn what_does_not_fit_is_refused_with_the_reason() {
     let mut plan = Plan::new(half.layout().await.unwrap());
     assert_refused(plan.add(Move::of("w")), "no holder has [32..64, 0..32]");
     assert_refused(Piece::new(tensor, &[64, 32], &[1, 0]), "lies outside");
+}
+
+#[stayput::test]
+async fn fused_projections_get_their_scales_as_checkpoints_have_them() {
+    let rng = &mut Rng::with_seed(7);
+    let parts = [("q", matrix(rng, [256, 200])), ("k", matrix(rng, [100, 200]))];
+    let experts = Tensor::from_fn(&[2, 130, 3], |at| at as f32).unwrap();
+    let others = [
+        ("experts", experts),
+        ("bias", whole(&[4], 0)),
+        ("ids", Tensor::full(&[4, 4], 1u8).unwrap()),
+    ];
+    let version = by_rows(&[&parts[..], &others].concat(), 3);
+    let kinds = [
+        (Scales::PerTensor, "_scale", &[2][..], &[1][..]),
+        (Scales::PerChannel, "_scale", &[356, 1], &[2, 130, 1]),
+        (Scales::PerBlock, "_scale_inv", &[3, 2], &[2, 2, 1]),
+    ];
+    for (scales, suffix, shape, of_experts) in kinds {
+        let mut plan = Plan::with_scratch(version.layout().await.unwrap(), 1 << 16);
+        let quantised = |name| Move::of(name).quantize(scales);
+        for (name, row) in [("q", 0), ("k", 256)] {
+            plan.add(quantised(name).to("fused").at(0, row)).unwrap();
+            plan.add(quantised(name)).unwrap();
+        }
+        plan.add(quantised("experts")).unwrap();
+        let mut buffers = plan.buffers(Device::CPU).unwrap();
+        plan.run(&version, &mut buffers).await.unwrap();
+        for suffix in ["", suffix] {
+            let bytes = |name| buffers[&format!("{name}{suffix}")].as_bytes().unwrap();
+            assert_eq!(bytes("fused"), [bytes("q"), bytes("k")].concat(), "{scales:?}");
+        }
+        assert_eq!(buffers[&format!("fused{suffix}")].shape(), shape);
+        let of = &buffers[&format!("experts{suffix}")];
+        assert_eq!((of.shape(), of.to_vec().unwrap().pop()), (of_experts, Some(779f32 / 448.0)));
+
+        assert_refused(plan.add(quantised("ids")), "it holds u8");
+        assert_refused(plan.add(quantised("q").transform(&[1], Ok)), "has a transform");
+        if scales != Scales::PerTensor {
+            assert_refused(plan.add(quantised("bias")), "use Scales::PerTensor");
+            assert_refused(plan.add(quantised("q").to("x").at(1, 100)), "only one scale");
+        }
+    }
+}
+
+/// `STAYPUT_TEST_PYTHON` names a Python that has PyTorch.
+#[stayput::test]
+async fn quantised_and_cast_values_are_pytorchs() {
+    let mut python = std::process::Command::new(
+        std::env::var_os("STAYPUT_TEST_PYTHON").unwrap_or("python3".into()),
+    );
+    python
+        .env_remove("PYTHONPATH")
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/weights/casts.py"));
+    let rng = &mut Rng::with_seed(9);
+    let floats =
+        Tensor::from_fn(&[300, 270], |_| (rng.f32() - 0.5) * 10f32.powi(rng.i32(-6..2))).unwrap();
+    let version = by_rows(&[("w", floats)], 7);
+    let mut plan = Plan::new(version.layout().await.unwrap());
+    plan.add(Move::of("w")).unwrap();
+    plan.add(Move::of("w").cast(DType::BF16).to("bf16")).unwrap();
+    plan.add(Move::of("w").cast(DType::F16).to("f16")).unwrap();
+    for (scales, name) in
+        [(Scales::PerTensor, "t"), (Scales::PerChannel, "c"), (Scales::PerBlock, "b")]
+    {
+        plan.add(Move::of("w").quantize(scales).to(name)).unwrap();
+    }
+    let (mut buffers, folder) = (plan.buffers(Device::CPU).unwrap(), tempfile::tempdir().unwrap());
+    plan.run(&version, &mut buffers).await.unwrap();
+    for (name, buffer) in &buffers {
+        std::fs::write(folder.path().join(name), buffer.as_bytes().unwrap()).unwrap();
+    }
+    let output = python.arg(folder.path()).output();
+    match output.iter().find(|it| !String::from_utf8_lossy(&it.stderr).contains("No module named"))
+    {
+        Some(output) => assert_eq!(output.stdout, b"PyTorch agrees\n", "{output:?}"),
+        None => crate::support::skip("name a Python that has PyTorch in STAYPUT_TEST_PYTHON"),
+    }
 }

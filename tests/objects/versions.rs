@@ -1,5 +1,6 @@
 //! Weights that are published under a name.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use stayput::Result;
@@ -7,7 +8,7 @@ use stayput::prelude::*;
 use stayput::versions::{Publisher, Reader, VersionError};
 
 use crate::node::{LEN_BYTES, sample};
-use crate::support::{eventually, promptly, until_stats};
+use crate::support::{eventually, promptly, received_by, until_stats};
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Weights {
@@ -106,4 +107,45 @@ async fn a_waiting_reader_hears_that_the_publisher_is_gone_and_then_waits_for_th
     drop(reader);
     let is_free = async || self::reader().await.latest().await.is_ok_and(|it| it.is_none());
     eventually("the name has gone with its last reader", is_free).await;
+}
+
+#[derive(Default)]
+struct FarReader(Option<Reader<BTreeMap<String, Tensor>>>, Vec<BTreeMap<String, Tensor>>);
+
+#[stayput::actor]
+impl FarReader {
+    /// It keeps each version, and gives them all.
+    async fn read(&mut self) -> Result<Vec<BTreeMap<String, Tensor>>, VersionError> {
+        if self.0.is_none() {
+            self.0 = Some(Reader::open("policy").await?);
+        }
+        self.1.push(self.0.as_mut().unwrap().newer().await?.value);
+        Ok(self.1.clone())
+    }
+}
+
+#[stayput::test]
+async fn a_reader_that_shares_no_memory_gets_deltas_and_its_older_versions_stay_as_they_were() {
+    let reader = FarReader::spawn().transport("stream").await.unwrap();
+    let (mut publisher, mut published) = (Publisher::open("policy").await.unwrap(), Vec::new());
+    let large = Tensor::from_fn(&[300, 400], |at| at as f32).unwrap();
+    let turned = Tensor::from_fn(&[300, 400], |at| at as i16).unwrap().transpose(0, 1).unwrap();
+    let empty = Tensor::zeros(DType::I64, &[0, 3]).unwrap();
+    let named = [("large", large), ("turned", turned), ("empty", empty)];
+    let mut value = BTreeMap::from(named.map(|(name, tensor)| (name.to_owned(), tensor)));
+    for step in 0..4 {
+        value.get_mut("large").unwrap().make_mut::<f32>().unwrap()[step * 1000] = -1.0;
+        value.insert("tied".into(), value["large"].clone());
+        match step {
+            2 => value.get_mut("turned").unwrap().make_mut::<i16>().unwrap()[5] = -1,
+            3 => _ = value.remove("empty").map(|empty| value.insert("a new one".into(), empty)),
+            _ => {}
+        }
+        publisher.publish(&value).await.unwrap();
+        published.push(value.clone());
+        let read = promptly(reader.read()).await.unwrap();
+        assert!(read == published && read[step]["tied"].shares_storage(&read[step]["large"]));
+        let moved = received_by(&reader, "stream").await;
+        assert!((720_000..725_000).contains(&moved), "{moved} at step {step}");
+    }
 }

@@ -20,6 +20,7 @@ mod schedule;
 mod tally;
 mod trace;
 mod values;
+pub mod weights;
 mod world;
 
 pub use promises::{Broken, Promise};

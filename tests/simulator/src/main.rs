@@ -1,12 +1,13 @@
 //! `simulate --seeds N [--from FIRST]` runs many seeds, and `simulate --seed SEED` shows one.
+//! `simulate --weights N` runs that many seeds of weight sync.
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use stayput_simulator::{Simulation, Tally};
+use stayput_simulator::{Simulation, Tally, weights};
 
-const USAGE: &str = "usage: simulate --seeds N [--from FIRST], or simulate --seed SEED";
+const USAGE: &str = "usage: simulate --seeds N [--from FIRST], --seed SEED, or --weights N";
 /// It stops after this many broken promises.
 const BROKEN_LIMIT: usize = 10;
 
@@ -22,6 +23,7 @@ fn main() -> ExitCode {
         ["--seed", _] => number(1).map(show),
         ["--seeds", _] => number(1).map(|count| run(0, count)),
         ["--seeds", _, "--from", _] => number(3).zip(number(1)).map(|(first, n)| run(first, n)),
+        ["--weights", _] => number(1).map(sync_weights),
         _ => None,
     };
     match holds {
@@ -57,4 +59,14 @@ fn run(first: u64, count: u64) -> bool {
     let took = start.elapsed();
     let _ = writeln!(stdout(), "{count} seeds in {took:.0?}, and no promise is broken: {tally:#?}");
     true
+}
+
+fn sync_weights(count: u64) -> bool {
+    let broken = (0..count).filter_map(|seed| Some((seed, weights::run(seed, 1000).err()?)));
+    let broken = broken.take(BROKEN_LIMIT).inspect(|(seed, why)| eprintln!("seed {seed}: {why}"));
+    let holds = broken.count() == 0;
+    if holds {
+        let _ = writeln!(stdout(), "{count} seeds of 1,000 syncs, and no promise is broken");
+    }
+    holds
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use stayput_simulator::{Simulation, Tally};
+use stayput_simulator::{Simulation, Tally, weights};
 
 #[test]
 fn a_thousand_seeds_break_no_promise() {
@@ -41,5 +41,16 @@ fn a_seed_has_the_same_events_in_another_process_and_another_seed_has_others() {
     for seed in 0..20 {
         let trace = Simulation::new(seed).traced().run().trace.join("\n");
         assert!(simulate(seed).starts_with(&trace) && !simulate(seed + 1).starts_with(&trace));
+    }
+}
+
+#[test]
+fn through_a_thousand_syncs_for_each_seed_no_generator_shows_a_mix() {
+    for seed in 0..20 {
+        let tally =
+            weights::run(seed, 1000).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+        let weights::Tally { kills, freezes, relayed, answered, refused, .. } = tally;
+        let counts = [kills, freezes, relayed, answered, refused];
+        assert!(counts.iter().all(|&count| count >= 20), "it exercises too little: {tally:?}");
     }
 }

@@ -80,6 +80,12 @@ fn the_promises_hold_on_hosts_whose_cables_connections_and_head_fail() {
 }
 
 #[test]
+fn no_generator_shows_a_mix_of_versions() {
+    let report = keeps_its_promises(&mut chaos("--seed 5 --syncs 100 --detection-ms 500"));
+    assert!(report.contains("Kill") && report.contains("Freeze"), "{report}");
+}
+
+#[test]
 fn a_run_that_cannot_keep_them_exits_with_an_error() {
     let output = chaos("--seconds 0 --transport shm").output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);

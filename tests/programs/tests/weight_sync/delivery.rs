@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use safetensors::SafeTensors;
+use stayput::DType;
 
 use stayput_programs::{has_models, has_nixl};
 
@@ -135,11 +136,53 @@ async fn the_multi_node_example_reaches_every_node() {
     assert!(!report.contains("shm"), "{report}");
 }
 
+fn number_after(text: &str, words: &str) -> f64 {
+    text.split_once(words).unwrap().1.split(' ').next().unwrap().parse().unwrap()
+}
+
+/// Of the tensors, for all generators.
+fn moved_bytes(report: &str, step: u32) -> f64 {
+    number_after(report.split_once(&format!("\nstep {step}: ")).unwrap().1, "; ")
+}
+
+#[tokio::test]
+async fn between_nodes_only_the_share_that_is_changed_moves() {
+    let example = Example::new();
+    let arguments = "--model model.safetensors --nodes 3 --trainers 2 --steps 1 --check --save out";
+    for (changed, moved) in [(0.0, 0.0..0.01), (0.01, 0.015..0.025), (1.0, 1.0..1.01)] {
+        let report = example.succeeds(&format!("{arguments} --changed {changed}")).await;
+        let share = moved_bytes(&report, 1) / number_after(&report, "the generators hold ");
+        assert!(moved.contains(&share) && report.contains("; paused "), "{report}");
+        example.assert_saved(2, &example.path("out/trainer.safetensors"));
+
+        let [before, after] = ["model.safetensors", "out/trainer.safetensors"].map(|file| {
+            stayput::safetensors::load(example.path(file)).unwrap()["embedding"]
+                .to_vec::<f32>()
+                .unwrap()
+        });
+        let differ = before.iter().zip(after).filter(|(a, b)| a.to_bits() != b.to_bits()).count();
+        assert_eq!(differ as f64, changed * 300_000.0);
+    }
+}
+
+#[tokio::test]
+async fn the_generators_may_take_bf16_or_fp8() {
+    let example = Example::new();
+    let arguments = "--model model.safetensors --nodes 2 --trainers 3 --changed 0.01 --steps 2";
+    for (cast, dtype) in [("bf16", DType::BF16), ("fp8", DType::F8E4M3)] {
+        example.succeeds(&format!("{arguments} --check --reshard --save out --cast {cast}")).await;
+        let saved =
+            stayput::safetensors::load(example.path("out/generator-1.safetensors")).unwrap();
+        assert_eq!((saved["embedding"].dtype(), saved["mask"].dtype()), (dtype, DType::Bool));
+        let scales = saved.get("embedding_scale_inv").map(|scales| scales.shape());
+        assert_eq!(scales, (cast == "fp8").then_some(&[3, 5][..]));
+    }
+}
+
 /// Checks that the generators' tensors, joined along the last dimension, are the model's.
 fn assert_resharded(example: &Example, report: &str, model: &Path) {
-    let counts = report.lines().find_map(|line| line.strip_prefix("bytes per sync: ")).unwrap();
-    let counts: Vec<f64> = counts.split(' ').filter_map(|word| word.parse().ok()).collect();
-    assert!((1.0..1.02).contains(&(counts[0] / counts[1])), "{report}");
+    let needed = number_after(report, "the generators hold ");
+    assert!((1.0..1.02).contains(&(moved_bytes(report, 0) / needed)), "{report}");
 
     let saved = [0, 1, 2].map(|k| example.path(&format!("out/generator-{k}.safetensors")));
     let saved = saved.map(|path| stayput::safetensors::load(path).unwrap());

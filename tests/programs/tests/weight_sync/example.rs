@@ -60,17 +60,17 @@ impl Example {
         assert!(mentions.iter().all(|text| line.contains(text)), "{line:?} lacks {mentions:?}");
     }
 
-    /// Checks that `out` has one file for each generator, with exactly the tensors of `model`.
+    /// Checks that `out` has one file for each generator and the trainer's, with exactly the tensors of `model`.
     pub fn assert_saved(&self, generators: usize, model: &Path) {
-        assert_eq!(fs::read_dir(self.path("out")).unwrap().count(), generators);
+        assert_eq!(fs::read_dir(self.path("out")).unwrap().count(), generators + 1);
         let model = fs::read(model).unwrap();
         let model = SafeTensors::deserialize(&model).unwrap();
-        for k in 0..generators {
-            let saved = fs::read(self.path(&format!("out/generator-{k}.safetensors"))).unwrap();
+        for actor in (0..generators).map(|k| format!("generator-{k}")).chain(["trainer".into()]) {
+            let saved = fs::read(self.path(&format!("out/{actor}.safetensors"))).unwrap();
             let saved = SafeTensors::deserialize(&saved).unwrap();
             assert_eq!(saved.len(), model.len());
             for (name, tensor) in model.iter() {
-                assert!(saved.tensor(name).unwrap() == tensor, "generator {k} has another {name}");
+                assert!(saved.tensor(name).unwrap() == tensor, "{actor} has another {name}");
             }
         }
     }
