@@ -17,7 +17,9 @@ use stayput::pipeline::{
 use stayput::reshard::{Layout, Move, Piece, Plan, ReshardError, Sharded};
 use stayput::transport::{Region, RegionMut, Setup, Transfer, TransportSpec};
 use stayput::unified::TableError;
-use stayput::versions::{Publisher, Reader, VersionError};
+use stayput::versions::{
+    Publisher, Reader, Replica, ShardPublisher, VersionError, VersionId, Weights,
+};
 use stayput::{
     CodecError, DType, DeathCause, Device, Error, Fetch, FetchIntoError, Gang, Needs, ObjectId,
     ObjectRef, Offloadable, Outline, PlacementGroup, Pool, RefStream, Spawn, SpawnGang, StoreStats,
@@ -40,7 +42,7 @@ macro_rules! implement {
 
 implement! {
     [Clone + Debug + Eq + Hash + Serialize + DeserializeOwned]
-        ObjectRef<Local>, Handle, ObjectId, DType;
+        ObjectRef<Local>, Handle, ObjectId, DType, VersionId;
     [Clone + Debug + Serialize + DeserializeOwned]
         Tensor, Group, PlacementGroup, Pipeline, UnifiedTensor, PageList, Piece, Sharded,
         StoreStats, DeathCause, cluster::NodeInfo;
@@ -53,10 +55,10 @@ implement! {
         Device;
     [Clone + Debug]
         Needs, Gang<Handle>, Outline, P2pOp, Message, Header, Received, PagePool, Page, Layout,
-        Move, Plan, Region, Setup, Transfer, TransportSpec, chaos::Process, cluster::LocalNode;
+        Move, Plan, Replica, Region, Setup, Transfer, TransportSpec, chaos::Process, cluster::LocalNode;
     [Debug]
         Pool<Handle>, RefStream<Local>, Yield<Local>, Offloadable<Tensor>, Incoming, Sent,
-        Publisher<Local>, Reader<Local>, RegionMut;
+        Publisher<Local>, Reader<Local>, ShardPublisher, Weights, RegionMut;
     [Debug + IntoFuture<IntoFuture: Send>]
         ObjectRef<Tensor>, Spawn<Handle>, SpawnGang<Handle>, FormGroup, Task<Tensor>, FormPipeline,
         Sending<'_>, Receiving<'_>, Fetch<Tensor>;
@@ -98,4 +100,7 @@ fn futures_are_send(actor: Handle, object: ObjectRef<Tensor>, mut tensor: Tensor
     send(async { any::<Plan>().run(&any(), &mut any()).await });
     send(async { any::<Publisher<Tensor>>().publish(&any()).await });
     send(async { any::<Reader<Tensor>>().newer().await });
+    send(async { any::<ShardPublisher>().publish(0, &any()).await });
+    send(async { any::<Replica>().apply(any::<Replica>().fetch().await?).await });
+    send(async { any::<Replica>().weights().await });
 }
