@@ -10,5 +10,5 @@ pub mod fp8;
 mod processor;
 mod threads;
 
-pub use processor::prefetch;
+pub use processor::{copy_past_cache, prefetch};
 pub use threads::in_parallel;

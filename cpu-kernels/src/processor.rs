@@ -45,3 +45,31 @@ pub(crate) fn prefetch_line(line: *const u8) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
+
+/// Copies to memory that is not read soon, without first loading it into the cache.
+pub fn copy_past_cache(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    #[cfg(target_arch = "x86_64")]
+    if to.len() >= 16 * LINE_BYTES {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let start = to.as_ptr().addr().next_multiple_of(LINE_BYTES) - to.as_ptr().addr();
+        let end = start + (to.len() - start) / LINE_BYTES * LINE_BYTES;
+        to[..start].copy_from_slice(&from[..start]);
+        to[end..].copy_from_slice(&from[end..]);
+        let (from, to) =
+            (from[start..end].as_chunks::<16>().0, to[start..end].as_chunks_mut::<16>().0);
+        // SAFETY: every x86-64 processor has SSE2. Each chunk has 16 bytes, and the targets are
+        // aligned. The fence comes before anything else can touch them.
+        unsafe {
+            for (from, to) in from.iter().zip(to) {
+                _mm_stream_si128(
+                    to.as_mut_ptr().cast(),
+                    _mm_loadu_si128(from.as_ptr().cast::<__m128i>()),
+                );
+            }
+            _mm_sfence();
+        }
+        return;
+    }
+    to.copy_from_slice(from);
+}

@@ -90,3 +90,14 @@ fn a_garbled_delta_is_refused_and_writes_nothing_outside_its_block() {
         assert!(after == before, "seed {seed}");
     }
 }
+
+#[test]
+fn large_whole_blocks_are_written_at_any_alignment() {
+    let rng = &mut Rng::with_seed(1);
+    let mut tensor = noise(rng, DType::U8, &[1500, 4001]);
+    let (new, mut expected) = (noise(rng, DType::U8, &[1499, 3900]), tensor.clone());
+    expected.write_block(&[1, 7], &new).unwrap();
+    let write = Write { block: vec![1..1500, 7..3907], change: Change::Whole(new) };
+    write_all([(&mut tensor, &[write][..])]).unwrap();
+    assert!(tensor == expected);
+}

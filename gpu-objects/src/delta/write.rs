@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use stayput_cpu_kernels::delta::{Changes, Place};
-use stayput_cpu_kernels::in_parallel;
+use stayput_cpu_kernels::{copy_past_cache, in_parallel};
 
 use super::{Change, takes_deltas};
 use crate::layout::Layout;
@@ -11,6 +11,8 @@ use crate::{DType, Tensor, TensorError, cuda};
 
 /// A write to the host costs about as much as a copy of this many bytes.
 const SCATTERED_BYTES: usize = 64;
+/// More than this does not stay in the cache anyway.
+const CACHE_BYTES: usize = 4 << 20;
 
 /// A change, and the block of a tensor that it is for. Both are on one device.
 #[derive(Clone, Debug)]
@@ -52,9 +54,13 @@ pub fn write_all<'a>(
         cost_bytes += checked.iter().map(HostWrite::cost_bytes).sum::<usize>();
         split(tensor.make_mut_bytes()?, checked, &mut jobs);
     }
+    let copy = match cost_bytes {
+        ..CACHE_BYTES => |from: &[u8], to: &mut [u8]| to.copy_from_slice(from),
+        _ => copy_past_cache,
+    };
     in_parallel(jobs.into_iter(), cost_bytes, |(start, bytes, writes)| {
         for HostWrite(span, source) in writes {
-            source.write(&mut bytes[span.start - start..span.end - start]);
+            source.write(&mut bytes[span.start - start..span.end - start], copy);
         }
     });
     Ok(())
@@ -104,12 +110,12 @@ impl<'a> HostWrite<'a> {
 }
 
 impl Source<'_> {
-    fn write(self, span: &mut [u8]) {
+    fn write(self, span: &mut [u8], copy: fn(&[u8], &mut [u8])) {
         match self {
             Self::Whole(mut bytes, layout, dtype) => {
                 for run in layout.runs(dtype) {
                     let (part, rest) = bytes.split_at(run.len());
-                    span[run].copy_from_slice(part);
+                    copy(part, &mut span[run]);
                     bytes = rest;
                 }
             }
