@@ -1,4 +1,4 @@
-"""Compares the files in a folder with what PyTorch makes of the matrix in its file w."""
+"""Compares a folder's files with what PyTorch makes of the matrix in its file w."""
 
 import sys
 from pathlib import Path
@@ -9,11 +9,15 @@ ROWS, COLUMNS, SIDE = 300, 270, 128
 
 
 def read(name: str, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(bytearray(Path(sys.argv[1], name).read_bytes()), dtype=dtype)
+    return torch.frombuffer(
+        bytearray(Path(sys.argv[1], name).read_bytes()), dtype=dtype
+    )
 
 
 def check(name: str, expected: torch.Tensor) -> None:
-    assert torch.equal(read(name, torch.uint8), expected.flatten().view(torch.uint8)), name
+    assert torch.equal(read(name, torch.uint8), expected.flatten().view(torch.uint8)), (
+        name
+    )
 
 
 def check_quantised(name: str, scales_name: str, cell: tuple[int, int]) -> None:

@@ -57,7 +57,10 @@ pub async fn measure(model: &Path) -> Result<Plain> {
     let len_bytes = stayput::safetensors::load(model)?.values().map(Tensor::len_bytes).sum();
     // In the memory that a generator's buffers have.
     let (from, mut to) = (Tensor::full(&[len_bytes], 1u8)?, Tensor::full(&[len_bytes], 2u8)?);
-    let mut copy = async || Ok(black_box(to.make_mut_bytes()?).copy_from_slice(from.as_bytes()?));
+    let mut copy = async || {
+        black_box(to.make_mut_bytes()?).copy_from_slice(from.as_bytes()?);
+        Ok(())
+    };
     let memcpy_ms = warm_median(async || ms(copy()).await).await?;
 
     let (sender, receiver) =
