@@ -15,8 +15,6 @@ inline float normcdff(float x) { return normcdf(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 
-template <typename T, typename X> inline T atomicAdd(T* at, X x) { return std::exchange(*at, *at + x); }
-template <typename T, typename X> inline T atomicMax(T* at, X x) { return std::exchange(*at, max<T>(*at, x)); }
 template <typename T, typename X> inline T atomicCAS(T* at, T old, X x) {
     return std::exchange(*at, *at == old ? x : *at);
 }
