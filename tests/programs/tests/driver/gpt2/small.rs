@@ -78,7 +78,8 @@ async fn bad_input_is_an_error_that_says_what_is_wrong() {
         fails(program, &[&model, option], text).await;
     }
     for name in ["model.safetensors", "tokenizer.json", "config.json"] {
+        let folder = small_model();
         std::fs::write(folder.path().join(name), "{}").unwrap();
-        fails(PIPELINE, &[&model], name).await;
+        fails(PIPELINE, &[&format!("--model={}", folder.path().display())], name).await;
     }
 }
