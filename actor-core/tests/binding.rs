@@ -58,9 +58,11 @@ fn a_program_starts_and_ends_drivers_whose_actor_types_are_made_at_run_time() {
     std::fs::hard_link(std::env::current_exe().unwrap(), &executable).unwrap();
     for step in [2, 5] {
         let arguments = [TEST, "--exact", "--nocapture"].map(str::to_owned).into();
-        let driver =
-            Driver::start(Launch { executable: executable.clone(), arguments }, Cluster::OfTest)
-                .unwrap();
+        let driver = Driver::start(
+            Launch { executable: executable.clone(), arguments, ..Launch::default() },
+            Cluster::OfTest,
+        )
+        .unwrap();
         driver.serve_all_threads();
         let spec = counter_type(&step.to_string()).unwrap().spec;
         let spawn = spawn_as(spec, Arguments::default().with::<u64>(100), |raw| raw);

@@ -14,3 +14,4 @@ mod survey;
 mod text;
 
 pub use cli::main;
+pub use machine::last_head;

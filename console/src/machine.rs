@@ -92,6 +92,20 @@ impl LastHead {
     }
 }
 
+/// The settings that reach the head that this machine last started or joined, as flags.
+pub fn last_head() -> Option<Vec<(String, String)>> {
+    let LastHead { address, secret_file, host, advertise, ports } =
+        LastHead::read(&Config::load(&[]).ok()?)?;
+    let settings = [
+        ("address", Some(address)),
+        ("secret_file", secret_file.into_os_string().into_string().ok()),
+        ("host", host),
+        ("advertise", advertise),
+        ("ports", ports.map(|ports| format!("{}-{}", ports.start(), ports.end()))),
+    ];
+    Some(settings.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect())
+}
+
 /// Tells one process from any that has, or later gets, its pid.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Identity {

@@ -35,7 +35,10 @@ mod storage;
 mod store;
 mod tensor;
 
-pub use codec::{CodecError, Structure, from_plain, serialize_as_member, to_plain};
+pub use codec::{
+    ANY_FLOAT_NAME, CodecError, HOLD_KEY, Structure, TENSOR_KEY, from_plain, serialize_as_member,
+    to_plain,
+};
 pub use device::{
     BoxError, CollectiveBackend, Communicator, Device, DeviceBackend, DeviceContext, DeviceInfo,
     DeviceKind, DeviceMemory, DeviceUsage, Fence, Fences, GiveUp, Kind, Operation, ReduceOp,

@@ -18,6 +18,11 @@ use tokio::process::{Child, Command};
 use crate::{Boot, Control, FromHead, JobSpec, ToHead, net_devices};
 
 const ARG0_PREFIX: &str = "stayput-worker:";
+const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+/// That variable as the node has it and as the worker is given it. A Python worker may be asked to
+/// put the first back, and must still know the second.
+const NODE_GPUS: &str = "_STAYPUT_NODE_GPUS";
+const GIVEN_GPUS: &str = "_STAYPUT_GIVEN_GPUS";
 
 /// A worker that has been started, and the agent's ends of its channels.
 pub(crate) struct Launched {
@@ -44,6 +49,7 @@ pub(crate) fn launch(
     send_file(control.as_fd(), their_stdout.into_blocking_fd()?.as_fd())?;
     control.write_all(&[&len.to_le_bytes(), &bytes[..]].concat())?;
 
+    let given_gpus = env.iter().rfind(|it| it.0 == VISIBLE_GPUS).filter(|_| boot.devices.is_some());
     let mut command = Command::new(program);
     if let Some(folder) = job.folder.as_ref().filter(|folder| folder.is_dir()) {
         command.current_dir(folder);
@@ -53,6 +59,8 @@ pub(crate) fn launch(
         .args(&job.worker_args)
         .envs(env.iter().map(|(name, value)| (name, value)))
         .envs(net_devices::for_nccl(env, &boot.network)?)
+        .envs(std::env::var_os(VISIBLE_GPUS).map(|gpus| (NODE_GPUS, gpus)))
+        .envs(given_gpus.map(|(_, gpus)| (GIVEN_GPUS, gpus)))
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .stderr(Stdio::piped())

@@ -6,11 +6,12 @@
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
-use stayput_gpu_objects::BoxError;
+use stayput_gpu_objects::{BoxError, Device, TensorError};
 use stayput_scheduler::config::Config;
 use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, StartError, ToHead, is_worker};
 
 pub use super::argument::Arguments;
+pub use super::dynamic::*;
 pub use super::handle::RawHandle;
 pub use super::spawn::spawn_as;
 pub use super::task::run_task;
@@ -18,6 +19,8 @@ pub use crate::host::actor::{ActorType, Catalogue, Constructed, Constructor, Ins
 pub use crate::host::failure::{Failure, Returned, publish};
 pub use crate::host::inputs::{Batch, Inputs};
 use crate::host::worker;
+pub use crate::host::{running_call, wake_on_cancel};
+pub use crate::proto::error::ErrorValue;
 pub use crate::proto::spec::{ActorSpec, LaneSpec, MethodSpec};
 use crate::shell::command::Command;
 use crate::shell::journal::leave_records;
@@ -28,18 +31,25 @@ use crate::shell::turns::lingering;
 /// The driver's variables that its workers on other machines get, besides its settings.
 const RUST_VARIABLES: [&str; 2] = ["RUST_LOG", "RUST_BACKTRACE"];
 
-/// The command that starts a worker. It must lead to [`serve_if_worker`].
+/// The command that starts a worker. It must lead to [`serve`].
+#[derive(Default)]
 pub struct Launch {
     /// Other machines get a copy of it.
     pub executable: PathBuf,
     /// Its arguments.
     pub arguments: Vec<String>,
+    /// The variables that it gets, besides its node's.
+    pub env: Vec<(String, String)>,
+    /// The job's name, if that is not this program's.
+    pub name: Option<String>,
+    /// Settings that outrank the variables and the file.
+    pub settings: Vec<(String, String)>,
 }
 
 impl Launch {
     /// This keeps working after the program's file is rebuilt or deleted.
     pub fn this_program(arguments: Vec<String>) -> Self {
-        Self { executable: "/proc/self/exe".into(), arguments }
+        Self { executable: "/proc/self/exe".into(), arguments, ..Self::default() }
     }
 }
 
@@ -47,8 +57,17 @@ impl Launch {
 /// ends. In any other it does nothing.
 pub fn serve_if_worker(catalogue: Catalogue, on_start: impl FnOnce()) {
     if is_worker() {
-        worker::run(catalogue, on_start);
+        worker::run(catalogue, on_start, Device::assign);
     }
+}
+
+/// Hosts actors until the process ends, in a worker that has lost its `argv[0]` to an interpreter.
+/// `assign` gives the process so many devices of a kind.
+pub fn serve(
+    catalogue: Catalogue,
+    assign: impl FnOnce(&str, usize) -> Result<(), TensorError>,
+) -> ! {
+    worker::run(catalogue, || (), assign)
 }
 
 /// Where a driver runs.
@@ -56,6 +75,8 @@ pub fn serve_if_worker(catalogue: Catalogue, on_start: impl FnOnce()) {
 pub enum Cluster {
     /// At the settings' address; with none, in its own process.
     Configured,
+    /// In its own process.
+    Own,
     /// In its own process, with its workers' output left to the test harness.
     OfTest,
 }
@@ -71,22 +92,25 @@ pub struct Driver {
 impl Driver {
     /// It must not be called in a tokio runtime.
     pub fn start(launch: Launch, cluster: Cluster) -> Result<Self, BoxError> {
-        let config = Config::load(&[])?;
+        let config = Config::load(&launch.settings)?;
         config.warnings.iter().for_each(|warning| stayput_gpu_objects::log!(WARN, "{warning}"));
         let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
         let mut job = JobSpec {
-            name: program.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            name: launch.name.unwrap_or_else(|| {
+                program.file_name().unwrap_or_default().to_string_lossy().into_owned()
+            }),
+            env: launch.env,
             worker_args: launch.arguments,
             namespace: config.namespace.clone(),
             ..JobSpec::default()
         };
         let is_test = cluster == Cluster::OfTest;
-        let client = if is_test || config.address.is_none() {
+        let client = if cluster != Cluster::Configured || config.address.is_none() {
             let (session, joined, local) =
                 Session::local(&config, (job, &launch.executable), is_test)?;
             Client::start("driver", &config, session, joined, Some(local))?
         } else {
-            job.env = config.job_variables();
+            job.env.splice(..0, config.job_variables());
             let inherited = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
             job.env.extend(RUST_VARIABLES.into_iter().filter_map(inherited));
             job.folder = std::env::current_dir().ok().filter(|folder| folder.to_str().is_some());

@@ -1,9 +1,10 @@
 //! What `#[stayput::main]` and `#[stayput::test]` run: a worker, or a driver in its cluster.
 
-use std::process::Termination;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Termination};
 use std::sync::Once;
 
-use stayput_scheduler::was_cut_short;
+use stayput_scheduler::{is_worker, was_cut_short};
 
 use super::driver::{Cluster, Driver, Launch, serve_if_worker};
 use crate::host::actor::ActorType;
@@ -21,10 +22,22 @@ fn run_start_hooks() {
     RAN.call_once(|| STAYPUT_START_HOOKS.iter().for_each(|hook| hook()));
 }
 
+/// One of the types that the macros have made in this program.
+pub fn linked_type(key: &str) -> Option<ActorType> {
+    STAYPUT_ACTORS.iter().copied().find(|it| it.spec.key == key)
+}
+
+/// In a spawn's variables, it has the worker make way for one of Python's.
+pub const PYTHON_WORKER: &str = "_STAYPUT_PYTHON_WORKER";
+
 /// A worker never returns from this.
 fn start_program() {
-    let find = |key: &str| STAYPUT_ACTORS.iter().copied().find(|it| it.spec.key == key);
-    serve_if_worker(Box::new(find), run_start_hooks);
+    if is_worker() && std::env::var_os(PYTHON_WORKER).is_some() {
+        let cause = Command::new("python3").args(["-u", "-m", "stayput._worker"]).exec();
+        eprintln!("stayput: cannot run python3: {cause}; put it on this node's PATH");
+        std::process::exit(2);
+    }
+    serve_if_worker(Box::new(linked_type), run_start_hooks);
     run_start_hooks();
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::argument::Arguments;
 use crate::proto::message::CallHeader;
 use crate::proto::request::Check;
-use crate::proto::spec::{ActorSpec, MethodSpec};
+use crate::proto::spec::{ANY, ActorSpec, MethodSpec};
 use crate::shell::calls::{Invocation, call_actor};
 use crate::shell::room::{Permit, Room};
 use crate::shell::runtime::Runtime;
@@ -193,7 +193,9 @@ pub async fn room_in<H: ActorHandle>(actor: &H, lane: &str) -> Result<()> {
 /// program ends.
 pub fn this<H: ActorHandle>() -> Result<H> {
     Runtime::current()?;
-    let host = host::current().filter(|host| host.spec.parts().any(|it| it.key == H::__spec().key));
+    let key = H::__spec().key;
+    let host =
+        host::current().filter(|host| key == ANY || host.spec.parts().any(|it| it.key == key));
     let raw =
         host.and_then(|it| Some(RawHandle::new(it.handle()?, it.mailbox_limit, it.is_packed)));
     let name = H::__spec().name;

@@ -3,6 +3,7 @@
 use stayput_scheduler::config::ProcessConfig;
 use stayput_transports::Network;
 
+pub use super::entry::{PYTHON_WORKER, linked_type};
 pub use super::group::member_of;
 pub use super::service::{Address, can_map_from, keeper_death, keeper_loss};
 pub use super::wait::expiry;

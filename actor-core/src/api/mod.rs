@@ -7,6 +7,7 @@ pub mod cluster;
 pub mod console;
 pub mod deadline;
 pub mod driver;
+mod dynamic;
 pub mod entry;
 pub mod fetch;
 pub mod gang;

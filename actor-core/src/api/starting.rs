@@ -25,7 +25,7 @@ const ENV_LIMIT_BYTES: usize = 1 << 20;
 
 impl<H> Spawn<H> {
     fn is_supervised(&self) -> bool {
-        self.policy.max_restarts > 0 || self.if_taken == IfTaken::Replace
+        self.policy.max_restarts > 0 || self.if_taken == IfTaken::Replace || !self.policy.is_awaited
     }
 
     fn failed(&self, cause: impl Into<String>) -> Error {

@@ -36,6 +36,7 @@ use stayput_scheduler::DeathCause;
 pub(crate) use waits::{
     DEADLINE, current, deadline, finish_after, is_cancelled, lineage, note_wait,
 };
+pub use waits::{running_call, wake_on_cancel};
 
 use crate::proto::actors::Identity;
 use crate::proto::inspection::Waiting;

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::Instant;
 
 use stayput_gpu_objects::ObjectId;
@@ -53,6 +54,22 @@ pub(crate) fn finish_after(query: Queried) -> Option<Queried> {
 
 pub(crate) fn is_cancelled() -> bool {
     RUNNING.try_with(|running| running.is_cancelled(&running.host.state.lock())).unwrap_or(false)
+}
+
+/// The call whose method runs here.
+pub fn running_call() -> Option<ObjectId> {
+    RUNNING.try_with(|running| running.call).ok()
+}
+
+/// In a method that never awaits: has `waker` woken if its call is cancelled.
+pub fn wake_on_cancel(waker: Waker) {
+    let _ = RUNNING.try_with(|running| {
+        let mut state = running.host.state.lock();
+        match running.is_cancelled(&state) {
+            true => waker.wake(),
+            false => drop(state.suspended.insert(running.call, waker)),
+        }
+    });
 }
 
 /// The deadline of a call that is made now.

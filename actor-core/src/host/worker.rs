@@ -4,7 +4,7 @@ use std::process::exit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use stayput_gpu_objects::{BoxError, Device, ProcessId};
+use stayput_gpu_objects::{BoxError, Device, ProcessId, TensorError};
 use stayput_scheduler::{Boot, Control, DeathCause, attach_to_agent};
 
 use super::actor::Catalogue;
@@ -19,7 +19,11 @@ const CRASHED: i32 = 101;
 /// How long a stopped actor's blocking tasks may take to end. They cannot be cancelled.
 const BLOCKING_GRACE: Duration = Duration::from_secs(1);
 
-pub(crate) fn run(catalogue: Catalogue, on_start: impl FnOnce()) -> ! {
+pub(crate) fn run(
+    catalogue: Catalogue,
+    on_start: impl FnOnce(),
+    assign: impl FnOnce(&str, usize) -> Result<(), TensorError>,
+) -> ! {
     let (Boot { id, name, secret, network, config, spawner, devices, context }, socket) =
         attach_to_agent().unwrap_or_else(|cause| {
             eprintln!(
@@ -41,7 +45,10 @@ pub(crate) fn run(catalogue: Catalogue, on_start: impl FnOnce()) -> ! {
     };
     let Ok((runtime, system)) = start(startup, || Control::new(socket)) else { exit(CRASHED) };
     runtime.set_for_process();
-    let ended = host_actors(&runtime, catalogue, spawner, devices, is_network_named);
+    let assigned = devices.map_or(Ok(()), |(kind, count)| assign(&kind, count));
+    let ended = assigned
+        .map_err(BoxError::from)
+        .and_then(|()| host_actors(&runtime, catalogue, spawner, is_network_named));
     runtime.submit(Command::Retire(
         ended.map_or_else(|cause| DeathCause::Crashed(cause.to_string()), |()| DeathCause::Stopped),
     ));
@@ -55,16 +62,12 @@ fn host_actors(
     runtime: &Runtime,
     catalogue: Catalogue,
     spawner: Option<ProcessId>,
-    devices: Option<(String, usize)>,
     is_network_named: bool,
 ) -> Result<(), BoxError> {
-    if let Some((kind, count)) = devices {
-        Device::assign(&kind, count)?;
-        let library = Device::current().backend().and_then(|it| it.collective_backend());
-        if let Some(library) = library.filter(|_| is_network_named) {
-            // It may have loopback alone, which only a group of several hosts needs to hear.
-            let _ = library.allow_network();
-        }
+    let library = Device::current().backend().and_then(|it| it.collective_backend());
+    if let Some(library) = library.filter(|_| is_network_named) {
+        // It may have loopback alone, which only a group of several hosts needs to hear.
+        let _ = library.allow_network();
     }
     let tasks = Arc::new(super::background::start(runtime.clone())?);
     let lanes = actix::System::with_tokio_rt(|| tasks.clone());

@@ -12,6 +12,9 @@ use stayput_transports::link::Peer;
 /// The method number of a constructor. Its result is the object that handles hold.
 pub const CONSTRUCTOR: u32 = u32::MAX;
 
+/// As a type's name it stands for any type, and as a method's one parameter for any arguments.
+pub const ANY: &str = "*";
+
 /// An actor type, or a trait that is the interface of some.
 pub struct ActorSpec {
     /// Unique in the program.
@@ -132,6 +135,9 @@ impl ActorSpec {
         let method = self.find_by(|method| method.name == name);
         let method = method.ok_or_else(|| format!("has no method `{name}` in its build"))?;
         let (_, ours) = parse(method.spec.signature);
+        if ours == [ANY] {
+            return Ok((method, None));
+        }
         let place = |(at, name)| theirs.iter().position(|other| other == name).unwrap_or(at);
         let order = Vec::from_iter(ours.iter().enumerate().map(place));
         if ours.len() == theirs.len() && (0..order.len()).all(|at| order.contains(&at)) {

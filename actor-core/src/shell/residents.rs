@@ -23,7 +23,7 @@ use crate::proto::incarnation::{self, Incarnation, SPAN};
 use crate::proto::message::{ActorOptions, CallHeader, Extras, Message, WireOutcome};
 use crate::proto::objects::{Origin, Value};
 use crate::proto::request::{Asker, Attach, Attached, StopCalling};
-use crate::proto::spec::{CONSTRUCTOR, Method};
+use crate::proto::spec::{ANY, CONSTRUCTOR, Method};
 
 pub struct Residents {
     pub actors: Actors<Arc<dyn Hosted>>,
@@ -289,7 +289,11 @@ impl Residents {
             self.warn_of_closing(exchange, &asker.peer);
             return exchange.reply(asker, None);
         };
-        if !identity.spec.parts().any(|part| request.types.iter().any(|name| name == part.name)) {
+        if !identity
+            .spec
+            .parts()
+            .any(|part| request.types.iter().any(|name| name == part.name || name == ANY))
+        {
             let (ours, theirs) = (identity.spec.name, request.types.join("` or a `"));
             let reason =
                 format!("{} is a `{ours}`, and the caller asks for a `{theirs}`", identity.name);

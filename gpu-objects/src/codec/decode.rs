@@ -64,6 +64,7 @@ fn mismatch(token: &Token<'_>, expected: &dyn Expected) -> CodecError {
         Token::Unsigned128(_) | Token::Signed128(_) => Unexpected::Other("an integer of 128 bits"),
         Token::F32(_) => Unexpected::Other("an f32"),
         Token::F64(_) => Unexpected::Other("an f64"),
+        Token::AnyFloat(value) => Unexpected::Float(value),
         Token::Text(_) => Unexpected::Other("a string"),
         Token::Binary(_) => Unexpected::Other("bytes"),
         Token::List(_) => Unexpected::Seq,
@@ -127,7 +128,11 @@ impl<'de> Value<'_, 'de> {
     }
 
     only! {
-        widened() { Token::F32(value) => visit_f32(value), }
+        widened() {
+            Token::F32(value) => visit_f32(value),
+            Token::AnyFloat(value) => visit_f64(value),
+        }
+        rounded() { Token::AnyFloat(value) => visit_f64(value), }
         wide() {
             Token::Unsigned128(value) => visit_u128(value),
             Token::Signed128(value) => visit_i128(value),
@@ -141,7 +146,7 @@ impl<'de> Deserializer<'de> for Value<'_, 'de> {
     fixed! {
         deserialize_u8(u8, U8, visit_u8) else narrow
         deserialize_i8(i8, I8, visit_i8) else narrow
-        deserialize_f32(f32, F32, visit_f32) else refuse
+        deserialize_f32(f32, F32, visit_f32) else rounded
         deserialize_f64(f64, F64, visit_f64) else widened
     }
 
@@ -270,7 +275,7 @@ impl<'de> Deserializer<'de> for Value<'_, 'de> {
             Token::Unsigned128(value) => visitor.visit_u128(value),
             Token::Signed128(value) => visitor.visit_i128(value),
             Token::F32(value) => visitor.visit_f32(value),
-            Token::F64(value) => visitor.visit_f64(value),
+            Token::F64(value) | Token::AnyFloat(value) => visitor.visit_f64(value),
             Token::Text(text) => visitor.visit_borrowed_str(text),
             Token::Binary(bytes) => visitor.visit_borrowed_bytes(bytes),
             Token::List(len) => list(reader, len, visitor),

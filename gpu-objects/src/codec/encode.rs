@@ -226,6 +226,9 @@ impl<'a> Serializer for Value<'a> {
             *if name == TENSOR { &mut encoder.tensors } else { &mut encoder.holds } += 1;
             return encoder.value(value, false).map(|()| encoder.writer.wrap(start, ENTRY));
         }
+        if name == ANY_FLOAT_NAME {
+            return encoder.value(value, false).map(|()| encoder.writer.wrap(start, ANY_FLOAT));
+        }
         encoder.nested(value, may_run)?;
         if name == MEMBER {
             encoder.structure.members.extend(holds..encoder.holds);

@@ -1,4 +1,4 @@
-//! The bytes of a value: MessagePack, with five extension types.
+//! The bytes of a value: MessagePack, with six extension types.
 //!
 //! A struct is a map from its fields' names. A variant is its name, or a map from that to its
 //! contents. `None` and `()` are nil, and `Some` is its contents. A whole value that is nil has no
@@ -53,6 +53,10 @@ pub const UNSIGNED_128: u8 = 4;
 /// An ext 32 around the length of a list's or a map's bytes, those bytes, and then a list of shapes.
 /// Each shape is a list of fields' names.
 pub const COMPACT: u8 = 5;
+/// An ext 16 around an f64 that may also be read as an f32, from a language with one type for both.
+pub const ANY_FLOAT: u8 = 6;
+/// The name of the newtype that is written so.
+pub const ANY_FLOAT_NAME: &str = "\0Float";
 
 pub const LONG: usize = 64;
 /// The number of a shape is below every tag of a run.

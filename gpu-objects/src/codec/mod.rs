@@ -21,6 +21,8 @@ use std::fmt::{self, Display};
 
 pub(crate) use decode::{decode, decode_stored};
 pub(crate) use encode::encode;
+pub use format::ANY_FLOAT_NAME;
+pub use scope::{HOLD as HOLD_KEY, TENSOR as TENSOR_KEY};
 pub(crate) use scope::{STAND_IN, naming, stand_in};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -17,6 +17,7 @@ pub(super) enum Token<'de> {
     Signed128(i128),
     F32(f32),
     F64(f64),
+    AnyFloat(f64),
     Text(&'de str),
     Binary(&'de [u8]),
     List(usize),
@@ -142,6 +143,9 @@ impl<'de> Reader<'de> {
             EXT16 | EXT32 => match (self.len(tag)?, self.byte()?) {
                 (_, SOME) => Token::Some,
                 (_, ENTRY) => Token::Entry,
+                (9, ANY_FLOAT) if self.byte()? == F64 => {
+                    Token::AnyFloat(f64::from_be_bytes(self.take()?))
+                }
                 (len, COMPACT) if self.compact.is_none() => self.start_compact(len)?,
                 _ => return Err(damaged()),
             },

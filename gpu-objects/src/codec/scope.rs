@@ -19,9 +19,10 @@ use crate::{DType, Hold, Tensor};
 /// How many tensors, and how many refs and handles, one value may contain.
 const ENTRIES_LIMIT: usize = 250_000;
 
-/// The names of that field, and of the newtype in it by which the encoder knows the index.
-pub(super) const TENSOR: &str = "\0Tensor";
-pub(super) const HOLD: &str = "\0Hold";
+/// The name of a tensor's field, and of the newtype in it by which the encoder knows the index.
+pub const TENSOR: &str = "\0Tensor";
+/// The same for a hold.
+pub const HOLD: &str = "\0Hold";
 
 const TENSOR_OUTSIDE: &str =
     "a Tensor only serializes in a call, a result or put(); use safetensors::save to store one";

@@ -110,6 +110,22 @@ impl Device {
         Ok(())
     }
 
+    /// Likewise by their identities, in a process that also sees others.
+    #[doc(hidden)]
+    pub fn assign_by_id(kind: &str, ids: &[String]) -> Result<(), TensorError> {
+        let seen = Self::discover(kind)?;
+        let find = |id: &String| {
+            let found = seen.iter().find(|device| device.info().is_some_and(|it| it.id() == id));
+            found.copied().ok_or_else(|| TensorError::Device {
+                device: id.clone(),
+                cause: "this process does not see it".into(),
+            })
+        };
+        let devices = ids.iter().map(find).collect::<Result<_, _>>()?;
+        ASSIGNED.get_or_init(|| devices);
+        Ok(())
+    }
+
     /// Where a tensor that lives on a device of `kind` arrives in this process.
     #[doc(hidden)]
     pub fn arrival(kind: &str) -> Device {

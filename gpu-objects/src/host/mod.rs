@@ -6,6 +6,7 @@ mod block;
 mod locks;
 mod orphans;
 mod pool;
+mod private;
 
 pub(crate) use arena::SPAN_BYTES;
 pub use arena::{Arena, ArenaId};
@@ -14,3 +15,4 @@ pub(crate) use block::Block;
 pub use block::View;
 pub(crate) use pool::{SpanPin, idle};
 pub use pool::{Usage, configure, usage};
+pub use private::PrivateMapping;

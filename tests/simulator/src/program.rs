@@ -82,6 +82,7 @@ impl Worker {
                 supervisor,
                 gang: if is_gang { supervisors.into() } else { Vec::new() },
                 group_timeout: None,
+                is_awaited: true,
             };
             self.env.lock().facts.meanings.insert(handle_object(supervisor), Meaning::Actor);
             self.begin(|Self { env, runtime }| async move {

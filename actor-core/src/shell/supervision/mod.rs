@@ -36,6 +36,8 @@ pub struct Policy {
     /// The supervisors of its gang, if that restarts as one.
     pub gang: Vec<ProcessId>,
     pub group_timeout: Option<Duration>,
+    /// Whether its spawn waits for its constructor.
+    pub is_awaited: bool,
 }
 
 impl Default for Policy {
@@ -46,6 +48,7 @@ impl Default for Policy {
             supervisor: ProcessId::random(),
             gang: Vec::new(),
             group_timeout: None,
+            is_awaited: true,
         }
     }
 }
@@ -67,6 +70,7 @@ pub struct Terms {
     objects: Vec<Arc<Slot>>,
     /// The restartable actors that it needs, until the head keeps them for it.
     _handles: Vec<Arc<Slot>>,
+    is_awaited: bool,
 }
 
 impl Terms {
@@ -77,24 +81,27 @@ impl Terms {
         options: ActorOptions,
         arguments: &[Source],
     ) -> Result<Self> {
-        let Policy { max_restarts, backoff, supervisor, gang, group_timeout } = policy;
+        let Policy { max_restarts, backoff, supervisor, gang, group_timeout, is_awaited } = policy;
         let (recipe, needed) = Recipe::write(runtime, options, group_timeout, arguments)?;
         let (_handles, objects): (Vec<_>, Vec<_>) =
             needed.into_iter().partition(|slot| is_supervisor(&slot.keeper));
         let follows = _handles.iter().map(|handle| handle.keeper.id).collect();
         let supervision =
             Supervision { supervisor, spec, recipe, max_restarts, backoff, gang, follows };
-        Ok(Self { supervision, objects, _handles })
+        Ok(Self { supervision, objects, _handles, is_awaited })
     }
 
-    /// Has the head start the actor, and gives its handle's slot once it has been constructed.
+    /// Has the head start the actor, and gives its handle's slot. One that is awaited has been
+    /// constructed by then.
     pub async fn supervise(self, runtime: &Runtime) -> Result<Arc<Slot>> {
         let mut query = super::query::supervision(runtime, self.supervision);
         let peer = query.reply().await?;
         let slot = follow(runtime, &peer);
         drop(query);
         pin(&slot, self.objects.iter().map(|it| (it.object, it.keeper.clone())), true).await;
-        slot.process().await?;
+        if self.is_awaited {
+            slot.process().await?;
+        }
         Ok(slot)
     }
 

@@ -1,0 +1,135 @@
+//! Handles, refs and waits for a language whose types are known only at run time, and whose calls block.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use stayput_gpu_objects::ObjectId;
+use stayput_scheduler::ToHead;
+use stayput_transports::link::Peer;
+
+use super::handle::RawHandle;
+use crate::host::note_wait;
+use crate::proto::spec::{ANY, ActorSpec, LaneSpec};
+use crate::shell::command::Command;
+use crate::shell::fetch;
+use crate::shell::runtime::Runtime;
+use crate::shell::turns::lingering;
+use crate::{ActorHandle, Error, Needs, ObjectRef, RefStream, Result, Spawn, Yield};
+
+/// A handle to an actor of any type.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AnyActor(pub RawHandle);
+
+impl ActorHandle for AnyActor {
+    fn __spec() -> &'static ActorSpec {
+        &ActorSpec {
+            key: ANY,
+            name: ANY,
+            constructor_id: 0,
+            lanes: &[LaneSpec { name: "default", limit: 1, threads: 1, ordered: true }],
+            methods: &[],
+            interfaces: &[],
+            has_stop_hook: false,
+        }
+    }
+
+    fn __from_raw(raw: RawHandle) -> Self {
+        Self(raw)
+    }
+
+    fn __raw(&self) -> &RawHandle {
+        &self.0
+    }
+}
+
+impl RawHandle {
+    /// The actor's identity, which outlasts its restarts.
+    pub fn id(&self) -> ObjectId {
+        self.slot.object
+    }
+
+    /// Has an actor that was spawned [`at_once`] stop once its calls have run, and does not wait.
+    pub fn begin_to_stop(&self) {
+        self.slot.runtime.submit(Command::Head(ToHead::Stop(self.slot.keeper.id)));
+    }
+}
+
+/// Makes a spawn end as soon as the head knows of the actor. Calls wait until it is constructed, and
+/// fail if it cannot be.
+pub fn at_once<H>(mut spawn: Spawn<H>, needs: Needs) -> Spawn<H> {
+    (spawn.policy.is_awaited, spawn.needs) = (false, needs);
+    spawn
+}
+
+/// Blocks this thread for some work, or gives `None` at the deadline.
+pub fn block_until<F: Future>(work: Pin<&mut F>, deadline: Instant) -> Option<F::Output> {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let runtime = Runtime::current().unwrap_or_else(|_| Runtime::dormant());
+    let (mut work, waker) =
+        (pin!(lingering(&runtime, work)), Waker::from(Arc::new(Unpark(thread::current()))));
+    loop {
+        if let Poll::Ready(output) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
+    }
+}
+
+/// One ref for each part of a tuple of so many.
+pub fn parts<T>(tuple: &ObjectRef<T>, count: usize) -> Vec<ObjectRef<T>> {
+    tuple.slot.runtime.keep_pace();
+    tuple.slot.parts(count).map(ObjectRef::new).collect()
+}
+
+/// A ref whose call has failed so.
+pub fn failed<T>(error: Error) -> ObjectRef<T> {
+    ObjectRef::refused(&Runtime::current().unwrap_or_else(|_| Runtime::dormant()), error)
+}
+
+/// Whether this process knows that a ref's call has ended.
+pub fn is_finished<T>(object: &ObjectRef<T>) -> bool {
+    object.slot.outcome().is_some()
+}
+
+/// Ends once reading the ref needs no wait. Cancel safe.
+pub fn prefetch<T>(object: &ObjectRef<T>) -> impl Future<Output = ()> + Send + use<T> {
+    let slot = object.slot.clone();
+    async move {
+        let _wait = note_wait(&slot);
+        let _ = fetch::value(&slot, None).await;
+    }
+}
+
+/// Cancels a task of this process's, and kills the worker that runs it.
+pub fn cancel_by_force<T>(task: &ObjectRef<T>) {
+    let attempt = task.slot.proxy_call.as_ref().and_then(|call| call.attempt());
+    task.cancel();
+    if let Some(running) = attempt.filter(|attempt| attempt.outcome().is_none()) {
+        running.runtime.submit(Command::Kill(running.keeper.id));
+    }
+}
+
+/// Has `call` send a call that takes the other end of a new stream. It gives that call's ref too.
+pub fn stream<T>(
+    call: impl FnOnce(Yield<T>) -> ObjectRef<T>,
+) -> Result<(RefStream<T>, ObjectRef<T>)> {
+    let mut made = None;
+    let items = RefStream::open(&Runtime::current()?, |end| {
+        ObjectRef::new(made.insert(call(end)).slot.clone())
+    });
+    Ok((items, made.expect("a stream opens with its call")))
+}
+
+/// This process, and its job's namespace.
+pub fn surroundings() -> Result<(Arc<Peer>, String)> {
+    Runtime::current().map(|runtime| (runtime.me.clone(), runtime.context.namespace.clone()))
+}
