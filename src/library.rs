@@ -10,3 +10,8 @@ pub use stayput_interop::dlpack;
 pub use stayput_interop::ndarray;
 pub use stayput_library::unified::UnifiedTensor;
 pub use stayput_library::{pages, pipeline, reshard, unified, versions};
+
+/// Actors that are written in Python. The manual's page on Python has an example.
+pub mod python {
+    pub use stayput_library::python::spawn;
+}

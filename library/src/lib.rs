@@ -11,6 +11,7 @@ use stayput_actor_core::{ActorHandle, Arg, ObjectRef, Spawn, generated as __gene
 pub mod agreement;
 pub mod pages;
 pub mod pipeline;
+pub mod python;
 pub mod reshard;
 mod timeout;
 pub mod unified;

@@ -1,0 +1,95 @@
+//! Nodes, resources and placement groups.
+
+use std::collections::BTreeMap;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use stayput::cluster::LocalNode;
+use stayput::{Packing, PlacementGroup};
+use stayput_actor_core::driver;
+
+use crate::convert::Opaque;
+use crate::errors::OrRaise;
+use crate::value::recast;
+use crate::waiting::wait_for;
+
+type Amounts = BTreeMap<String, f64>;
+type Labels = BTreeMap<String, String>;
+
+/// What an actor, a task or a bundle takes, and where it may go.
+#[pyclass(frozen, module = "stayput._native")]
+pub struct Needs(pub stayput::Needs);
+
+#[pymethods]
+impl Needs {
+    #[new]
+    fn new(resources: Amounts, gpus: f64, labels: Labels) -> Self {
+        let needs =
+            resources.into_iter().fold(stayput::Needs::new(), |it, (name, n)| it.resource(name, n));
+        let needs = labels.into_iter().fold(needs, |it, (key, value)| it.label(key, value));
+        Self(if gpus > 0.0 { needs.gpus(gpus) } else { needs })
+    }
+
+    fn on_node(&self, name: String) -> Self {
+        Self(self.0.clone().on_node(name))
+    }
+
+    fn spread(&self) -> Self {
+        Self(self.0.clone().spread())
+    }
+
+    fn in_group(&self, group: &Opaque, bundle: Option<usize>) -> PyResult<Self> {
+        let (needs, group) = (self.0.clone(), recast(&group.0).or_raise()?);
+        Ok(Self(match bundle {
+            Some(bundle) => needs.in_bundle(&group, bundle),
+            None => needs.in_group(&group),
+        }))
+    }
+}
+
+/// Waits for a placement group, and gives it with each bundle's node.
+#[pyfunction]
+pub fn reserve(
+    py: Python<'_>,
+    bundles: Vec<Bound<'_, Needs>>,
+    strategy: &str,
+) -> PyResult<(Opaque, Vec<String>)> {
+    let packing = match strategy {
+        "PACK" => Packing::Pack,
+        "SPREAD" => Packing::Spread,
+        "STRICT_PACK" => Packing::StrictPack,
+        "STRICT_SPREAD" => Packing::StrictSpread,
+        other => return Err(PyValueError::new_err(format!("there is no strategy {other:?}"))),
+    };
+    let bundles = Vec::from_iter(bundles.iter().map(|bundle| bundle.get().0.clone()));
+    let group = wait_for(py, PlacementGroup::reserve(bundles, packing))?.or_raise()?;
+    Ok((Opaque(recast(&group).or_raise()?), group.nodes().to_vec()))
+}
+
+/// Its name, its address, its labels, and each resource's name, total and use.
+type Node = (String, String, Labels, Vec<(String, f64, f64)>);
+
+#[pyfunction]
+pub fn nodes(py: Python<'_>) -> PyResult<Vec<Node>> {
+    let describe = |node: stayput::cluster::NodeInfo| {
+        let resources = node.resources.into_iter().map(|it| (it.name, it.total, it.used)).collect();
+        (node.name, node.address.to_string(), node.labels, resources)
+    };
+    Ok(wait_for(py, stayput::cluster::nodes())?.or_raise()?.into_iter().map(describe).collect())
+}
+
+/// Adds a node to this driver's own cluster, and gives its name.
+#[pyfunction]
+pub fn add_node(name: &str, resources: Amounts, labels: Labels) -> PyResult<String> {
+    let node =
+        resources.into_iter().fold(LocalNode::new(name), |it, (name, n)| it.resource(name, n));
+    labels.into_iter().fold(node, |it, (key, value)| it.label(key, value)).start().or_raise()
+}
+
+/// This process's identity, its address, its node, its namespace, and how often its actor has restarted.
+#[pyfunction]
+pub fn surroundings() -> PyResult<(String, String, Option<String>, String, u32)> {
+    let (me, namespace) = driver::surroundings().or_raise()?;
+    let (id, address) = (me.id.to_string(), me.address.ip().to_string());
+    Ok((id, address, stayput::cluster::this_node(), namespace, stayput::incarnation()))
+}

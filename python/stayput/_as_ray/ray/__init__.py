@@ -1,0 +1,28 @@
+"""With this folder on the path, `ray` and each `ray.NAME` are Stayput's modules."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def _ours(name: str) -> str:
+    return "stayput" + name.removeprefix("ray")
+
+
+class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if not name.startswith("ray."):
+            return None
+        if importlib.util.find_spec(_ours(name)) is None:
+            raise ModuleNotFoundError(f"Stayput does not support {name}", name=name)
+        return ModuleSpec(name, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_ours(module.__name__))
+
+
+sys.meta_path.insert(0, _Alias())
+sys.modules["ray"] = importlib.import_module("stayput")

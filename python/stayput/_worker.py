@@ -1,0 +1,60 @@
+"""A worker's `main`. Its one argument, if it has any, is the job's launcher."""
+
+import json
+import os
+import sys
+
+from . import _native, _running, _session
+from ._hosts import Worker
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_LEAVE_VISIBLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
+
+
+def _take_gpus() -> list[str]:
+    """The ids of the GPUs that the node has given this worker."""
+    given = os.environ.pop("_STAYPUT_GIVEN_GPUS", "")
+    of_node = os.environ.pop("_STAYPUT_NODE_GPUS", None)
+    if given and os.environ.get(_LEAVE_VISIBLE, "").lower() in ("1", "true"):
+        os.environ.pop(_VISIBLE, None)
+        if of_node is not None:
+            os.environ[_VISIBLE] = of_node
+    return given.split(",") if given else []
+
+
+def main() -> None:
+    # A Rust program's job has none.
+    job = json.loads(os.environ.get(_session.JOB_VARIABLE, '{"id": ""}'))
+    if job.get("stayput", _native.VERSION) != _native.VERSION:
+        sys.exit(
+            f"this node has stayput-actors {_native.VERSION} and the driver "
+            f"{job['stayput']}; install the same on both"
+        )
+    python, mismatch = "{}.{}".format(*sys.version_info), None
+    if job.get("python", python) != python:
+        mismatch = (
+            f"the driver has Python {job['python']}, and this node's {sys.executable} "
+            f"is {python}; put the driver's version on the node's PATH"
+        )
+    path, folder = job.get("path", []), job.get("folder")
+    if job.get("has_files"):
+        from pathlib import Path
+
+        from ._shipping import unpack
+
+        files = unpack(Path(sys.argv[1]))
+        folder = folder and str(files / "working_dir")
+        path = [str(files / "working_dir"), str(files / "py_modules"), *path]
+    if folder:
+        os.chdir(folder)
+    if not mismatch:
+        sys.path[:] = dict.fromkeys([*path, *sys.path])
+    _session.session = _session.Session(job, is_driver=False)
+    _running.gpu_ids = _take_gpus()
+    if job.get("is_quiet"):
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    _native.serve(Worker(mismatch), _running.gpu_ids)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Placement groups, scheduling strategies, a pool, a queue and collectives."""
+
+import importlib
+from typing import Any
+
+from .. import _native, _session
+from . import scheduling_strategies
+from .actor_pool import ActorPool
+from .placement_group import (
+    get_current_placement_group,
+    get_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+__all__ = [
+    "ActorPool",
+    "get_current_placement_group",
+    "get_node_ip_address",
+    "get_placement_group",
+    "placement_group",
+    "placement_group_table",
+    "remove_placement_group",
+    "scheduling_strategies",
+]
+
+
+def get_node_ip_address() -> str:
+    """The address at which the job's other processes reach this one."""
+    _session.current()
+    return _native.surroundings()[1]
+
+
+def __getattr__(name: str) -> Any:
+    # These need asyncio, which would slow the start of every worker.
+    if name in ("queue", "collective"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"Stayput does not support util.{name}")

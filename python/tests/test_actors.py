@@ -1,0 +1,191 @@
+import asyncio
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+import stayput
+from stayput import exceptions, get, remote
+from stayput.util import ActorPool
+from stayput.util.queue import Empty, Full, Queue
+
+pytestmark = pytest.mark.usefixtures("job")
+
+
+@remote
+class Counter:
+    def __init__(self, start=0):
+        self.count = start
+
+    def add(self, amount=1):
+        self.count += amount
+        return self.count
+
+    def pid(self):
+        return os.getpid()
+
+    def exit(self):
+        stayput.actor.exit_actor()
+
+
+@remote
+class Gate:
+    def __init__(self):
+        self.opened, self.waiting = asyncio.Event(), 0
+
+    async def wait(self):
+        self.waiting += 1
+        try:
+            await self.opened.wait()
+        finally:
+            self.waiting -= 1
+
+    def open(self):
+        self.opened.set()
+
+    def count(self):
+        return self.waiting
+
+    async def numbers(self, count):
+        for number in range(count):
+            yield number
+
+
+def test_calls_run_in_order_also_those_made_before_the_start():
+    counter = Counter.remote(start=stayput.put(10))
+    assert get([counter.add.remote() for _ in range(2000)]) == list(range(11, 2011))
+
+
+def test_an_actor_ends_with_its_last_handle(until):
+    counter = Counter.remote()
+    pid = get(counter.pid.remote())
+    held = stayput.put([counter])
+    del counter
+    assert get(get(held)[0].add.remote()) == 1
+    del held
+    until(lambda: not Path(f"/proc/{pid}").exists())
+
+
+def test_a_spawn_does_not_wait_for_the_constructor():
+    @remote
+    class Late:
+        def __init__(self, gate):
+            get(gate.wait.remote())
+
+    gate = Gate.remote()
+    ready = Late.remote(gate).__ray_ready__.remote()
+    gate.open.remote()
+    assert get(ready)
+
+
+def test_a_failed_constructor_fails_the_calls():
+    @remote
+    class Broken:
+        def __init__(self):
+            raise KeyError("the cause")
+
+    with pytest.raises(exceptions.ActorDiedError, match="the cause"):
+        get(Broken.remote().__ray_ready__.remote())
+
+
+def test_names():
+    counter = Counter.options(name="one").remote(5)
+    assert get(stayput.get_actor("one").add.remote()) == 6
+    assert Counter.options(name="one", get_if_exists=True).remote() == counter
+    with pytest.raises(ValueError, match="one"):
+        Counter.options(name="one").remote()
+    with pytest.raises(ValueError, match="elsewhere"):
+        stayput.get_actor("one", namespace="elsewhere")
+
+
+def test_restarts_are_counted():
+    counter = Counter.options(max_restarts=1, max_task_retries=1).remote(5)
+    assert get(counter.add.remote()) == 6
+    stayput.kill(counter, no_restart=False)
+    assert get(counter.add.remote()) == 6
+    context = stayput.get_runtime_context
+    assert get(
+        counter.__ray_call__.remote(lambda _: context().was_current_actor_reconstructed)
+    )
+    stayput.kill(counter, no_restart=False)
+    with pytest.raises(exceptions.ActorDiedError):
+        get(counter.add.remote())
+
+
+def test_an_actor_that_exits_keeps_its_values_and_is_not_restarted():
+    counter = Counter.options(max_restarts=-1, max_task_retries=-1).remote()
+    large = counter.__ray_call__.remote(lambda _: bytes(10 << 20))
+    for ref in (counter.exit.remote(), counter.add.remote()):
+        with pytest.raises(exceptions.ActorDiedError):
+            get(ref)
+    assert len(get(large)) == 10 << 20
+
+
+def test_async_calls_overlap_and_can_be_cancelled(until):
+    gate = Gate.remote()
+    first, second = gate.wait.remote(), gate.wait.remote()
+    until(lambda: get(gate.count.remote()) == 2)
+    stayput.cancel(first)
+    until(lambda: get(gate.count.remote()) == 1)
+
+    async def finish():
+        await gate.open.remote()
+        await second
+        return [await ref async for ref in gate.numbers.remote(3)]
+
+    assert asyncio.run(finish()) == [0, 1, 2]
+
+
+def test_threads_and_groups_run_at_once():
+    @remote(max_concurrency=2, concurrency_groups={"other": 2})
+    class Meeting:
+        def __init__(self):
+            self.barrier = threading.Barrier(4)
+
+        def meet(self):
+            return self.barrier.wait(60)
+
+        @stayput.method(concurrency_group="other")
+        def also_meet(self):
+            return self.meet()
+
+    it = Meeting.remote()
+    moved = it.meet.options(concurrency_group="other")
+    calls = [it.meet.remote(), it.meet.remote(), it.also_meet.remote(), moved.remote()]
+    assert sorted(get(calls)) == [0, 1, 2, 3]
+
+
+def test_a_pool_gives_results_in_order():
+    pool = ActorPool([Counter.remote(), Counter.remote()])
+
+    def double(actor, value):
+        return actor.__ray_call__.remote(lambda _: value * 2)
+
+    assert list(pool.map(double, range(7))) == list(range(0, 14, 2))
+    assert sorted(pool.map_unordered(double, range(3))) == [0, 2, 4]
+
+
+def test_a_queue_has_its_bounds():
+    queue = Queue(maxsize=2)
+    queue.put_nowait_batch([1, 2])
+    with pytest.raises(Full):
+        queue.put(3, timeout=0.01)
+    assert get(remote(lambda: [queue.get(), queue.get()]).remote()) == [1, 2]
+    with pytest.raises(Empty):
+        queue.get_nowait()
+
+
+def test_a_placement_group_holds_its_resources_until_it_is_removed(until):
+    group = stayput.util.placement_group([{"CPU": 1, "disk": 1}])
+    assert get(group.ready()) == group
+    assert "disk" not in stayput.available_resources()
+    inside = stayput.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+        group, 0
+    )
+    where = remote(resources={"disk": 1})(stayput.util.get_current_placement_group)
+    assert get(where.options(scheduling_strategy=inside).remote()) == group
+    assert stayput.util.placement_group_table(group)["state"] == "CREATED"
+    stayput.util.remove_placement_group(group)
+    until(lambda: stayput.available_resources().get("disk") == 1)
+    assert not stayput.util.placement_group([{"disk": 2}]).wait()
