@@ -142,12 +142,9 @@ impl<'py> Walk<'py> {
                 let Some(key) = key else { return Ok(None) };
                 Ok(self.value(&value, depth + 1)?.map(|value| (key, value)))
             };
-            return Ok(dict
-                .copy()?
-                .iter()
-                .map(entry)
-                .collect::<PyResult<Option<_>>>()?
-                .map(Value::Map));
+            let entries = dict.copy()?.iter().map(entry).collect::<PyResult<Option<_>>>()?;
+            // One that would be taken for a handle is pickled.
+            return Ok(entries.map(Value::Map).filter(|map| !(is_for_python && is_handle(map))));
         }
         if object.is_exact_instance_of::<Opaque>() && is_for_python {
             return Ok(None);

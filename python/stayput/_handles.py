@@ -124,50 +124,64 @@ class ActorHandle:
     """It can be stored and sent. The actor stops once the last is gone."""
 
     def __init__(self, native: _native.Handle, description: bytes | None) -> None:
-        self._native = native
+        # No method of the actor is likely to have these names.
+        self._stayput_native = native
         # Empty for a Rust actor, and None until the actor has been asked.
-        self._description = description
+        self._stayput_description = description
 
     @property
     def _actor_id(self) -> "Id":
-        return Id(self._native.id)
+        return Id(self._stayput_native.id)
 
-    def _described(self) -> bytes:
-        if self._description is None:
+    def _stayput_described(self) -> bytes:
+        if self._stayput_description is None:
             method = _native_method("__describe__(*)", _options.UNLIMITED)
             try:
-                self._description = get(self._native.call(method, {}, (), False))
+                self._stayput_description = get(
+                    self._stayput_native.call(method, {}, (), False)
+                )
             except ValueError:
-                self._description = b""
-        return self._description
+                self._stayput_description = b""
+        return self._stayput_description
 
     def __getattr__(self, name: str) -> Any:
         is_special = name.startswith("__") and not name.startswith("__ray")
-        if "_description" not in vars(self) or (is_special and not self._description):
+        if "_stayput_description" not in vars(self) or (
+            is_special and not self._stayput_description
+        ):
             raise AttributeError(name)
-        if not (description := self._described()):
-            return RustMethod(self._native, name)
+        if not (description := self._stayput_described()):
+            return RustMethod(self._stayput_native, name)
         if name not in _read(description).methods:
             raise AttributeError(f"{self!r} has no method {name!r}")
-        method = vars(self)[name] = ActorMethod(self._native, description, name, {})
+        method = vars(self)[name] = ActorMethod(
+            self._stayput_native, description, name, {}
+        )
         return method
 
     def __dir__(self) -> list[str]:
-        description = self._described()
+        description = self._stayput_described()
         return list(_read(description).methods) if description else []
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorHandle) and self._native == other._native
+        return (
+            isinstance(other, ActorHandle)
+            and self._stayput_native == other._stayput_native
+        )
 
     def __hash__(self) -> int:
-        return hash(self._native)
+        return hash(self._stayput_native)
 
     def __repr__(self) -> str:
-        name = _read(self._description).class_name if self._description else None
-        return f"Actor({name or self._native.name}, {self._native.id})"
+        name = (
+            _read(self._stayput_description).class_name
+            if self._stayput_description
+            else None
+        )
+        return f"Actor({name or self._stayput_native.name}, {self._stayput_native.id})"
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return ActorHandle, (self._native, self._description)
+        return ActorHandle, (self._stayput_native, self._stayput_description)
 
     def __deepcopy__(self, memo: object) -> "ActorHandle":
         return self

@@ -32,7 +32,7 @@ __all__ = [
 def for_rust(value: Any) -> Any:
     """A plainer form of a value that a Rust actor is to read."""
     if isinstance(value, ActorHandle):
-        return value._native
+        return value._stayput_native
     if isinstance(value, enum.Enum):
         return value.name
     if dataclasses.is_dataclass(value):

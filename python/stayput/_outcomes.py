@@ -16,6 +16,8 @@ from .exceptions import RayError, RayTaskError
 
 # The runtime cuts an error's text at 16 KiB, and a traceback's end says the most.
 _TRACEBACK_LIMIT_BYTES = 15 << 10
+# It carries 64 KiB of an error's value.
+_PICKLE_LIMIT_BYTES = 63 << 10
 _PACKAGE = os.path.dirname(__file__)  # noqa: PTH120
 
 
@@ -128,10 +130,37 @@ def fail(call: Call, error: BaseException) -> None:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     kept = text.encode(errors="backslashreplace")[-_TRACEBACK_LIMIT_BYTES:]
-    pickled = b""
-    # The caller then has the traceback alone.
-    with contextlib.suppress(Exception):
-        pickled = cloudpickle.dumps(
-            error.cause if isinstance(error, RayTaskError) else error
-        )
-    call.fail(kept.decode(errors="ignore"), pickled)
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    call.fail(kept.decode(errors="ignore"), _pickled(cause))
+
+
+class _Unconstructed:
+    """An exception that arrives with no call to its constructor."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, self._parts
+
+
+def _rebuilt(cls: Any, args: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(fields)
+    return error
+
+
+def _pickled(error: BaseException) -> bytes:
+    """As much of it as can travel: all, or its fields, or its class, or nothing."""
+    for form in (
+        lambda: error,
+        lambda: _Unconstructed(type(error), error.args, vars(error)),
+        lambda: _Unconstructed(type(error), (str(error)[:1000],), {}),
+    ):
+        with contextlib.suppress(Exception):
+            pickled: bytes = cloudpickle.dumps(form())
+            if len(pickled) <= _PICKLE_LIMIT_BYTES:
+                pickle.loads(pickled)
+                return pickled
+    return b""

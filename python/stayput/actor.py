@@ -227,7 +227,7 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
         raise ValueError(
             f"kill() takes an actor's handle, not a {type(actor).__name__}"
         )
-    actor._native.kill(not no_restart)
+    actor._stayput_native.kill(not no_restart)
 
 
 def exit_actor() -> NoReturn:

@@ -35,6 +35,9 @@ class RayTaskError(RayError):
         cause = self.cause
         if isinstance(self, type(cause)) or not isinstance(cause, Exception):
             return self
+        # It would end the caller's loop, or pass for the value of an `await`.
+        if isinstance(cause, StopIteration | StopAsyncIteration):
+            return self
         try:
             kind: type = type(cause)
             both = _class_of_both(kind)

@@ -80,6 +80,15 @@ class Replica:
         tensors = (
             module if isinstance(module, Mapping) else module.state_dict(keep_vars=True)
         )
+        # Moving a view, or a DTensor's shard, would leave others the old weights.
+        is_module = not isinstance(module, Mapping)
+        self._movable = {
+            id(it)
+            for it in ((*module.parameters(), *module.buffers()) if is_module else ())
+            if not hasattr(it, "to_local")
+            and it.is_contiguous()
+            and it.untyped_storage().nbytes() == it.nbytes
+        }
         published = dict(_native.layout(name))
         # Of tensors that are tied, one is fetched, under a name that the trainers have.
         tied: dict[Any, list[str]] = {}
@@ -124,6 +133,7 @@ class Replica:
         """Writes a fetched version into the module. Nothing may use that meanwhile.
 
         The first moves its tensors into memory of the replica's, where they then stay.
+        A tensor whose memory may have other users keeps that, and is copied to.
         """
         self._order_streams()
         self._native.apply(version)
@@ -131,10 +141,16 @@ class Replica:
         for key, address in self._native.addresses():
             for target in self._targets[key]:
                 if target.numel() and target.data_ptr() != address:
-                    place = address, target.nbytes, str(target.device), self._native
                     with torch.inference_mode(target.is_inference()):
-                        memory = _tensors.torch_bytes(*place)
-                        target.data = memory.view(target.dtype).view(target.shape)
+                        self._update(target, address)
+
+    def _update(self, target: Any, address: int) -> None:
+        place = address, target.nbytes, str(target.device), self._native
+        buffer = _tensors.torch_bytes(*place).view(target.dtype).view(target.shape)
+        if id(target) in self._movable:
+            target.data = buffer
+        else:
+            target.data.copy_(buffer)
 
     def _order_streams(self) -> None:
         """Has the runtime's stream and PyTorch's current one wait for each other."""

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import os
 import random
@@ -49,7 +50,8 @@ def test_shared_and_deep_values_keep_their_shape():
 def test_only_a_ref_that_is_a_whole_argument_is_read():
     ref = put(1)
     assert get(echo.remote(value=echo.remote(ref))) == 1
-    assert get(echo.remote({"in": (ref,)})) == {"in": (ref,)}
+    for nested in ({"in": (ref,)}, {"handle": [ref, 1, True, None]}):
+        assert get(echo.remote(nested)) == nested
 
 
 def test_tasks_that_wait_lend_their_cpus():
@@ -92,15 +94,35 @@ def test_an_error_has_its_class_its_fields_and_its_traceback():
     assert 'open("/no/such/file")' in str(caught.value)
 
 
-def test_an_error_or_a_result_that_cannot_be_pickled_is_still_told():
-    @remote
-    def fail():
-        raise ValueError("said", threading.Lock())
+def test_an_error_that_cannot_be_pickled_keeps_its_class():
+    class PairError(Exception):
+        def __init__(self, one, other):
+            super().__init__(one + other)
+            self.one = one
 
-    with pytest.raises(exceptions.RayTaskError, match="said"):
-        get(fail.remote())
+    @remote
+    def fail(make):
+        raise make()
+
+    with pytest.raises(PairError) as caught:
+        get(fail.remote(lambda: PairError(1, 2)))
+    assert caught.value.one == 1
+    for make in (lambda: KeyError(threading.Lock()), lambda: KeyError("x" * 10**6)):
+        with pytest.raises(KeyError):
+            get(fail.remote(make))
+
+
+def test_a_result_that_cannot_be_pickled_is_an_error():
     with pytest.raises(TypeError, match="lock"):
         get(remote(lambda: threading.Lock()).remote())
+
+
+def test_stop_iteration_is_an_error_and_no_value():
+    async def read():
+        return await remote(lambda: next(iter(()))).remote()
+
+    with pytest.raises(exceptions.RayTaskError, match="StopIteration"):
+        asyncio.run(read())
 
 
 @pytest.mark.parametrize("how", ["crash", "raise"])

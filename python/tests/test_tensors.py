@@ -157,3 +157,24 @@ def test_a_replica_updates_a_module_in_place(holders):
     assert len(addresses) == 1
     with pytest.raises(VersionError, match="weight has the shape"):
         Replica("tied", torch.nn.Linear(2, 2))
+
+
+def test_a_replica_reaches_every_user_of_a_tensors_memory(holders, tmp_path):
+    def serve(_, how):
+        layer, fused = torch.nn.Linear(2, 1, bias=False), torch.zeros(2, 2)
+        if how == "view":
+            layer.weight.data = fused[1:]
+        elif how == "fsdp":
+            from torch.distributed.fsdp import fully_shard
+
+            store = f"file://{tmp_path}/store"
+            torch.distributed.init_process_group("gloo", store, world_size=1, rank=0)
+            fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+            layer(torch.ones(2)).sum().backward()
+        Replica("shared", layer.state_dict() if how == "dict" else layer).sync()
+        return fused.sum().item() if how == "view" else layer(torch.ones(2)).item()
+
+    publisher = Publisher("shared")
+    publisher.publish(1, {"weight": torch.tensor([[3.0, 4.0]])})
+    for how in ("dict", "view", "fsdp"):
+        assert get(holders[1].run.remote(serve, how)) == 7, how

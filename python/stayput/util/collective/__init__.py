@@ -34,7 +34,7 @@ class Rendezvous:
             )
         self._members[rank] = member
         if len(self._members) == size:
-            members = [self._members.pop(it)._native for it in range(size)]
+            members = [self._members.pop(it)._stayput_native for it in range(size)]
             try:
                 self._formed.set_result(_native.Group.form(members))
             except Exception as error:
