@@ -44,7 +44,9 @@ impl Link {
         let (name, token, (last_number, joined)) =
             (name.to_owned(), put(store)?, Default::default());
         let link = Self { name, role, token, last_number, joined };
-        link.join().await?;
+        // Whoever hears that it is open may act on that at once, so the registry must know by then.
+        // If that is lost, the next question says so.
+        let _ = link.join().await?.registry.catch_up().await;
         Ok(link)
     }
 

@@ -98,6 +98,10 @@ impl Registry {
         keeper_death(&token).await;
     }
 
+    /// Ends once its caller's earlier calls have begun.
+    #[stayput(lane = all)]
+    pub(super) fn catch_up(&self) {}
+
     #[stayput(lane = all)]
     pub(super) fn publish(&self, member: MemberId, offer: Offer) -> Option<Published> {
         self.change(|board| board.publish(member, offer))
