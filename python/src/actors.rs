@@ -175,7 +175,7 @@ impl Handle {
 
     /// Has it stop once its calls have run, and does not wait.
     fn stop(&self) {
-        self.0.begin_to_stop();
+        driver::begin_to_stop(&self.0);
     }
 
     /// Its name in the commands and the dashboard.
@@ -186,7 +186,7 @@ impl Handle {
 
     #[getter]
     fn id(&self) -> String {
-        self.0.id().to_string()
+        driver::actor_id(&self.0).to_string()
     }
 
     fn __eq__(&self, other: &Self) -> bool {

@@ -46,16 +46,14 @@ impl ActorHandle for AnyActor {
     }
 }
 
-impl RawHandle {
-    /// The actor's identity, which outlasts its restarts.
-    pub fn id(&self) -> ObjectId {
-        self.slot.object
-    }
+/// An actor's identity, which outlasts its restarts.
+pub fn actor_id(actor: &RawHandle) -> ObjectId {
+    actor.slot.object
+}
 
-    /// Has an actor that was spawned [`at_once`] stop once its calls have run, and does not wait.
-    pub fn begin_to_stop(&self) {
-        self.slot.runtime.submit(Command::Head(ToHead::Stop(self.slot.keeper.id)));
-    }
+/// Has an actor that was spawned [`at_once`] stop once its calls have run, and does not wait.
+pub fn begin_to_stop(actor: &RawHandle) {
+    actor.slot.runtime.submit(Command::Head(ToHead::Stop(actor.slot.keeper.id)));
 }
 
 /// Makes a spawn end as soon as the head knows of the actor. Calls wait until it is constructed, and

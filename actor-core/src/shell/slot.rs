@@ -141,7 +141,9 @@ impl Slot {
         if self.runtime == *runtime {
             return Ok(());
         }
-        Err(Error::usage("a ref or handle from one test's cluster was passed to another's"))
+        Err(Error::usage(
+            "a ref or handle from one test's cluster was passed to another's, or outlived its job",
+        ))
     }
 
     /// The process of the actor that this stands for. It waits while that restarts. Cancel safe.
