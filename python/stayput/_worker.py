@@ -23,8 +23,10 @@ def _take_gpus() -> list[str]:
 
 
 def main() -> None:
+    # Neither variable must reach a job that this process's code starts.
+    os.environ.pop(_session.WORKER_VARIABLE, None)
     # A Rust program's job has none.
-    job = json.loads(os.environ.get(_session.JOB_VARIABLE, '{"id": ""}'))
+    job = json.loads(os.environ.pop(_session.JOB_VARIABLE, '{"id": ""}'))
     if job.get("stayput", _native.VERSION) != _native.VERSION:
         sys.exit(
             f"this node has stayput-actors {_native.VERSION} and the driver "

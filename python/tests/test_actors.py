@@ -189,3 +189,8 @@ def test_a_placement_group_holds_its_resources_until_it_is_removed(until):
     stayput.util.remove_placement_group(group)
     until(lambda: stayput.available_resources().get("disk") == 1)
     assert not stayput.util.placement_group([{"disk": 2}]).wait()
+
+
+def test_a_workers_orders_do_not_reach_its_subprocesses():
+    names = get(Counter.remote().__ray_call__.remote(lambda _: list(os.environ)))
+    assert not [name for name in names if name.startswith("_STAYPUT")]

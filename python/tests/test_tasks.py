@@ -157,6 +157,8 @@ def test_a_cancelled_task_frees_its_cpus(tmp_path, until, force):
 
 def test_ctrl_c_ends_a_wait_which_does_not_hold_the_gil(tmp_path, until):
     ref = sleep_after.remote(tmp_path / "started")
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def interrupt():
         until((tmp_path / "started").exists)
