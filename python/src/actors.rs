@@ -3,8 +3,6 @@
 //! A Python callee takes any arguments. A Python caller's first is a *header*, which says what the others
 //! are. A call with none is from Rust, and has only positional arguments.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use stayput::Yield;
@@ -116,7 +114,8 @@ struct Options<'py> {
 }
 
 /// Any actor, of Python's or of Rust's.
-#[pyclass(frozen, module = "stayput._native")]
+#[pyclass(frozen, eq, hash, module = "stayput._native")]
+#[derive(PartialEq, Hash)]
 pub struct Handle(pub RawHandle);
 
 impl Handle {
@@ -187,16 +186,6 @@ impl Handle {
     #[getter]
     fn id(&self) -> String {
         driver::actor_id(&self.0).to_string()
-    }
-
-    fn __eq__(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-
-    fn __hash__(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        self.0.hash(&mut hasher);
-        hasher.finish()
     }
 }
 

@@ -241,13 +241,11 @@ pub fn serve(py: Python<'_>, worker: Py<PyAny>, gpus: Vec<String>) {
     WORKER.get_or_init(|| worker);
     let types = Mutex::new(FxHashMap::default());
     let catalogue = move |key: &str| {
-        let known = types.lock().get(key).copied();
-        let found = known.or_else(|| linked_type(key)).or_else(|| actor_type(key))?;
-        Some(if known.is_some() {
-            found
-        } else {
-            *types.lock().entry(key.to_owned()).or_insert(found)
-        })
+        let mut types = types.lock();
+        if !types.contains_key(key) {
+            types.insert(key.to_owned(), linked_type(key).or_else(|| actor_type(key))?);
+        }
+        types.get(key).copied()
     };
     // GPUs that `init` was only told of are a resource and nothing more.
     let assign = move |kind: &str, count| -> Result<(), TensorError> {

@@ -1,7 +1,5 @@
 //! Refs: making, reading, awaiting and cancelling them.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use futures::channel::mpsc;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
@@ -23,7 +21,8 @@ static FUTURE: Hook = Hook::named("future_of");
 static ON_COMPLETED: Hook = Hook::named("on_completed");
 
 /// The result of a call, or a value given to `put`.
-#[pyclass(frozen, weakref, module = "stayput")]
+#[pyclass(frozen, eq, hash, weakref, module = "stayput")]
+#[derive(PartialEq, Hash)]
 pub struct ObjectRef(pub stayput::ObjectRef<Value>);
 
 #[pymethods]
@@ -61,16 +60,6 @@ impl ObjectRef {
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         AWAIT.get(this.py())?.call1((this,))
-    }
-
-    fn __eq__(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-
-    fn __hash__(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        self.0.hash(&mut hasher);
-        hasher.finish()
     }
 
     fn __repr__(&self) -> String {

@@ -86,6 +86,13 @@ def header_for(
     return header
 
 
+def with_names(
+    header: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """Arguments by name go after the others, and their names in the header."""
+    return {**header, "names": list(kwargs)}, (*args, *kwargs.values())
+
+
 def results(header: Mapping[str, Any], submitted: Any) -> Any:
     """What `remote` returns."""
     if "stream" in header:

@@ -70,7 +70,7 @@ class ActorMethod:
         self._signature.check(args, kwargs)
         header = self._header
         if kwargs:
-            header, args = {**header, "names": list(kwargs)}, (*args, *kwargs.values())
+            header, args = _calls.with_names(header, args, kwargs)
         submitted = self._actor.call(self._method, header, args, "stream" in header)
         return _calls.results(header, submitted) if header else submitted
 

@@ -19,8 +19,6 @@ class _Code:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.name = getattr(function, "__qualname__", type(function).__name__)
-        self.signature = _calls.Signature(_calls.parameters_of(function, False))
         self._sent: tuple[_session.Session, dict[str, Any]] | None = None
 
     def header(self, session: _session.Session) -> dict[str, Any]:
@@ -42,12 +40,14 @@ class _Code:
     def __setstate__(self, function: Callable[..., Any]) -> None:
         self.function, self._sent = function, None
 
-    def __getattr__(self, name: str) -> Any:
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__qualname__", type(self.function).__name__)
+
+    @functools.cached_property
+    def signature(self) -> _calls.Signature:
         # Only after unpickling, when the function is whole, can it be looked at.
-        if name not in ("name", "signature"):
-            raise AttributeError(name)
-        vars(self).update(vars(_Code(self.function)))
-        return vars(self)[name]
+        return _calls.Signature(_calls.parameters_of(self.function, False))
 
 
 class RemoteFunction:
@@ -90,7 +90,7 @@ class RemoteFunction:
             prepared = self._prepared = self._prepare(session)
         _, task, needs, header = prepared
         if kwargs:
-            header, args = {**header, "names": list(kwargs)}, (*args, *kwargs.values())
+            header, args = _calls.with_names(header, args, kwargs)
         return _calls.results(
             header, task.call(needs, header, args, "stream" in header)
         )
