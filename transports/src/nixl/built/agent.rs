@@ -107,6 +107,9 @@ impl Agent {
         let config = AgentConfig { pthr_delay_us: PROGRESS_TIMEOUT_US, ..AgentConfig::default() };
         let nixl = nixl_sys::Agent::new_configured(&name(process), &config)
             .map_err(failed("make an agent"))?;
+        // This makes NIXL's plug-in manager. Left to the back end's long start, its destructor would
+        // be ahead of our handler for all that time.
+        nixl.get_available_plugins().map_err(failed("list its plug-ins"))?;
         exit::go_first();
         let settings = UCX_SETTINGS.map(str::to_owned).into_iter().chain(devices.settings());
         let settings = [("engine_config", Vec::from_iter(settings).join(","))];

@@ -47,10 +47,11 @@ impl Engine {
         let registry = Arc::<Registry>::default();
         let (registrar, stopper) = (Registrar::new(registry.clone(), jobs.clone()), jobs.clone());
         let run = move || {
-            exit::note_start(process, stopper);
+            exit::note_start(process);
             let started = Agent::start(process, &devices).and_then(|a| Ok((a.contact()?, a)));
             let has_stopped = match started {
                 Ok((contact, agent)) => {
+                    exit::note_ready(process, stopper);
                     let _ = report.send(Ok(contact));
                     Worker { readings: Vec::new(), registrar, agent }.run(queue)
                 }

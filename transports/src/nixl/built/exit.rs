@@ -13,7 +13,7 @@ use stayput_gpu_objects::ProcessId;
 
 use super::engine::Job;
 
-/// Longer than an agent takes to start.
+/// Longer than an agent takes to stop.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The agents whose threads may be in the library. One that cannot be stopped has no queue.
@@ -24,9 +24,17 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-pub fn note_start(agent: ProcessId, jobs: Sender<Job>) {
-    RUNNING.lock().push((agent, Some(jobs)));
+/// An exit that meets an agent's start may have run some of the library's destructors already, so
+/// the agent cannot be stopped until [`note_ready`].
+pub fn note_start(agent: ProcessId) {
+    RUNNING.lock().push((agent, None));
     go_first();
+}
+
+pub fn note_ready(agent: ProcessId, jobs: Sender<Job>) {
+    if let Some((_, queue)) = RUNNING.lock().iter_mut().find(|(other, _)| *other == agent) {
+        *queue = Some(jobs);
+    }
 }
 
 pub fn note_end(agent: ProcessId, has_stopped: bool) {

@@ -30,7 +30,7 @@ const FUNCTIONS: &str = "create_configured_agent destroy_agent create_params par
     deregister_mem get_local_partial_md load_remote_md check_remote_md invalidate_remote_md \
     create_xfer_dlist xfer_dlist_clear xfer_dlist_add_desc destroy_xfer_dlist create_xfer_req \
     post_xfer_req get_xfer_status release_xfer_req destroy_xfer_req gen_notif create_notif_map \
-    get_notifs notif_map_size destroy_notif_map";
+    get_notifs notif_map_size destroy_notif_map get_available_plugins destroy_string_list";
 
 /// The signals that UCX takes over as it loads. With its handlers a hang-up would not end the
 /// process, and a stack overflow would not be named.
