@@ -44,6 +44,7 @@ pub use remote::{HeadServer, Standing, run_node, secret};
 pub use session::{Joined, Session, was_cut_short};
 pub use snapshot::{
     JobId, JobInfo, Log, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot,
+    WaitingTasks,
 };
 pub use store::delete_store;
 pub use worker::{attach_to_agent, is_worker};

@@ -203,7 +203,7 @@ pub enum Query {
     },
     /// A placement group. The reply names each bundle's node.
     Reserve(ReservationId, Vec<Demand>, Packing),
-    /// A worker that runs one task.
+    /// A worker that runs one task at a time.
     Booking(Claim),
     /// The state of the cluster.
     Snapshot,
@@ -322,6 +322,8 @@ pub enum ToHead {
     Register(Name, Named),
     /// Free a name, if this actor has it.
     Unregister(Name, ObjectId),
+    /// How many tasks wait behind each of these bookings, with none of their own. It replaces the last.
+    Backlog(Vec<(QueryId, u32)>),
     /// Whether this worker's task waits for others, and so needs no CPU.
     Blocked(bool),
     /// This worker runs nothing any more, though it may stay for its objects.

@@ -35,8 +35,8 @@ pub struct Snapshot {
     pub names: Vec<(Name, Named)>,
     /// The placement groups.
     pub reservations: Vec<ReservationInfo>,
-    /// The first tasks that wait for a worker: who asked, under which query, and why it waits.
-    pub waiting_tasks: Vec<(ProcessId, QueryId, String)>,
+    /// The first tasks that wait for a worker.
+    pub waiting_tasks: Vec<WaitingTasks>,
     /// How many tasks wait in all.
     pub waiting_task_count: usize,
     /// The names of the drained nodes that are not in the cluster now.
@@ -158,4 +158,17 @@ pub struct Log {
     pub next: u64,
     /// Whether more may come.
     pub is_open: bool,
+}
+
+/// A task that waits for a worker, with any like it that wait behind it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WaitingTasks {
+    /// The process that called them.
+    pub asker: ProcessId,
+    /// Its query.
+    pub query: QueryId,
+    /// How many they are.
+    pub count: usize,
+    /// Why they wait.
+    pub reason: String,
 }

@@ -1,6 +1,8 @@
 //! Functions that run on warm workers.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use stayput::cluster::{self, LocalNode};
@@ -111,6 +113,40 @@ async fn a_task_runs_near_its_largest_input() {
 async fn tasks_that_wait_for_their_own_tasks_do_not_deadlock_a_full_node() {
     LocalNode::new("tiny").cpus(1.0).start().unwrap();
     assert_eq!(promptly(fibonacci::call_with(on_one_cpu(), 5)).await, Ok(5));
+}
+
+/// How many such tasks its worker has run before it.
+#[stayput::task]
+fn count_runs() -> usize {
+    static RUNS: AtomicUsize = AtomicUsize::new(0);
+    RUNS.fetch_add(1, Ordering::Relaxed)
+}
+
+#[stayput::test]
+async fn like_tasks_start_in_the_order_of_their_calls() {
+    LocalNode::new("tiny").cpus(1.0).start().unwrap();
+    let runs = (0..500).map(|_| count_runs::call_with(on_one_cpu()).into_future());
+    assert_eq!(promptly(try_join_all(runs)).await, Ok(Vec::from_iter(0..500)));
+}
+
+/// Works for a millisecond, until the file is there. It says whether it was.
+#[stayput::task]
+fn work_unless(file: PathBuf) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(1) && !file.exists() {}
+    file.exists()
+}
+
+#[stayput::test]
+async fn a_long_run_of_short_tasks_lets_another_have_its_turn() {
+    LocalNode::new("tiny").cpus(1.0).start().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("done");
+    let run: Vec<_> = (0..5000).map(|_| work_unless::call_with(on_one_cpu(), &file)).collect();
+    assert_eq!(promptly(run[0].clone()).await, Ok(false));
+    assert_eq!(promptly(add::call_with(on_one_cpu(), 1, 1)).await, Ok(2));
+    std::fs::write(&file, "").unwrap();
+    assert_eq!(promptly(run[4999].clone()).await, Ok(true));
 }
 
 #[stayput::test]

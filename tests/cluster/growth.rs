@@ -5,7 +5,7 @@
 use stayput::named;
 use stayput::prelude::*;
 
-use crate::harness::{Cluster, hear};
+use crate::harness::{Cluster, hear, until};
 use crate::support::until_stats;
 
 /// The C library's `struct mallinfo2`.
@@ -72,15 +72,25 @@ fn a_detached_actor_does_not_grow_with_the_jobs_that_call_it() {
     let cluster = Cluster::start(&[]);
     let mut owner = cluster.run(&[], "growth::owner");
     owner.line_with("ready");
-    let [before, after] = [20, 80].map(|jobs| {
+    let mut keys = (0..).map(|turn| format!("turn {turn}:"));
+    let mut heap_bytes = || {
+        let key = keys.next().unwrap();
+        owner.send(&key);
+        owner.value_of(&key).parse::<usize>().unwrap()
+    };
+    let serve = |jobs| {
         for _ in 0..jobs / 2 {
             let clients = [(); 2].map(|()| cluster.run(&[], "growth::client"));
             clients.into_iter().for_each(|mut client| drop(client.succeeds()));
         }
-        owner.send(&format!("after {jobs}:"));
-        owner.value_of(&format!("after {jobs}:")).parse::<usize>().unwrap()
+    };
+    serve(20);
+    let before = heap_bytes();
+    serve(80);
+    // That leaves room for its table of the latest deaths, which is not full yet. The last jobs'
+    // connections keep their memory while they drain.
+    until(&format!("it is near {before} bytes"), || {
+        (heap_bytes() < before + 80 * 300).then_some(())
     });
     owner.succeeds();
-    // That leaves room for its table of the latest deaths, which is not full yet.
-    assert!(after < before + 80 * 300, "from {before} to {after} bytes");
 }

@@ -37,7 +37,8 @@ program! {
 
         let _actor = tokio::spawn(Talker::spawn().cpus(1.0).into_future());
         let _group = tokio::spawn(PlacementGroup::reserve([Needs::new().cpus(1.0)], Packing::Pack));
-        let _tasks = [nothing::call(), nothing::call()];
+        // More than the head is asked for at once.
+        let _tasks = [(); 100].map(|()| nothing::call());
         println!("ready");
         while let line @ [_, ..] = hear().await.as_bytes() {
             let said = talker.say(vec![String::from_utf8_lossy(line).into_owned()]).await;
@@ -73,7 +74,7 @@ fn actors_are_listed_read_and_killed_and_their_text_stays_text() {
         let status = cluster.json(&["status"]);
         let waiting = status["waiting"].as_array().unwrap().clone();
         let count: u64 = waiting.iter().map(|each| each["count"].as_u64().unwrap()).sum();
-        (count == 4 && status["actor_processes"] == 2).then_some(waiting)
+        (count == 102 && status["actor_processes"] == 2).then_some(waiting)
     });
     for kind in ["actor", "placement_group", "task"] {
         assert_has(row(&waiting, "kind", kind)["reason"].as_str().unwrap(), "cpu");

@@ -5,6 +5,7 @@
 //! waker, that is a type parameter which it only hands back.
 
 pub mod actors;
+pub mod bookings;
 pub mod broadcast;
 pub mod calls;
 pub mod error;

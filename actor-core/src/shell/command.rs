@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use stayput_gpu_objects::{Device, Envelope, HoldersReply, ObjectId, ProcessId, Subject};
-use stayput_scheduler::{DeathCause, Query, QueryId, Refusal, Reply, SpawnSpec, ToHead};
+use stayput_scheduler::{Claim, DeathCause, Query, QueryId, Refusal, Reply, SpawnSpec, ToHead};
 use stayput_transports::group::Note;
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
@@ -15,6 +15,7 @@ use super::proxy_call::ProxyCall;
 use super::query::Queried;
 use super::slot::{Promise, Slot};
 use super::spill::Relief;
+use crate::proto::bookings::Ticket;
 use crate::proto::faults::Point;
 use crate::proto::message::{ActorOptions, CallHeader, Ending};
 use crate::proto::objects::Victim;
@@ -129,6 +130,17 @@ pub enum Command {
         reply: oneshot::Sender<Result<Reply, Refusal>>,
     },
     EndQuery(QueryId),
+    /// Find a worker for a task.
+    Book {
+        ticket: Ticket,
+        claim: Box<Claim>,
+        reply: oneshot::Sender<Result<Reply, Refusal>>,
+    },
+    /// The task is done with it. It may be fit for another.
+    Unbook {
+        ticket: Ticket,
+        is_fit: bool,
+    },
     /// Keep a query open until an object of this process's is freed.
     Tie {
         token: ObjectId,
@@ -177,6 +189,8 @@ pub enum Timer {
     Kill(ProcessId),
     /// The head has refused this query about a supervisor.
     FollowAgain(QueryId),
+    /// The head is due to hear how many tasks wait here.
+    Backlog,
     /// A retired incarnation looks whether its calls have ceased.
     Span,
     /// It looks whether the calls that it has are stuck.

@@ -56,15 +56,16 @@ fn waiting(snapshot: &Snapshot) -> Vec<Waiting> {
         }
     }
     let mut tasks = BTreeMap::<_, usize>::new();
-    for (asker, _, reason) in &snapshot.waiting_tasks {
-        *tasks.entry((*asker, reason)).or_default() += 1;
+    for line in &snapshot.waiting_tasks {
+        *tasks.entry((line.asker, &line.reason)).or_default() += line.count;
     }
+    let explained = tasks.values().sum();
     for ((asker, reason), count) in tasks {
         let asker = snapshot.processes.iter().find(|process| process.id == asker);
         let (name, job) = asker.map(|asker| (asker.name.clone(), asker.job.0)).unzip();
         all.push(Waiting { kind: "task", name, job, count, reason: reason.clone() });
     }
-    if let count @ 1.. = snapshot.waiting_task_count.saturating_sub(snapshot.waiting_tasks.len()) {
+    if let count @ 1.. = snapshot.waiting_task_count.saturating_sub(explained) {
         let reason = "the head explains only the first tasks".into();
         all.push(Waiting { kind: "task", name: None, job: None, count, reason });
     }

@@ -96,13 +96,10 @@ impl<'a> Search<'a> {
     fn reason(&self, keeper: ProcessId, object: &ObjectInfo) -> Option<String> {
         let waiting = object.waiting.as_ref()?;
         let mut tasks = self.snapshot.waiting_tasks.iter();
-        Some(
-            match tasks.find(|(asker, query, _)| *asker == keeper && Some(*query) == waiting.query)
-            {
-                Some((_, _, reason)) => format!("{}: {reason}", waiting.reason),
-                None => waiting.reason.clone(),
-            },
-        )
+        Some(match tasks.find(|it| it.asker == keeper && Some(it.query) == waiting.query) {
+            Some(line) => format!("{}: {}", waiting.reason, line.reason),
+            None => waiting.reason.clone(),
+        })
     }
 }
 

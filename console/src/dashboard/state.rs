@@ -99,8 +99,8 @@ impl<'a> State<'a> {
             actor_counts.entry(survey.state_of(process).0).and_modify(|count| *count += hosted);
         }
         let mut waiting_task_reasons = BTreeMap::new();
-        for (_, _, reason) in &snapshot.waiting_tasks {
-            *waiting_task_reasons.entry(reason.as_str()).or_default() += 1;
+        for line in &snapshot.waiting_tasks {
+            *waiting_task_reasons.entry(line.reason.as_str()).or_default() += line.count;
         }
         let mut bytes_per_second = BTreeMap::new();
         for transfer in transfers {

@@ -93,6 +93,7 @@ impl Head {
         self.note_failed_cleanup(id, cause.as_ref().unwrap_or(&death.cause));
         let (supervisor, replaced) = (self.supervisor_of(id), self.candidate_for(id));
         let Some(mut process) = self.live.remove(&id) else { return };
+        self.backlogs.remove(&id);
         death.cause = process.cause.take().unwrap_or(death.cause);
         let is_abrupt = death.cause != DeathCause::Stopped && process.role().is_some();
         if is_abrupt {

@@ -124,6 +124,8 @@ pub(crate) struct Head {
     claims: claims::Claims,
     names: names::Names,
     grants: Sorted<Asker, Grant>,
+    /// What each process has last said of its [backlog](ToHead::Backlog).
+    backlogs: BTreeMap<ProcessId, BTreeMap<QueryId, u32>>,
     logs: logs::Logs,
     actions: VecDeque<Action>,
 }
@@ -176,6 +178,7 @@ impl Head {
             ToHead::End(id) => self.end((from, id)),
             ToHead::Register(name, named) => self.register(from, name, named),
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
+            ToHead::Backlog(lines) => drop(self.backlogs.insert(from, lines.into_iter().collect())),
             ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
             ToHead::Advise(advice) => self.advise(from, advice),
             ToHead::Cleanups(cleanup) => self.note_cleanup(from, cleanup),

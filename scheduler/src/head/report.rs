@@ -5,7 +5,9 @@ use stayput_gpu_objects::ProcessId;
 use super::processes::{Kind, Process};
 use super::{Grant, Head};
 use crate::placement::Subject;
-use crate::{DeathCause, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot};
+use crate::{
+    DeathCause, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot, WaitingTasks,
+};
 
 const WAITING_TASKS_LISTED: usize = 1000;
 
@@ -92,12 +94,16 @@ impl Head {
                 .clone()
                 .ok_or_else(|| self.claims.why_waiting(Subject::Reservation(id))),
         });
-        let waiting = self.grants.iter().filter_map(|(asker, grant)| match grant {
-            Grant::Booking(booking) if booking.worker.is_none() => Some((asker, booking.id)),
+        let waiting = self.grants.iter().filter_map(|(&(asker, query), grant)| match grant {
+            Grant::Booking(booking) if booking.worker.is_none() => {
+                let behind = self.backlogs.get(&asker).and_then(|lines| lines.get(&query));
+                Some((asker, query, 1 + behind.map_or(0, |&it| it as usize), booking.id))
+            }
             _ => None,
         });
-        let explain = |(&(process, query), claim)| {
-            (process, query, self.claims.why_waiting(Subject::Claim(claim)))
+        let explain = |(asker, query, count, claim)| {
+            let reason = self.claims.why_waiting(Subject::Claim(claim));
+            WaitingTasks { asker, query, count, reason }
         };
         Snapshot {
             nodes: nodes.collect(),
@@ -112,7 +118,7 @@ impl Head {
             reservations: reservations.collect(),
             absent_drained: self.drained.keys().cloned().collect(),
             store_error: self.store_error.clone(),
-            waiting_task_count: waiting.clone().count(),
+            waiting_task_count: waiting.clone().map(|(_, _, count, _)| count).sum(),
             waiting_tasks: waiting.take(WAITING_TASKS_LISTED).map(explain).collect(),
         }
     }

@@ -1,4 +1,4 @@
-//! Workers for tasks. One is booked for each task, and stays warm for a while after.
+//! Workers for tasks. A process books one for a task or a few, and it stays warm for a while after.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -5,17 +5,18 @@ use std::time::Instant;
 
 use futures::future::join_all;
 use stayput_gpu_objects::{Envelope, ObjectId};
-use stayput_scheduler::{Place, Refusal, ToHead};
+use stayput_scheduler::{Place, QueryId, Refusal, Reply, ToHead};
 use stayput_transports::link::Peer;
+use tokio::sync::oneshot;
 
 use super::{Attempted, Callee, Run, Runner};
+use crate::proto::bookings::Ticket;
 use crate::proto::message::{ActorOptions, CallHeader, Lineage};
 use crate::proto::request::Stop;
 use crate::proto::spec::ActorSpec;
 use crate::shell::calls::{Invocation, Source, construct, send_call};
 use crate::shell::command::Command;
 use crate::shell::needs::{CPU, Placement, Requirements};
-use crate::shell::query::{self, Queried};
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 use crate::{Error, Result};
@@ -44,7 +45,7 @@ pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Ar
     };
     loop {
         let booked = run.unless_cancelled(booking(run, spec.name, needs)).await;
-        let (booking, worker) = booked.ok_or_else(|| run.cancelled())??;
+        let (mut booking, worker) = booked.ok_or_else(|| run.cancelled())??;
         let actor = construct(runtime, &worker, ActorOptions::new(spec, None), Vec::new());
         let mut call = callee.call.clone();
         call.header.actor = actor.object;
@@ -55,7 +56,10 @@ pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Ar
                 retire(&worker, &error);
                 return Err(error);
             }
-            Attempted::Value(value) => return value,
+            Attempted::Value(value) => {
+                booking.is_fit = value.is_ok();
+                return value;
+            }
             Attempted::Lost { error, may_have_run } => {
                 retire(&worker, &error);
                 retries_left = retries_left.checked_sub(may_have_run.into()).ok_or(error)?;
@@ -70,11 +74,25 @@ pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Ar
     }
 }
 
-async fn booking(
-    run: &Run,
+/// A task's place in line for a worker, and then its use of one.
+struct Booking<'a> {
+    runtime: &'a Runtime,
+    ticket: Ticket,
+    /// Whether the worker is known to be ready for another task.
+    is_fit: bool,
+}
+
+impl Drop for Booking<'_> {
+    fn drop(&mut self) {
+        self.runtime.submit(Command::Unbook { ticket: self.ticket, is_fit: self.is_fit });
+    }
+}
+
+async fn booking<'a>(
+    run: &'a Run,
     name: &str,
     needs: &Requirements,
-) -> Result<(Queried<Arc<Peer>>, Arc<Peer>)> {
+) -> Result<(Booking<'a>, Arc<Peer>)> {
     let mut needs = needs.clone();
     // A task that took its worker first could keep the one that makes its argument from running.
     let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
@@ -87,12 +105,15 @@ async fn booking(
 
     let refused =
         |cause: Refusal| Error::Spawn { actor: format!("task {name}"), cause: cause.into() };
-    let mut booking = query::worker(&run.runtime, needs.claim(name).await.map_err(refused)?);
+    let claim = Box::new(needs.claim(name).await.map_err(refused)?);
+    let (runtime, (reply, replied)) = (&run.runtime, oneshot::channel());
+    let booking = Booking { runtime, ticket: QueryId(runtime.next_request()), is_fit: false };
+    runtime.submit(Command::Book { ticket: booking.ticket, claim, reply });
     run.note("it waits for a worker", Vec::new());
-    run.proxy_call.waiting.lock().query = Some(booking.id);
-    match booking.reply().await {
-        Ok(worker) => Ok((booking, worker)),
-        Err(Error::Refused { reason }) => Err(refused(reason.into())),
-        Err(error) => Err(error),
+    run.proxy_call.waiting.lock().query = Some(booking.ticket);
+    match replied.await.map_err(|_| Error::Shutdown)? {
+        Ok(Reply::Booked(worker)) => Ok((booking, worker)),
+        Ok(_) => Err(refused("the head answered another question".into())),
+        Err(reason) => Err(refused(reason)),
     }
 }

@@ -7,10 +7,10 @@ use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId};
 use stayput_scheduler::{Death, DeathCause, QueryId, ToHead, is_supervisor};
 use stayput_transports::link::{Peer, Urgency};
 
-use super::{System, Token};
+use super::{Replier, System, Token};
 use crate::proto::faults::Point;
 use crate::proto::message::{Ending, Message, WireOutcome};
-use crate::proto::{following, objects};
+use crate::proto::{bookings, following, objects};
 use crate::shell::command::{Command, Timer};
 use crate::shell::proxy_call::ProxyCall;
 use crate::shell::supervision::{Follower, handle_object};
@@ -23,6 +23,8 @@ impl System {
                 self.act_for_objects(action);
             } else if let Some(action) = self.following.poll_action() {
                 self.act_for_following(action);
+            } else if let Some(action) = self.head.bookings.poll_action() {
+                self.act_for_bookings(action);
             } else if !self.residents.act(&mut self.exchange) {
                 match self.exchange.settle() {
                     Some(message) => {
@@ -139,6 +141,17 @@ impl System {
             AskLater(query) => {
                 exchange.after(2 * exchange.runtime.tick_length(), Timer::FollowAgain(query))
             }
+        }
+    }
+
+    fn act_for_bookings(&mut self, action: bookings::Action<Replier>) {
+        use bookings::Action::*;
+        let Self { exchange, head, .. } = self;
+        match action {
+            Tell(message) => exchange.wires.tell_head(message),
+            Answer(replier, reply) => drop(replier.send(reply)),
+            Ask(line) => head.bookings.handle_asked(line, QueryId(exchange.runtime.next_request())),
+            ReportLater => exchange.after(bookings::REPORT_INTERVAL, Timer::Backlog),
         }
     }
 

@@ -337,6 +337,12 @@ impl System {
                 head.queries.remove(&id);
                 exchange.wires.tell_head(ToHead::End(id));
             }
+            Command::Book { ticket, claim, reply } => {
+                head.bookings.handle_want(ticket, *claim, reply)
+            }
+            Command::Unbook { ticket, is_fit } => {
+                head.bookings.handle_end(ticket, is_fit, exchange.wires.now())
+            }
             Command::Tie { token, query } => {
                 self.tokens.insert(token, Token::Query { _open: query });
             }
@@ -379,6 +385,7 @@ impl System {
             Timer::FollowAgain(refused) => {
                 self.following.handle_retry(refused, QueryId(exchange.runtime.next_request()))
             }
+            Timer::Backlog => self.head.bookings.handle_report(),
             Timer::Span => {
                 self.residents.incarnation().into_iter().for_each(Incarnation::handle_span)
             }
@@ -398,6 +405,9 @@ impl System {
             FromHead::Died(process, death) => self.handle_death(process, death),
             FromHead::Reply(id, reply) if self.following.has_asked(id) => {
                 self.following.handle_reply(id, reply)
+            }
+            FromHead::Reply(id, reply) if head.bookings.has_asked(id) => {
+                head.bookings.handle_reply(id, reply, exchange.wires.now())
             }
             FromHead::Reply(id, reply) => drop(head.queries.remove(&id).map(|it| it.send(reply))),
             FromHead::Incarnate(orders) => residents.incarnate(&exchange.runtime, *orders),

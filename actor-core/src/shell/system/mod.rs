@@ -29,6 +29,7 @@ use super::runtime::Runtime;
 use super::spill::Pressure;
 use super::supervision::Follower;
 use crate::Error;
+use crate::proto::bookings::Bookings;
 use crate::proto::following::Following;
 use crate::proto::message::Message;
 use crate::proto::timers::Time;
@@ -59,10 +60,13 @@ pub struct System {
     state: State,
 }
 
+type Replier = oneshot::Sender<Result<Reply, Refusal>>;
+
 #[derive(Default)]
 struct HeadWaits {
     spawns: FxHashMap<ProcessId, oneshot::Sender<Result<Arc<Peer>, DeathCause>>>,
-    queries: FxHashMap<QueryId, oneshot::Sender<Result<Reply, Refusal>>>,
+    queries: FxHashMap<QueryId, Replier>,
+    bookings: Bookings<Replier>,
     /// The processes that are to be killed once the refs which they sent here need no cover.
     kills: Vec<ProcessId>,
     /// How many things this worker's task waits for.

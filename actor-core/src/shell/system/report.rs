@@ -68,7 +68,11 @@ impl Report<'_> {
         let because =
             |reason: &str, objects| Waiting { reason: reason.to_owned(), objects, query: None };
         let actor = match self.objects.origin(object) {
-            Some(Origin::ProxyCall(proxy_call)) => return proxy_call.waiting.lock().clone(),
+            Some(Origin::ProxyCall(proxy_call)) => {
+                let waiting = proxy_call.waiting.lock().clone();
+                let query = waiting.query.and_then(|it| self.0.head.bookings.query_for(it));
+                return Waiting { query, ..waiting };
+            }
             Some(Origin::Part(tuple, _)) => return because("it waits for its tuple", vec![*tuple]),
             Some(Origin::Call { token, .. }) => self.0.residents.actors.get(*token),
             _ => self.0.residents.actors.get(object),
