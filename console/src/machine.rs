@@ -92,12 +92,13 @@ impl LastHead {
     }
 }
 
-/// The settings that reach the head that this machine last started or joined, as flags.
+/// As flags, the settings by which a command would reach a head now.
 pub fn last_head() -> Option<Vec<(String, String)>> {
-    let LastHead { address, secret_file, host, advertise, ports } =
-        LastHead::read(&Config::load(&[]).ok()?)?;
+    let mut config = Config::load(&[]).ok()?;
+    LastHead::read(&config).into_iter().for_each(|last| last.fill(&mut config));
+    let Config { address, secret_file, host, advertise, ports, .. } = config;
     let settings = [
-        ("address", Some(address)),
+        ("address", Some(address?)),
         ("secret_file", secret_file.into_os_string().into_string().ok()),
         ("host", host),
         ("advertise", advertise),

@@ -97,11 +97,13 @@ impl Paged {
         let Shared { whole, dtype, layout, page_bytes, .. } = &*self.0;
         let page = |checkout: Checkout| {
             let index = checkout.index;
-            let storage = match whole.device().is_cpu() {
-                true => Storage::from_block(Block::of_page(checkout)),
-                false => Storage::from_device(cuda::page(checkout)?, *page_bytes),
+            let region = match whole.device().is_cpu() {
+                true => {
+                    let storage = Storage::from_block(Block::of_page(checkout));
+                    Region { storage, range: 0..*page_bytes }
+                }
+                false => cuda::page(checkout)?,
             };
-            let region = Region { storage, range: 0..*page_bytes };
             Ok((index, Tensor::from_region(region, *dtype, layout.clone())?))
         };
         checkouts.into_iter().map(page).collect()

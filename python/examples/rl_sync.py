@@ -1,7 +1,7 @@
 """Two FSDP2 trainers sync a model to two generators, through a trainer's death.
 
 After each step, every generator must give exactly the logits of the trainers' weights,
-cast alike. It needs PyTorch and `transformers`, and with `--device cuda` two GPUs.
+cast alike. It needs PyTorch and `transformers`.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -57,11 +57,13 @@ class Trainer:
         """Forms the ranks' process group, and goes back to a step's saved weights."""
         if dist.is_initialized():
             dist.destroy_process_group()
-        backend = "gloo" if self.device == "cpu" else "nccl"
+        if self.device == "cuda":
+            torch.cuda.set_device(0)
         address = f"tcp://127.0.0.1:{port}"
-        dist.init_process_group(backend, address, world_size=RANKS, rank=self.rank)
+        # Unlike NCCL, Gloo lets ranks share a GPU, and sees a death at once.
+        dist.init_process_group("gloo", address, world_size=RANKS, rank=self.rank)
         self.model = load(self.name, torch.float32, self.device)
-        mesh = init_device_mesh(self.device, (RANKS,))
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.device)
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mesh=mesh)
         if step:
@@ -90,9 +92,12 @@ class Trainer:
 
     def expected_logits(self) -> torch.Tensor | None:
         """By PyTorch alone: it gathers the shards and casts them."""
-        whole = {name: it.full_tensor() for name, it in self.model.state_dict().items()}
+        own = {key: it.to_local().cpu() for key, it in self.model.state_dict().items()}
+        shards: list[Any] = [None] * RANKS
+        dist.all_gather_object(shards, own)
         if self.rank:
             return None
+        whole = {key: torch.cat([it[key] for it in shards]) for key in own}
         model = load(self.name, torch.bfloat16, self.device)
         model.load_state_dict(whole)
         return logits_of(model)
@@ -132,22 +137,23 @@ def kill_during_step(trainers: list[Any], step: int) -> None:
 
 
 def main(name: str, steps: int, device: str, folder: str) -> None:
-    gpus = 0 if device == "cpu" else 1
+    gpus = 0 if device == "cpu" else min(1, torch.cuda.device_count() / RANKS)
+    if device == "cuda" and not gpus:
+        raise SystemExit("PyTorch sees no GPU here; use --device cpu")
     cluster = Cluster()
     cluster.add_node(node_name="trainers", num_cpus=RANKS)
     nodes = [cluster.add_node(node_name=f"generator{at}") for at in range(2)]
     stayput.init(cluster.address)
 
-    def on(node: str, gpus: float) -> dict[str, Any]:
+    def on(node: str) -> dict[str, Any]:
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         return {"scheduling_strategy": strategy, "num_gpus": gpus}
 
-    trainer = stayput.remote(Trainer).options(max_restarts=-1, **on("trainers", gpus))
+    trainer = stayput.remote(Trainer).options(max_restarts=-1, **on("trainers"))
     trainers = [trainer.remote(name, rank, device, folder) for rank in range(RANKS)]
     generator = stayput.remote(Generator)
     generators = [
-        generator.options(**on(node.node_id, gpus)).remote(name, device)
-        for node in nodes
+        generator.options(**on(node.node_id)).remote(name, device) for node in nodes
     ]
     join(trainers, 0)
     before = None

@@ -75,6 +75,7 @@ pub fn nodes(py: Python<'_>) -> PyResult<Vec<Node>> {
         let resources = node.resources.into_iter().map(|it| (it.name, it.total, it.used)).collect();
         (node.name, node.address.to_string(), node.labels, resources)
     };
+    wait_for(py, driver::discover(stayput_gpu_objects::cuda::KIND))?.or_raise()?;
     Ok(wait_for(py, stayput::cluster::nodes())?.or_raise()?.into_iter().map(describe).collect())
 }
 

@@ -1,7 +1,7 @@
 //! `stayput._native`: the runtime as Python sees it. `stayput/_native.pyi` has its types.
 //!
 //! It only converts and waits. No call holds the GIL while it waits, and no thread of the runtime's
-//! takes the GIL but an actor's lanes.
+//! takes the GIL but an actor's lanes, and the one that gives PyTorch its blocks back.
 
 mod actors;
 mod cluster;
@@ -10,6 +10,7 @@ mod errors;
 mod groups;
 mod hooks;
 mod hosting;
+mod pool;
 mod refs;
 mod session;
 mod streams;
@@ -32,6 +33,8 @@ mod _native {
     use crate::groups::Group;
     #[pymodule_export]
     use crate::hosting::{Call, is_cancelled, serve};
+    #[pymodule_export]
+    use crate::pool::{is_in_pool, part_of_pool};
     #[pymodule_export]
     use crate::refs::{ObjectRef, Waits, get, put, wait};
     #[pymodule_export]

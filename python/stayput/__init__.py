@@ -4,6 +4,7 @@ from . import actor, exceptions, experimental, runtime_context, runtime_env, uti
 from ._cluster import available_resources, cluster_resources, nodes
 from ._native import VERSION, ObjectRef
 from ._objects import ObjectRefGenerator, cancel, get, put, wait
+from ._pool import mem_pool
 from ._session import init, is_initialized, shutdown
 from ._tensors import empty
 from .actor import get_actor, kill, method
@@ -28,6 +29,7 @@ __all__ = [
     "init",
     "is_initialized",
     "kill",
+    "mem_pool",
     "method",
     "nodes",
     "put",

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from . import _pool
 from ._native import Tensor
 
 # The runtime's name for each of the libraries' types. Others travel as bytes.
@@ -115,24 +116,35 @@ def _described(value: Any) -> tuple[str, list[int]]:
     return (name, list(value.shape)) if name else ("u8", [value.nbytes])
 
 
-def arena_of(value: Any) -> Tensor | None:
+def _arena_of(value: Any) -> Tensor | None:
     """The memory that `empty` made, if this PyTorch tensor is a view of such."""
     return _in_arenas.get(value.untyped_storage().data_ptr()) if _in_arenas else None
 
 
-def _publish_torch(value: Any) -> Tensor:
+def is_shared(value: Any) -> bool:
+    """Whether a ref or a reader has this PyTorch tensor's own memory."""
+    arena = _arena_of(value)
+    return _pool.is_shared(value) if arena is None else not arena.is_unique()
+
+
+def _share(value: Any) -> Tensor | None:
+    """A PyTorch tensor's own memory, if that is the runtime's."""
+    if not (value.is_contiguous() and value.numel()):
+        return None
+    if (arena := _arena_of(value)) is not None:
+        start = value.data_ptr() - arena.address
+        return arena.view(start, start + value.nbytes, *_described(value))
+    return _pool.share(value, *_described(value))
+
+
+def _publish_torch(value: Any, may_share: bool) -> Tensor:
     import torch
 
     value = value.detach().resolve_conj().resolve_neg()
-    if (
-        (arena := arena_of(value)) is not None
-        and value.is_contiguous()
-        and value.numel()
-    ):
+    if may_share and (shared := _share(value)) is not None:
         if value.is_cuda:
-            arena.track(current_stream(arena.device))
-        start = value.data_ptr() - arena.address
-        return arena.view(start, start + value.nbytes, *_described(value))
+            shared.track(current_stream(shared.device))
+        return shared
     tensor = Tensor.allocate(str(value.device), *_described(value))
     if value.numel():
         with torch.no_grad():
@@ -158,16 +170,18 @@ def identity(value: Any) -> Hashable:
     return place, value.dtype, value.is_conj(), value.is_neg()
 
 
-def publish(value: Any) -> Tensor:
-    """One copy on its own device, or none for memory that `empty` made."""
-    return _publish_torch(value) if is_torch(value) else _publish_numpy(value)
+def publish(value: Any, may_share: bool = True) -> Tensor:
+    """One copy on its own device, or none for memory that is the runtime's."""
+    if is_torch(value):
+        return _publish_torch(value, may_share)
+    return _publish_numpy(value)
 
 
-def publish_all(values: Sequence[Any]) -> list[Tensor]:
+def publish_all(values: Sequence[Any], may_share: bool = True) -> list[Tensor]:
     """Those that are tied become one."""
     keys = [identity(value) for value in values]
     distinct = dict(zip(keys, values, strict=True))
-    published = {key: publish(value) for key, value in distinct.items()}
+    published = {key: publish(value, may_share) for key, value in distinct.items()}
     return [published[key] for key in keys]
 
 

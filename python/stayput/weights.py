@@ -49,7 +49,9 @@ class Publisher:
         pieces = {name: _piece(name, tensor) for name, tensor in state_dict.items()}
         for name, (local, _) in pieces.items():
             _dtype(name, local)
-        copies = _tensors.publish_all([local.data for local, _ in pieces.values()])
+        # Training goes on in the tensors' own memory, wherever that is.
+        own = [local.data for local, _ in pieces.values()]
+        copies = _tensors.publish_all(own, may_share=False)
         parts = [
             (name, copy, list(state_dict[name].shape), offsets)
             for (name, (_, offsets)), copy in zip(pieces.items(), copies, strict=True)

@@ -166,3 +166,17 @@ except RuntimeError as error:
     print(error)
 """
     assert "it has rare none where the driver has 1.2" in run(script, "-B", env=cluster)
+
+
+def test_a_secret_file_that_is_set_outranks_that_of_the_last_head(
+    run, cluster, tmp_path
+):
+    script = """
+import stayput
+try:
+    stayput.init("auto")
+except ConnectionError as error:
+    print(error)
+"""
+    missing = str(tmp_path / "missing")
+    assert missing in run(script, env=cluster | {"STAYPUT_SECRET_FILE": missing})

@@ -106,6 +106,15 @@ def test_memory_from_empty_is_published_with_no_copy():
     stayput.experimental.wait_tensor_freed(tensor, timeout=60)
 
 
+def test_a_version_is_a_copy_even_of_memory_from_empty():
+    weight, layer = stayput.empty(1, 2).fill_(1), torch.nn.Linear(2, 1, bias=False)
+    publisher = Publisher("copied")
+    publisher.publish(1, {"weight": weight})
+    weight.fill_(9)
+    Replica("copied", layer).sync()
+    assert layer.weight.tolist() == [[1, 1]]
+
+
 def test_a_data_loader_forks_inside_an_actor(holders):
     def total(_, rows):
         options = {"num_workers": 2, "multiprocessing_context": "fork"}

@@ -244,6 +244,8 @@ pub enum Query {
         /// With this, the reply is `Done` unless the actor's life is `Stuck`.
         only_if_stuck: bool,
     },
+    /// The reply comes once every node has looked for this kind of accelerator.
+    Discover(String),
 }
 
 /// How the actors of a node, or of the cluster, have stopped.

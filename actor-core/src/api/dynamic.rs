@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::ObjectId;
-use stayput_scheduler::ToHead;
+use stayput_scheduler::{Query, ToHead};
 use stayput_transports::link::Peer;
 
 use super::handle::RawHandle;
@@ -16,6 +16,7 @@ use crate::host::note_wait;
 use crate::proto::spec::{ANY, ActorSpec, LaneSpec};
 use crate::shell::command::Command;
 use crate::shell::fetch;
+use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
 use crate::shell::turns::lingering;
 use crate::{ActorHandle, Error, Needs, ObjectRef, RefStream, Result, Spawn, Yield};
@@ -130,4 +131,9 @@ pub fn stream<T>(
 /// This process, and its job's namespace.
 pub fn surroundings() -> Result<(Arc<Peer>, String)> {
     Runtime::current().map(|runtime| (runtime.me.clone(), runtime.context.namespace.clone()))
+}
+
+/// Has the nodes look for a kind of accelerator. A driver's own do so only once one is asked for.
+pub async fn discover(kind: &str) -> Result<()> {
+    Queried::new(&Runtime::current()?, Query::Discover(kind.to_owned())).reply().await.map(drop)
 }

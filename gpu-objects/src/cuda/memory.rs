@@ -9,7 +9,6 @@ use std::sync::Arc;
 use super::CudaArena;
 use super::driver::call;
 use super::pool::Block;
-use crate::device::DeviceBuffer;
 use crate::paged::Checkout;
 use crate::storage::Storage;
 use crate::{BoxError, Device, DeviceMemory, Hold, Region, RegionMut, TensorError, device};
@@ -17,8 +16,8 @@ use crate::{BoxError, Device, DeviceMemory, Hold, Region, RegionMut, TensorError
 pub(super) struct CudaMemory {
     /// `None` for a view. It is dropped first, so that the pool is the arena's last owner.
     _block: Option<Block>,
-    /// In place of the block, for a page.
-    _checkout: Option<Checkout>,
+    /// In place of the block, for a part of a larger allocation.
+    _keeper: Option<Box<dyn Send + Sync>>,
     arena: Arc<CudaArena>,
     range: Range<usize>,
 }
@@ -26,7 +25,7 @@ pub(super) struct CudaMemory {
 impl CudaMemory {
     pub fn from_block(block: Block) -> Self {
         let (arena, range) = (block.arena.clone(), block.range.clone());
-        Self { _block: Some(block), _checkout: None, arena, range }
+        Self { _block: Some(block), _keeper: None, arena, range }
     }
 
     fn of(memory: &dyn DeviceMemory) -> Option<&Self> {
@@ -95,17 +94,28 @@ pub fn view(
         return Err("a described range lies outside its arena".into());
     }
     let len_bytes = range.len();
-    let memory = CudaMemory { _block: None, _checkout: None, arena, range };
+    let memory = CudaMemory { _block: None, _keeper: None, arena, range };
     let buffer = device::open(device)?.view(Box::new(memory), hold);
     Ok(Region { storage: Storage::from_device(buffer, len_bytes), range: 0..len_bytes })
 }
 
 /// The memory of one page. Its checkout goes back after the work that was queued when it was dropped.
-pub(crate) fn page(checkout: Checkout) -> Result<DeviceBuffer, TensorError> {
-    let opened = device::open(checkout.whole().device())?;
-    let (arena, start) = place(checkout.whole()).expect("the pool is on a GPU");
-    let (arena, range) = (arena.clone(), checkout.range(start));
-    Ok(opened.page(Box::new(CudaMemory { _block: None, _checkout: Some(checkout), arena, range })))
+pub(crate) fn page(checkout: Checkout) -> Result<Region, TensorError> {
+    part(checkout.whole().slice(checkout.range(0))?, checkout)
+}
+
+/// The same GPU memory as a storage of its own, so that its holders are counted apart from those of
+/// the rest. `keeper` is dropped once they have gone, and the work that was queued by then has ended.
+pub fn part(bytes: Region, keeper: impl Send + Sync + 'static) -> Result<Region, TensorError> {
+    let (device, len_bytes) = (bytes.device(), bytes.len_bytes());
+    let own = place(&bytes).filter(|_| bytes.borrowed().is_none());
+    let (arena, start) =
+        own.ok_or_else(|| device.error("it is not this process's GPU memory".into()))?;
+    let (arena, range) = (arena.clone(), start..start + len_bytes);
+    let memory =
+        CudaMemory { _block: None, _keeper: Some(Box::new((bytes, keeper))), arena, range };
+    let buffer = device::open(device)?.page(Box::new(memory));
+    Ok(Region { storage: Storage::from_device(buffer, len_bytes), range: 0..len_bytes })
 }
 
 /// Copies each published source to its target, all on one GPU, and blocks until that is done.

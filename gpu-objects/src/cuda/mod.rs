@@ -31,7 +31,7 @@ pub(crate) use kernels::{
 };
 pub use loans::{Lent, Sweep, keep_sweeping};
 pub(crate) use memory::page;
-pub use memory::{copy_all, own_copies, place, view};
+pub use memory::{copy_all, own_copies, part, place, view};
 pub(crate) use reach::Reach;
 pub use streams::Stream;
 

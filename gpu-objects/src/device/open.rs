@@ -126,7 +126,7 @@ impl Opened {
         DeviceBuffer { opened: self, contents: Some(contents) }
     }
 
-    /// Wraps a part of another buffer that nothing else covers.
+    /// Wraps a part of another buffer, which is not used as a whole.
     pub fn page(&'static self, memory: Box<dyn DeviceMemory>) -> DeviceBuffer {
         DeviceBuffer { opened: self, contents: Some(Contents::new(memory)) }
     }

@@ -14,10 +14,10 @@ _POLL_SECONDS = 0.001
 def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
     """Waits until no ref and no reader uses this tensor's memory, so it may be written.
 
-    Only one that `empty` made can be in use. Any other was copied when it was sent.
+    Only one of `empty` or `mem_pool` can be in use. Any other was copied when sent.
     """
-    arena, start = _tensors.arena_of(tensor), time.monotonic()
-    while arena is not None and not arena.is_unique():
+    start = time.monotonic()
+    while _tensors.is_shared(tensor):
         if timeout is not None and time.monotonic() - start >= timeout:
             raise TimeoutError(f"the tensor is still in use after {timeout} s")
         time.sleep(_POLL_SECONDS)

@@ -121,6 +121,8 @@ pub(crate) struct Head {
     handovers: Vec<handovers::Handover>,
     /// Restarts that wait for a node to join, and why.
     stranded: Sorted<ProcessId, String>,
+    /// Who waits for the nodes to look for accelerators.
+    discoverers: Vec<Asker>,
     claims: claims::Claims,
     names: names::Names,
     grants: Sorted<Asker, Grant>,
@@ -231,6 +233,7 @@ impl Head {
                 return self.reserve(asker, id, bundles, packing);
             }
             Query::Booking(claim) => return self.booking(asker, claim),
+            Query::Discover(kind) => return self.await_discovery(asker, kind),
             Query::Snapshot => Ok(Reply::Snapshot(Box::new(self.snapshot()))),
             Query::Log(id, from) => {
                 Ok(Reply::Log(self.logs.read(id, from, self.live.contains_key(&id))))

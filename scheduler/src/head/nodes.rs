@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{ProcessId, Unavailable};
 
 use super::faults::Faults;
-use super::{Action, Head};
+use super::{Action, Asker, Head};
+use crate::Reply;
 use crate::placement::{Capacity, Demand, NodeId};
 use crate::protocol::ToNode;
 use crate::{Death, DeathCause, Refusal};
@@ -132,6 +133,13 @@ impl Head {
         must_wait
     }
 
+    pub(super) fn await_discovery(&mut self, asker: Asker, kind: String) {
+        match self.discover([&Demand { accelerator: Some((kind, 1.0)), ..Demand::default() }]) {
+            true => self.discoverers.push(asker),
+            false => self.reply(asker, Ok(Reply::Done)),
+        }
+    }
+
     pub(super) fn take_discovery(
         &mut self,
         id: NodeId,
@@ -149,6 +157,9 @@ impl Head {
         if self.nodes.values().flat_map(|node| &node.asked).flatten().all(|(_, &answered)| answered)
         {
             self.claims.pass_held();
+            for asker in std::mem::take(&mut self.discoverers) {
+                self.reply(asker, Ok(Reply::Done));
+            }
         }
     }
 
