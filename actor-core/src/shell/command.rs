@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use super::calls::Source;
 use super::hosting::{Caller, Hosting};
 use super::proxy_call::ProxyCall;
+use super::proxy_call::task::Worker;
 use super::query::Queried;
 use super::slot::{Promise, Slot};
 use super::spill::Relief;
@@ -134,12 +135,12 @@ pub enum Command {
     Book {
         ticket: Ticket,
         claim: Box<Claim>,
-        reply: oneshot::Sender<Result<Reply, Refusal>>,
+        reply: oneshot::Sender<Result<Worker, Refusal>>,
     },
     /// The task is done with it. It may be fit for another.
     Unbook {
         ticket: Ticket,
-        is_fit: bool,
+        fit: Option<Worker>,
     },
     /// Keep a query open until an object of this process's is freed.
     Tie {

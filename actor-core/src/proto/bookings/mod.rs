@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use stayput_scheduler::{Claim, Place, Query, QueryId, Refusal, Reply, ToHead};
+use stayput_scheduler::{Claim, Place, Query, QueryId, Refusal, ToHead};
 
 use super::timers::Time;
 
@@ -28,9 +28,9 @@ const ASKED_AHEAD: usize = 16;
 /// How often the head is told how many tasks it has not been asked for, while there are any.
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 
-pub enum Action<W> {
+pub enum Action<W, P> {
     Tell(ToHead),
-    Answer(W, Result<Reply, Refusal>),
+    Answer(W, Result<P, Refusal>),
     /// Ask the head for a worker, and give the query's id to [`Bookings::handle_asked`].
     Ask(Key),
     /// Call [`Bookings::handle_report`] after the interval.
@@ -53,28 +53,28 @@ struct Line<W> {
 
 struct Booking {
     query: QueryId,
-    worker: Reply,
     since: Time,
 }
 
-/// With `W` what a waiting task is answered through. Its actions must be drained after each event.
-pub struct Bookings<W> {
+/// With `W` what a waiting task is answered through, and `P` a worker. Its actions must be drained
+/// after each event.
+pub struct Bookings<W, P> {
     lines: FxHashMap<Key, Line<W>>,
     tickets: FxHashMap<Ticket, (Key, Option<Booking>)>,
     asked: FxHashMap<QueryId, Key>,
     is_reporting: bool,
-    actions: VecDeque<Action<W>>,
+    actions: VecDeque<Action<W, P>>,
 }
 
-impl<W> Default for Bookings<W> {
+impl<W, P> Default for Bookings<W, P> {
     fn default() -> Self {
         let (lines, tickets, asked, is_reporting, actions) = Default::default();
         Self { lines, tickets, asked, is_reporting, actions }
     }
 }
 
-impl<W> Bookings<W> {
-    pub fn poll_action(&mut self) -> Option<Action<W>> {
+impl<W, P> Bookings<W, P> {
+    pub fn poll_action(&mut self) -> Option<Action<W, P>> {
         self.actions.pop_front()
     }
 
@@ -110,12 +110,12 @@ impl<W> Bookings<W> {
     }
 
     /// The query is one that this [has asked](Self::has_asked).
-    pub fn handle_reply(&mut self, query: QueryId, reply: Result<Reply, Refusal>, now: Time) {
+    pub fn handle_reply(&mut self, query: QueryId, reply: Result<P, Refusal>, now: Time) {
         let key = self.asked.remove(&query).expect("it was asked");
         let line = self.lines.get_mut(&key).expect("a query has its line");
         line.asked.remove(&query);
         match reply {
-            Ok(worker) => self.give(&key, Booking { query, worker, since: now }),
+            Ok(worker) => self.give(&key, Booking { query, since: now }, worker),
             Err(refusal) => {
                 let (ticket, waiter) = line.waiting.pop_first().expect("invariant 2");
                 self.tickets.remove(&ticket);
@@ -126,16 +126,16 @@ impl<W> Bookings<W> {
         self.balance(key);
     }
 
-    /// A task wants no worker any more. If it had one, that `is_fit` for another task or not.
-    pub fn handle_end(&mut self, ticket: Ticket, is_fit: bool, now: Time) {
+    /// A task wants no worker any more. It gives back the one that it had, if that is fit for another.
+    pub fn handle_end(&mut self, ticket: Ticket, fit: Option<P>, now: Time) {
         let Some((key, booking)) = self.tickets.remove(&ticket) else { return };
         let line = self.lines.get_mut(&key).expect("a ticket has its line");
         line.waiting.remove(&ticket);
         if let Some(booking) = booking {
             line.booked -= 1;
-            match is_fit && now < booking.since + SLICE && !line.waiting.is_empty() {
-                true => self.give(&key, booking),
-                false => self.actions.push_back(Action::Tell(ToHead::End(booking.query))),
+            match fit.filter(|_| now < booking.since + SLICE && !line.waiting.is_empty()) {
+                Some(worker) => self.give(&key, booking, worker),
+                None => self.actions.push_back(Action::Tell(ToHead::End(booking.query))),
             }
         }
         self.balance(key);
@@ -152,11 +152,11 @@ impl<W> Bookings<W> {
         self.actions.extend(self.is_reporting.then_some(Action::ReportLater));
     }
 
-    fn give(&mut self, key: &Key, booking: Booking) {
+    fn give(&mut self, key: &Key, booking: Booking, worker: P) {
         let line = self.lines.get_mut(key).expect("a booking has its line");
         let (ticket, waiter) = line.waiting.pop_first().expect("invariant 2");
         line.booked += 1;
-        self.actions.push_back(Action::Answer(waiter, Ok(booking.worker.clone())));
+        self.actions.push_back(Action::Answer(waiter, Ok(worker)));
         self.tickets.insert(ticket, (key.clone(), Some(booking)));
     }
 

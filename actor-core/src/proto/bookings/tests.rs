@@ -6,7 +6,8 @@ use super::*;
 /// A caller with three kinds of task, of which the last is spread, and the head's view of it.
 #[derive(Default)]
 struct World {
-    bookings: Bookings<Ticket>,
+    /// A worker is named by its query.
+    bookings: Bookings<Ticket, QueryId>,
     now: Time,
     ids: u64,
     /// Each with its kind.
@@ -43,8 +44,7 @@ impl World {
         let kind = self.unanswered.remove(&query).unwrap();
         let reply = if is_granted {
             self.granted.insert(query, (kind, self.now));
-            // Any reply will do for a worker, and this one can name its query.
-            Ok(Reply::Reserved(vec![query.0.to_string()]))
+            Ok(query)
         } else {
             self.refused.insert(query);
             Err("no".into())
@@ -57,7 +57,7 @@ impl World {
         let Some(ticket) = ticket else { return };
         self.waiting.remove(&ticket);
         let booking = self.running.remove(&ticket);
-        self.bookings.handle_end(ticket, is_fit, self.now);
+        self.bookings.handle_end(ticket, booking.filter(|_| is_fit), self.now);
         self.settle();
         assert!(is_fit || booking.is_none_or(|query| !self.granted.contains_key(&query)));
     }
@@ -70,12 +70,11 @@ impl World {
         assert_eq!(self.unanswered.len() + self.backlog as usize, self.waiting.len());
     }
 
-    fn take_answer(&mut self, ticket: Ticket, reply: Result<Reply, Refusal>) {
+    fn take_answer(&mut self, ticket: Ticket, reply: Result<QueryId, Refusal>) {
         let kind = self.waiting.remove(&ticket).expect("a task is answered once");
         let is_earliest = self.waiting.range(..ticket).all(|(_, other)| *other != kind);
         assert!(is_earliest || kind == "2", "invariant 1");
-        if let Ok(Reply::Reserved(query)) = reply {
-            let query = QueryId(query[0].parse().unwrap());
+        if let Ok(query) = reply {
             let (claimed, since) = &self.granted[&query];
             assert!(*claimed == kind && self.now < *since + SLICE, "invariant 3");
             assert!(self.running.values().all(|other| *other != query), "invariant 3");

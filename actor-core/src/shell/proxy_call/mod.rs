@@ -180,7 +180,8 @@ impl Run {
                 Either::Right(follower.list(call, arguments, self.callee.method.retries))
             }
         };
-        self.runtime.clone().spawn(async move {
+        let (runtime, is_task) = (self.runtime.clone(), matches!(way, Either::Left(_)));
+        let run = async move {
             let value = match way {
                 Either::Left((spec, needs)) => task::run(&self, spec, &needs).await,
                 Either::Right(listed_call) => self.call_actor(listed_call).await,
@@ -192,7 +193,9 @@ impl Run {
             // First, since a process that is ending looks at the turns when it takes the command.
             drop(room);
             runtime.submit(Command::Published { object, value: value.map_err(Box::new) });
-        });
+        };
+        // The turn that ends one task then starts the next, and wakes no thread for it.
+        if is_task { runtime.spawn_in_turns(run).detach() } else { runtime.spawn(run) }
     }
 
     async fn call_actor(&self, mut listed_call: ListedCall) -> Result<Arc<Envelope>> {

@@ -1,4 +1,5 @@
-//! A task is a proxy call. On its worker, which the head lends, it is a packed actor with one call.
+//! A task is a proxy call. On its worker, which the head lends, it is a call to a packed actor,
+//! which serves the like tasks that follow under the same booking.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -36,7 +37,11 @@ pub fn start(
     super::start(runtime, callee, arguments, None)
 }
 
-pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Arc<Envelope>> {
+pub async fn run(
+    run: &Run,
+    spec: &'static ActorSpec,
+    needs: &Requirements,
+) -> Result<Arc<Envelope>> {
     let Run { runtime, callee, arguments, .. } = run;
     let mut retries_left = callee.method.retries;
     // A worker that is about to end must get no other task.
@@ -45,8 +50,12 @@ pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Ar
     };
     loop {
         let booked = run.unless_cancelled(booking(run, spec.name, needs)).await;
-        let (mut booking, worker) = booked.ok_or_else(|| run.cancelled())??;
-        let actor = construct(runtime, &worker, ActorOptions::new(spec, None), Vec::new());
+        let (mut booking, Worker { process: worker, last }) =
+            booked.ok_or_else(|| run.cancelled())??;
+        let actor = match last {
+            Some((its_spec, actor)) if std::ptr::eq(its_spec, spec) => actor,
+            _ => construct(runtime, &worker, ActorOptions::new(spec, None), Vec::new()),
+        };
         let mut call = callee.call.clone();
         call.header.actor = actor.object;
         match run.follow(send_call(runtime, &worker, call, arguments.clone(), None)).await {
@@ -57,7 +66,8 @@ pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Ar
                 return Err(error);
             }
             Attempted::Value(value) => {
-                booking.is_fit = value.is_ok();
+                let last = Some((spec, actor));
+                booking.fit = value.is_ok().then_some(Worker { process: worker, last });
                 return value;
             }
             Attempted::Lost { error, may_have_run } => {
@@ -74,17 +84,33 @@ pub async fn run(run: &Run, spec: &ActorSpec, needs: &Requirements) -> Result<Ar
     }
 }
 
+/// A process that has been booked.
+pub struct Worker {
+    process: Arc<Peer>,
+    /// The actor that has run its last task.
+    last: Option<(&'static ActorSpec, Arc<Slot>)>,
+}
+
+impl Worker {
+    pub fn booked(reply: Reply) -> Result<Self, Refusal> {
+        match reply {
+            Reply::Booked(process) => Ok(Self { process, last: None }),
+            _ => Err("the head answered another question".into()),
+        }
+    }
+}
+
 /// A task's place in line for a worker, and then its use of one.
 struct Booking<'a> {
     runtime: &'a Runtime,
     ticket: Ticket,
-    /// Whether the worker is known to be ready for another task.
-    is_fit: bool,
+    /// The worker, once it is known to be ready for another task.
+    fit: Option<Worker>,
 }
 
 impl Drop for Booking<'_> {
     fn drop(&mut self) {
-        self.runtime.submit(Command::Unbook { ticket: self.ticket, is_fit: self.is_fit });
+        self.runtime.submit(Command::Unbook { ticket: self.ticket, fit: self.fit.take() });
     }
 }
 
@@ -92,7 +118,7 @@ async fn booking<'a>(
     run: &'a Run,
     name: &str,
     needs: &Requirements,
-) -> Result<(Booking<'a>, Arc<Peer>)> {
+) -> Result<(Booking<'a>, Worker)> {
     let mut needs = needs.clone();
     // A task that took its worker first could keep the one that makes its argument from running.
     let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
@@ -107,13 +133,9 @@ async fn booking<'a>(
         |cause: Refusal| Error::Spawn { actor: format!("task {name}"), cause: cause.into() };
     let claim = Box::new(needs.claim(name).await.map_err(refused)?);
     let (runtime, (reply, replied)) = (&run.runtime, oneshot::channel());
-    let booking = Booking { runtime, ticket: QueryId(runtime.next_request()), is_fit: false };
+    let booking = Booking { runtime, ticket: QueryId(runtime.next_request()), fit: None };
     runtime.submit(Command::Book { ticket: booking.ticket, claim, reply });
     run.note("it waits for a worker", Vec::new());
     run.proxy_call.waiting.lock().query = Some(booking.ticket);
-    match replied.await.map_err(|_| Error::Shutdown)? {
-        Ok(Reply::Booked(worker)) => Ok((booking, worker)),
-        Ok(_) => Err(refused("the head answered another question".into())),
-        Err(reason) => Err(refused(reason)),
-    }
+    Ok((booking, replied.await.map_err(|_| Error::Shutdown)?.map_err(refused)?))
 }

@@ -13,6 +13,7 @@ use crate::proto::message::{Ending, Message, WireOutcome};
 use crate::proto::{bookings, following, objects};
 use crate::shell::command::{Command, Timer};
 use crate::shell::proxy_call::ProxyCall;
+use crate::shell::proxy_call::task::Worker;
 use crate::shell::supervision::{Follower, handle_object};
 
 impl System {
@@ -144,7 +145,7 @@ impl System {
         }
     }
 
-    fn act_for_bookings(&mut self, action: bookings::Action<Replier>) {
+    fn act_for_bookings(&mut self, action: bookings::Action<Replier<Worker>, Worker>) {
         use bookings::Action::*;
         let Self { exchange, head, .. } = self;
         match action {

@@ -20,6 +20,7 @@ use crate::shell::command::{Command, Timer};
 use crate::shell::exchange::Outgoing;
 use crate::shell::producer::reply_later;
 use crate::shell::proxy_call::results;
+use crate::shell::proxy_call::task::Worker;
 use crate::shell::slot::Slot;
 use crate::shell::spill::Relief;
 use crate::shell::{copy_search, fetch, groups, service};
@@ -340,8 +341,8 @@ impl System {
             Command::Book { ticket, claim, reply } => {
                 head.bookings.handle_want(ticket, *claim, reply)
             }
-            Command::Unbook { ticket, is_fit } => {
-                head.bookings.handle_end(ticket, is_fit, exchange.wires.now())
+            Command::Unbook { ticket, fit } => {
+                head.bookings.handle_end(ticket, fit, exchange.wires.now())
             }
             Command::Tie { token, query } => {
                 self.tokens.insert(token, Token::Query { _open: query });
@@ -407,7 +408,7 @@ impl System {
                 self.following.handle_reply(id, reply)
             }
             FromHead::Reply(id, reply) if head.bookings.has_asked(id) => {
-                head.bookings.handle_reply(id, reply, exchange.wires.now())
+                head.bookings.handle_reply(id, reply.and_then(Worker::booked), exchange.wires.now())
             }
             FromHead::Reply(id, reply) => drop(head.queries.remove(&id).map(|it| it.send(reply))),
             FromHead::Incarnate(orders) => residents.incarnate(&exchange.runtime, *orders),

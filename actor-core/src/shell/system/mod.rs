@@ -22,6 +22,7 @@ use super::exchange::Exchange;
 use super::io::Wires;
 use super::producer::Producer;
 use super::proxy_call::PROXY_CALLS_LIMIT;
+use super::proxy_call::task::Worker;
 use super::query::Queried;
 use super::relays::Relays;
 use super::residents::Residents;
@@ -60,13 +61,13 @@ pub struct System {
     state: State,
 }
 
-type Replier = oneshot::Sender<Result<Reply, Refusal>>;
+type Replier<T> = oneshot::Sender<Result<T, Refusal>>;
 
 #[derive(Default)]
 struct HeadWaits {
     spawns: FxHashMap<ProcessId, oneshot::Sender<Result<Arc<Peer>, DeathCause>>>,
-    queries: FxHashMap<QueryId, Replier>,
-    bookings: Bookings<Replier>,
+    queries: FxHashMap<QueryId, Replier<Reply>>,
+    bookings: Bookings<Replier<Worker>, Worker>,
     /// The processes that are to be killed once the refs which they sent here need no cover.
     kills: Vec<ProcessId>,
     /// How many things this worker's task waits for.
