@@ -4,11 +4,13 @@
 //! gives the same bits as the GPU's kernel for that job, in `gpu-objects/src/cuda/kernels`.
 
 pub mod checksum;
+mod copy;
 pub mod delta;
 pub mod floats;
 pub mod fp8;
 mod processor;
 mod threads;
 
+pub use copy::copy;
 pub use processor::{copy_past_cache, prefetch};
 pub use threads::in_parallel;

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use std::{ptr, slice};
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use stayput::cuda::Stream;
@@ -44,6 +46,22 @@ impl Tensor {
     fn allocate(py: Python<'_>, device: &str, dtype: &str, shape: Vec<usize>) -> PyResult<Self> {
         let (device, dtype) = (device.parse().or_raise()?, dtype_named(dtype)?);
         py.detach(|| stayput::Tensor::allocate(device, dtype, &shape)).map(Self).or_raise()
+    }
+
+    /// A copy of so many bytes of host memory.
+    #[staticmethod]
+    fn copy_of(
+        py: Python<'_>,
+        address: usize,
+        len_bytes: usize,
+        dtype: &str,
+        shape: Vec<usize>,
+    ) -> PyResult<Self> {
+        let dtype = dtype_named(dtype)?;
+        // SAFETY: only the package calls this, with the bytes of a tensor that it holds meanwhile.
+        let bytes =
+            unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len_bytes) };
+        py.detach(|| stayput::Tensor::from_bytes(dtype, &shape, bytes)).map(Self).or_raise()
     }
 
     #[getter]

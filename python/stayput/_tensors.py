@@ -137,6 +137,13 @@ def _share(value: Any) -> Tensor | None:
     return _pool.share(value, *_described(value))
 
 
+def _has_bytes(value: Any) -> bool:
+    """Whether its storage has all its elements. FSDP, for one, empties storages."""
+    start = value.storage_offset() * value.element_size()
+    fits = start + value.nbytes <= value.untyped_storage().nbytes()
+    return bool(value.nbytes and value.data_ptr() and fits)
+
+
 def _publish_torch(value: Any, may_share: bool) -> Tensor:
     import torch
 
@@ -145,6 +152,8 @@ def _publish_torch(value: Any, may_share: bool) -> Tensor:
         if value.is_cuda:
             shared.track(current_stream(shared.device))
         return shared
+    if value.is_cpu and value.is_contiguous() and _has_bytes(value):
+        return Tensor.copy_of(value.data_ptr(), value.nbytes, *_described(value))
     tensor = Tensor.allocate(str(value.device), *_described(value))
     if value.numel():
         with torch.no_grad():
@@ -155,6 +164,8 @@ def _publish_torch(value: Any, may_share: bool) -> Tensor:
 def _publish_numpy(value: Any) -> Tensor:
     import numpy
 
+    if value.nbytes and value.flags.c_contiguous:
+        return Tensor.copy_of(value.ctypes.data, value.nbytes, *_described(value))
     tensor = Tensor.allocate("cpu", *_described(value))
     if value.nbytes:
         memory = _buffer(tensor.address, value.nbytes, tensor)

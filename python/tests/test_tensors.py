@@ -54,6 +54,12 @@ def test_arrays_arrive_as_they_were(holders, dtype):
         )
 
 
+def test_a_tensor_that_several_threads_copy_arrives_whole():
+    array = np.random.default_rng(0).integers(256, size=(17 << 20) + 3, dtype="u1")
+    assert np.array_equal(get(put(array[1:])), array[1:])
+    assert same(get(put(torch.from_numpy(array))), torch.from_numpy(array))
+
+
 def test_an_array_cannot_be_made_writable():
     array = get(put(np.zeros(10)))
     with pytest.raises(ValueError, match="WRITEABLE"):

@@ -47,7 +47,7 @@ impl Tensor {
             return Err(TensorError::shape(shape, reason));
         }
         Self::on_host(dtype, shape, |target| {
-            target.copy_from_slice(bytes);
+            stayput_cpu_kernels::copy(bytes, target);
             Ok(())
         })
     }
