@@ -48,12 +48,12 @@ impl Wires {
         Ok(true)
     }
 
-    /// Sends the head SIGTERM, and returns when the next one serves. False if that is under way.
+    /// Sends the head SIGINT, and returns when the next one serves. False if that is under way.
     pub async fn restart_head(&self) -> Result<bool> {
         let Ok(_turn) = self.head.try_lock() else { return Ok(false) };
         let pid = || std::fs::read_to_string(&self.head_pid);
         let old = pid()?;
-        Command::new("sh").args(["-c", &format!("kill -TERM {old}")]).status().await?;
+        Command::new("sh").args(["-c", &format!("kill -INT {old}")]).status().await?;
         let is_back = async || {
             ensure!(pid()? != old, "the old one runs");
             Ok(stayput::cluster::nodes().await?)

@@ -123,6 +123,7 @@ impl Embedded {
             detection: self.detection.clone(),
             head,
             relays: TaskTracker::new(),
+            workers: TaskTracker::new(),
         };
         let mut run = pin!(agent.run(&mut passed));
         let ended = tokio::select! {

@@ -23,6 +23,7 @@ mod records;
 mod remote;
 pub mod retention;
 mod session;
+pub mod signals;
 mod snapshot;
 mod store;
 mod worker;

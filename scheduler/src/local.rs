@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use crate::agent::Detection;
-use crate::config::Config;
+use crate::config::{Config, loopback};
 use crate::embedded::{Embedded, Inside};
 use crate::hub::Hub;
 use crate::membership::{Down, Entrant, Roll, Up};
@@ -67,14 +67,14 @@ impl Session {
         capturable_output: bool,
     ) -> io::Result<(Self, Joined, LocalCluster)> {
         net_devices::check(&config.net_devices)?;
-        let (runtime, id) = (runtime()?, ProcessId::random());
+        let (runtime, id, host) = (runtime()?, ProcessId::random(), loopback());
         let (printer, printing) = Printer::start(capturable_output)?;
         let parts = Arc::new(Parts {
             config: config.clone(),
             hub: Hub::new(Roll::new(config.detection), runtime.handle().clone()),
             thread: runtime.handle().clone(),
             secret: Secret::random(),
-            network: config.network(Network::LOOPBACK.host, Network::LOOPBACK.advertised),
+            network: config.network(host, host),
             printer,
             executable: executable.to_owned(),
             nodes: TaskTracker::new(),

@@ -1,6 +1,7 @@
 //! Jobs' binaries, kept in a folder under the hash of their contents.
 //!
 //! A file gets its name only once its hash has been checked, so a name never stands for other bytes.
+//! It is checked again if anything else has written to it, which its [stamp](Program::stamp) shows.
 //! The folder is only a cache: anything in it may be deleted while no job runs.
 
 use std::fmt;
@@ -8,7 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,15 @@ impl Program {
             len_bytes += read as u64;
         }
         Ok(Self { hash: finish(hash), len_bytes })
+    }
+
+    /// Now, but for the part of a second, which comes from the hash. It is the time of a file that is
+    /// known to be right.
+    fn stamp(&self) -> SystemTime {
+        let micros =
+            u32::from_le_bytes(*self.hash.first_chunk().expect("it is longer")) % 1_000_000;
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        UNIX_EPOCH + Duration::new(now.as_secs(), micros * 1000)
     }
 
     pub(crate) fn len_bytes(&self) -> u64 {
@@ -82,11 +92,25 @@ impl Programs {
             .map_err(|cause| format!("cannot use {parent:?}: {cause}; set state_dir").into())
     }
 
-    /// The program's file, if it is here whole.
-    pub fn find(&self, program: &Program) -> Option<PathBuf> {
+    /// The program's file, if it is here and right.
+    pub async fn find(&self, program: &Program) -> Option<PathBuf> {
+        let (programs, program) = (self.clone(), *program);
+        spawn_blocking(move || programs.check(&program)).await.ok()?
+    }
+
+    /// The same, with a wait. It marks the file as in use.
+    fn check(&self, program: &Program) -> Option<PathBuf> {
         let path = self.0.join(program.to_string());
-        retention::touch(&path);
-        (path.metadata().ok()?.len() == program.len_bytes).then_some(path)
+        let (file, stamp) = (File::open(&path).ok()?, program.stamp());
+        let part = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.subsec_nanos());
+        let metadata = file.metadata().ok()?;
+        let is_right = metadata.len() == program.len_bytes
+            && (part(metadata.modified().ok()?) == part(stamp)
+                || Program::of(&path).ok()? == *program);
+        is_right.then(|| {
+            let _ = file.set_modified(stamp);
+            path
+        })
     }
 
     /// Reads a program from `source` and keeps it. Cancel safe.
@@ -113,8 +137,8 @@ impl Programs {
         }
         file.flush().await?;
         file.sync_data().await?;
-        // A file that is open for writing cannot be run.
-        drop(file.into_std().await);
+        // This closes it, since a file that is open for writing cannot be run.
+        let _ = file.into_std().await.set_modified(program.stamp());
         if finish(hash) != program.hash {
             return Err(io::Error::other("the binary does not have its hash"));
         }
@@ -128,7 +152,7 @@ impl Programs {
         loop {
             let (programs, in_use) = (self.clone(), in_use());
             let prune = move || {
-                in_use.iter().for_each(|program| drop(programs.find(program)));
+                in_use.iter().for_each(|program| drop(programs.check(program)));
                 UNUSED.prune(&programs.0, |_| true);
             };
             let _ = spawn_blocking(prune).await;

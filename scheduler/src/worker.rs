@@ -15,6 +15,7 @@ use stayput_transports::{receive_file, send_file};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
+use crate::signals::Tether;
 use crate::{Boot, Control, FromHead, JobSpec, ToHead, net_devices};
 
 const ARG0_PREFIX: &str = "stayput-worker:";
@@ -27,6 +28,8 @@ const GIVEN_GPUS: &str = "_STAYPUT_GIVEN_GPUS";
 /// A worker that has been started, and the agent's ends of its channels.
 pub(crate) struct Launched {
     pub child: Child,
+    /// To its process group, which has the programs that it starts.
+    pub tether: Tether,
     pub control: Control<FromHead, ToHead>,
     pub stdout: pipe::Receiver,
     pub stderr: tokio::process::ChildStderr,
@@ -40,7 +43,7 @@ pub(crate) fn launch(
     env: &[(String, String)],
 ) -> io::Result<Launched> {
     let (mut control, theirs) = UnixStream::pair()?;
-    let (their_stdout, stdout) = pipe::pipe()?;
+    let ((their_stdout, stdout), tether) = (pipe::pipe()?, Tether::new()?);
     let bytes = postcard::to_stdvec(boot).map_err(io::Error::other)?;
     let len =
         u16::try_from(bytes.len()).map_err(|_| io::Error::other("its options are too large"))?;
@@ -68,8 +71,9 @@ pub(crate) fn launch(
         .process_group(0)
         .kill_on_drop(true)
         .spawn()?;
+    tether.tie(child.id().expect("it has not been reaped"))?;
     let stderr = child.stderr.take().expect("it was piped");
-    Ok(Launched { child, control: Control::new(control)?, stdout, stderr })
+    Ok(Launched { child, tether, control: Control::new(control)?, stdout, stderr })
 }
 
 /// Whether this process was started as a worker.

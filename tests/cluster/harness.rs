@@ -204,8 +204,29 @@ impl Machine {
 
     /// `stayput` with these arguments. Its port is 0 and its dashboard off, unless flags say else.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_stayput"));
-        command.args(args).current_dir(self.home.path()).env_clear().env("HOME", self.home.path());
+        self.wrapped::<&str>(&[], args)
+    }
+
+    /// The same, behind the words of a command that runs another.
+    pub fn wrapped<W: AsRef<str>>(&self, wrapper: &[W], args: &[&str]) -> Command {
+        self.has_daemons.set(self.has_daemons.get() || args.first() == Some(&"start"));
+        let words = wrapper.iter().map(W::as_ref).chain([env!("CARGO_BIN_EXE_stayput")]);
+        self.program(&Vec::from_iter(words.chain(args.iter().copied())))
+    }
+
+    /// A [`program!`] with a cluster of its own.
+    pub fn alone(&self, path: &str) -> Command {
+        self.program(&program_line(path))
+    }
+
+    /// Any program, with this machine's home and variables.
+    pub fn program(&self, words: &[impl AsRef<std::ffi::OsStr>]) -> Command {
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .current_dir(self.home.path())
+            .env_clear()
+            .env("HOME", self.home.path());
         let inherited = |name| Some((name, std::env::var_os(name)?));
         command
             .envs(["PATH", "LD_LIBRARY_PATH", "RUST_BACKTRACE"].into_iter().filter_map(inherited));
@@ -216,7 +237,8 @@ impl Machine {
         ]);
         // A busy machine must not lose a node, and its GPUs are not the test's.
         command.envs([("STAYPUT_DETECTION_MS", "60000"), ("CUDA_VISIBLE_DEVICES", "")]);
-        self.has_daemons.set(self.has_daemons.get() || args.first() == Some(&"start"));
+        // The tests of the grace time set their own.
+        command.env("STAYPUT_GRACE_MS", "1");
         command
     }
 

@@ -85,3 +85,23 @@ fn a_signal_reaches_the_program_and_its_status_is_the_heads() {
     crate::harness::until("it ends", || (!head.is_running()).then_some(()));
     assert_eq!(head.wait().code(), Some(128 + 15));
 }
+
+#[test]
+fn two_jobs_that_share_a_first_node_never_meet() {
+    let (machine, head) = (Machine::new(), vacant_address());
+    let start = |job: u16, node: &str, args: &[&str]| {
+        let mut command = machine.command(&[&["start", "--json"], args].concat());
+        command.env_remove("STAYPUT_PORT").env("SLURM_JOB_ID", job.to_string());
+        command.env("SLURM_JOB_NODELIST", format!("{},b", head.ip())).env("SLURM_NODEID", node);
+        Process::start(&mut command)
+    };
+    // Their ports are past those that `vacant_address` gives.
+    let mut jobs = [7000, 7001].map(|job| ["0", "1"].map(|node| start(job, node, &[])));
+    let addresses = jobs.each_mut().map(|[head, node]| {
+        assert_eq!(head.joined()["address"], node.joined()["address"]);
+        head.joined()["address"].as_str().unwrap().to_owned()
+    });
+    assert_ne!(addresses[0], addresses[1]);
+    let port = addresses[0].rsplit_once(':').unwrap().1;
+    assert_has(&start(7002, "1", &["--port", port]).fails(), "is not that of Slurm's job 7002");
+}

@@ -30,6 +30,7 @@ fn samples() -> Vec<(&'static str, &'static str, &'static str, Value, Reaches)> 
         ("arena_idle_ms", "4000", "/0/arena_idle", seconds(4), Job),
         ("stall_timeout_ms", "50000", "/0/stall_timeout", seconds(50), Job),
         ("stop_timeout_ms", "7000", "/0/stop_timeout", seconds(7), Job),
+        ("grace_ms", "8000", "/0/grace", seconds(8), Job),
         ("net_devices", "lo", "/1/net_devices", json!({"Only": ["lo"]}), Job),
         ("nixl_library", "@nixl", "/0/libraries/nixl", json!("@nixl"), Job),
         ("nccl_library", "@nccl", "/0/libraries/nccl", json!("@nccl"), Job),

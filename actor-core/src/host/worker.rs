@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stayput_gpu_objects::{BoxError, Device, ProcessId, TensorError};
+use stayput_scheduler::signals::serve_through_warnings;
 use stayput_scheduler::{Boot, Control, DeathCause, attach_to_agent};
 
 use super::actor::Catalogue;
@@ -31,6 +32,9 @@ pub(crate) fn run(
             );
             exit(2);
         });
+    if let Err(cause) = serve_through_warnings(config.grace) {
+        eprintln!("stayput: SIGTERM will end this worker at once, since it has no timer: {cause}");
+    }
     on_start();
     let is_network_named = network.net_devices.is_named();
     let startup = Startup {

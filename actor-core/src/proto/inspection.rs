@@ -76,6 +76,8 @@ pub struct Wanted {
 pub struct Inspection {
     /// Its store.
     pub stats: StoreStats,
+    /// All the host memory that it has in RAM, with what it maps of other processes'.
+    pub resident_bytes: u64,
     /// How many actors it hosts, packed ones included.
     pub actor_count: usize,
     /// Some of them.

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Serialize;
-use stayput_actor_core::StoreStats;
-use stayput_actor_core::console::{Console, Wanted};
+use stayput_actor_core::console::{Console, Inspection, Wanted};
 use stayput_scheduler::ProcessInfo;
 
 use super::rows::{Object, Process};
@@ -41,6 +40,7 @@ struct Store {
     objects: usize,
     views: usize,
     pinned_bytes: u64,
+    resident_bytes: u64,
     /// By their names in that process. The host is `cpu`.
     devices: BTreeMap<String, Device>,
 }
@@ -52,7 +52,7 @@ struct Device {
 }
 
 impl Store {
-    fn new(process: &ProcessInfo, stats: &StoreStats) -> Self {
+    fn new(process: &ProcessInfo, Inspection { stats, resident_bytes, .. }: &Inspection) -> Self {
         let host = ("cpu".into(), stats.host_used_bytes, stats.host_committed_bytes);
         let others =
             stats.devices.iter().map(|d| (d.device.clone(), d.used_bytes, d.reserved_bytes));
@@ -63,11 +63,12 @@ impl Store {
             objects: stats.objects,
             views: stats.views,
             pinned_bytes: stats.pinned_bytes,
+            resident_bytes: *resident_bytes,
             devices: others.chain([host]).map(device).collect(),
         }
     }
 
-    fn cells(&self) -> [String; 7] {
+    fn cells(&self) -> [String; 8] {
         let devices = self.devices.iter().map(|(name, device)| device.describe(name));
         [
             self.process.name.clone(),
@@ -75,6 +76,7 @@ impl Store {
             optional(&self.process.node),
             self.objects.to_string(),
             self.views.to_string(),
+            bytes(self.resident_bytes),
             bytes(self.pinned_bytes),
             devices.collect::<Vec<_>>().join(", "),
         ]
@@ -93,7 +95,7 @@ pub async fn run(Options { limit, scope, format }: Options, console: &Console) -
     let survey = Survey::take(console, snapshot, wanted, scope.timeout, |p| scope.has(p)).await;
     let (objects, more_objects) = Object::largest(&survey, limit);
     let mut processes: Vec<_> =
-        survey.answered().map(|(p, answer)| Store::new(p, &answer.stats)).collect();
+        survey.answered().map(|(p, answer)| Store::new(p, answer)).collect();
     processes
         .sort_by_key(|store| Reverse(store.devices.values().map(|d| d.used_bytes).sum::<u64>()));
     let no_answer = survey.silent().map(Process::new).collect();
@@ -124,7 +126,8 @@ fn print(memory: &Memory) -> std::io::Result<()> {
         say(format_args!("and {} more; --limit shows them", memory.more_objects))?;
     }
     say("")?;
-    let titles = ["PROCESS", "JOB", "NODE", "OBJECTS", "VIEWS", "PINNED", "USED/RESERVED"];
+    let titles =
+        ["PROCESS", "JOB", "NODE", "OBJECTS", "VIEWS", "RESIDENT", "PINNED", "USED/RESERVED"];
     table(titles, memory.processes.iter().map(Store::cells))?;
 
     // One process's `cuda:0` is not another's, so the totals are by kind.

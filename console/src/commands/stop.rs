@@ -149,8 +149,8 @@ fn report(stopped: Stopped, node: Option<String>, address: &str) -> Result<()> {
 }
 
 fn end(daemons: &[Daemon]) -> Result<()> {
-    // SIGCONT lets one that was suspended act on the SIGTERM.
-    for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
+    // SIGCONT lets one that was suspended act on the SIGINT. After SIGTERM it would serve on.
+    for signals in [&[Signal::INT, Signal::CONT][..], &[Signal::KILL]] {
         for daemon in daemons {
             signals.iter().for_each(|&signal| daemon.signal(signal));
         }

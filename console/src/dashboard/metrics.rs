@@ -54,6 +54,7 @@ fn memory(out: &mut Families, state: &State) {
     by_node("unfinished_calls", "Calls that run or wait.", |process| process.unfinished_calls);
     by_node("objects", "Objects kept, finished or not.", |process| process.objects as u64);
     by_node("pinned_bytes", "Tensor memory that objects and views pin.", |p| p.pinned_bytes);
+    by_node("resident_bytes", "Host memory that processes have in RAM.", |p| p.resident_bytes);
 
     // One process's `cuda:0` is not another's, so the sums are by kind.
     let mut by_device = |name, help, value: fn(&Device) -> u64| {

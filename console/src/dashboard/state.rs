@@ -55,6 +55,7 @@ pub struct Process<'a> {
     pub unfinished_calls: u64,
     pub objects: usize,
     pub pinned_bytes: u64,
+    pub resident_bytes: u64,
     pub devices: Vec<Device<'a>>,
 }
 
@@ -160,6 +161,7 @@ impl<'a> Process<'a> {
                 unfinished_calls: answer.totals.unfinished_calls,
                 objects: stats.objects,
                 pinned_bytes: stats.pinned_bytes,
+                resident_bytes: answer.resident_bytes,
                 devices: others.chain([host]).map(device).collect(),
             });
         }

@@ -8,7 +8,11 @@ use stayput_scheduler::config::{Config, Launcher};
 use super::Options;
 
 pub fn follow(launcher: &Launcher, options: &mut Options, config: &mut Config) -> Result<()> {
-    let Launcher { name, rank, nodes, head_host, .. } = launcher;
+    let Launcher { name, rank, nodes, head_host, job, .. } = launcher;
+    if let Some((job, port)) = job {
+        config.launch = Some(job.clone());
+        config.port = if config.is_given("port") { config.port } else { *port };
+    }
     if config.port == 0 && *nodes > 1 {
         bail!(
             "under {name} the other nodes must know the head's port; set port to one that is not 0"

@@ -4,16 +4,21 @@ mod announce;
 mod background;
 mod launcher;
 mod log;
+mod orphans;
 mod report;
 mod serve;
+mod signals;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Error, Result, bail};
-use stayput_scheduler::config::Launcher;
+use anyhow::{Error, Result, anyhow, bail};
+use stayput_gpu_objects::ProcessId;
+use stayput_scheduler::config::{Config, Launcher};
+use stayput_transports::link::Secret;
+use stayput_transports::{Network, TransportSet};
 
 use crate::settings::{Flags, seconds};
 use crate::text::note;
@@ -51,6 +56,7 @@ pub fn run(mut options: Options, flags: &Flags) -> Result<ExitCode> {
         return background::serve(log, || serve::run(&options, flags.load()?, flags, false));
     }
     let mut config = flags.load()?;
+    check(&config)?;
     let is_told = options.head || flags.get("address").is_some();
     let launcher = if is_told { None } else { Launcher::detect().map_err(Error::msg)? };
     match &launcher {
@@ -76,5 +82,20 @@ pub fn run(mut options: Options, flags: &Flags) -> Result<ExitCode> {
         serve::run(&options, config, flags, launcher.is_some())
     } else {
         background::start(&options, &config)
+    }
+}
+
+/// Refuses what would only fail in a worker.
+fn check(config: &Config) -> Result<()> {
+    if let Some(name) = &config.process.transport {
+        let (id, secret) = (ProcessId::random(), Secret::random());
+        let known = TransportSet::new(id, Network::LOOPBACK, secret, Duration::ZERO);
+        known.and_then(|known| known.check_name(name)).map_err(|cause| {
+            anyhow!("transport: {cause}; set one of a program's own for that program alone")
+        })?;
+    }
+    match &config.process.spill_dir {
+        Some(folder) if !folder.is_dir() => bail!("spill_dir is {folder:?}, which is no folder"),
+        _ => Ok(()),
     }
 }

@@ -5,34 +5,32 @@
 //! program ends alone at a signal, and its cluster waits for it.
 
 use std::net::SocketAddr;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{PathBuf, absolute};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use futures::FutureExt;
+use futures::future::{BoxFuture, OptionFuture};
 use stayput_scheduler::config::Config;
 use stayput_scheduler::{HeadServer, Standing, run_node, secret};
 use stayput_transports::link::Secret;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::Options;
 use super::announce::Announcer;
 use super::launcher::is_of_this_machine;
 use super::report::State;
+use super::signals::Signals;
+use super::{Options, orphans};
 use crate::commands::POLL;
 use crate::machine::Daemon;
 use crate::settings::Flags;
 use crate::text::note;
 use crate::{dashboard, program};
-
-/// The SIGTERMs and SIGINTs that this process gets.
-type Interrupts = mpsc::UnboundedReceiver<Signal>;
 
 /// Serves until it is stopped. Under a launcher, the head may not have made the secret yet.
 pub fn run(
@@ -50,7 +48,7 @@ pub fn run(
     }
     let load = if options.head { secret::load_or_create } else { secret::load };
     let secret = load(&config.secret_file).map_err(Error::msg)?;
-    let mut interrupts = catch_interrupts()?;
+    let mut signals = Signals::catch()?;
     let (stop, joined) = (CancellationToken::new(), CancellationToken::new());
     let mut head =
         options.head.then(|| Head::start(&mut config, options, &secret, &stop)).transpose()?;
@@ -63,7 +61,13 @@ pub fn run(
     Daemon::write(&config, address, store.as_deref(), None)
         .with_context(|| format!("cannot write in {:?}; set state_dir", config.state_dir))?;
 
-    let ended = CancellationToken::new();
+    let (ended, workers) = (CancellationToken::new(), TaskTracker::new());
+    let jobs_ended = OptionFuture::from(head.as_mut().and_then(|head| head.idle.take()));
+    let idle = async {
+        jobs_ended.await;
+        workers.close();
+        workers.wait().await;
+    };
     let node = async {
         let mut announcer =
             Announcer { options, config: &config, head: address, store, dashboard, last: None };
@@ -72,7 +76,8 @@ pub fn run(
                 joined.cancel();
             }
         };
-        let served = run_node(&config, &secret, options.head, ended.cancelled(), tell).await;
+        let served =
+            run_node(&config, &secret, options.head, &workers, ended.cancelled(), tell).await;
         // A head goes on if its own node is stopped.
         if served.is_err() || !options.head {
             stop.cancel();
@@ -80,7 +85,7 @@ pub fn run(
         served.map_err(Error::msg)
     };
     let control = async {
-        let status = supervise(options, &config, flags, &joined, &stop, &mut interrupts).await;
+        let status = supervise(options, &config, flags, &joined, &stop, &mut signals, idle).await;
         stop.cancel();
         // The head goes first, so that it knows why this node's workers end, or hears nothing of it.
         if let Some(head) = &mut head {
@@ -90,6 +95,7 @@ pub fn run(
         status
     };
     let runtime = Builder::new_current_thread().enable_all().build()?;
+    runtime.spawn(orphans::reap());
     let (served, status) = runtime.block_on(async { tokio::join!(node, control) });
     // A name lookup cannot be cancelled.
     runtime.shutdown_background();
@@ -113,19 +119,12 @@ fn wait_for_secret(options: &Options, config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn catch_interrupts() -> Result<Interrupts> {
-    let (mut signals, (tell, told)) = (Signals::new([SIGTERM, SIGINT])?, mpsc::unbounded_channel());
-    let relay = move || {
-        signals.forever().filter_map(Signal::from_named_raw).for_each(|each| _ = tell.send(each));
-    };
-    std::thread::Builder::new().name("stayput-signals".into()).spawn(relay)?;
-    Ok(told)
-}
-
 struct Head {
     /// Where other machines reach it.
     address: SocketAddr,
     store: Option<PathBuf>,
+    /// Ends when no job runs.
+    idle: Option<BoxFuture<'static, ()>>,
     runtime: Runtime,
     task: JoinHandle<()>,
 }
@@ -148,12 +147,13 @@ impl Head {
         config.address = Some(if is_direct && is_everywhere { address } else { local }.to_string());
 
         let store = server.store().map(absolute).transpose()?;
+        let idle = Some(server.idle().boxed());
         let (stop, is_last) = (stop.clone(), !options.program.is_empty());
         let task = runtime.spawn(async move {
             server.run(stop.cancelled(), is_last).await;
             stop.cancel();
         });
-        Ok(Self { address, store, runtime, task })
+        Ok(Self { address, store, idle, runtime, task })
     }
 }
 
@@ -164,7 +164,8 @@ async fn supervise(
     flags: &Flags,
     joined: &CancellationToken,
     stop: &CancellationToken,
-    interrupts: &mut Interrupts,
+    signals: &mut Signals,
+    idle: impl Future<Output = ()>,
 ) -> Result<ExitCode> {
     let ready = async {
         if let Some(timeout) = options.timeout.filter(|_| !options.head) {
@@ -182,42 +183,19 @@ async fn supervise(
             .spawn(move || _ = tell.send(program::wait_for_nodes(&config, nodes, timeout)))?;
         told.await?
     };
+    // A program must not start once it has been asked to end.
+    let grace = if options.program.is_empty() { config.process.grace } else { Duration::ZERO };
     tokio::select! {
         biased;
         () = stop.cancelled() => {}
-        _ = interrupts.recv() => {}
+        () = signals.until_end(grace, idle) => {}
         ready = ready => {
             ready?;
-            return run_program(program::command(&options.program, config, flags)?, interrupts).await;
+            return signals.run_program(program::command(&options.program, config, flags)?).await;
         }
     }
     if !options.program.is_empty() {
         bail!("the cluster was stopped before its program could start");
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// The first interrupt is passed on to the program, and the second kills it.
-async fn run_program(
-    command: std::process::Command,
-    interrupts: &mut Interrupts,
-) -> Result<ExitCode> {
-    let mut command = tokio::process::Command::from(command);
-    let mut child = command.spawn().map_err(|cause| program::failure(command.as_std(), cause))?;
-    let mut was_interrupted = false;
-    loop {
-        tokio::select! {
-            status = child.wait() => {
-                let status = status?;
-                let code = status.code().or(status.signal().map(|signal| 128 + signal));
-                return Ok(code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)));
-            }
-            Some(signal) = interrupts.recv() => {
-                if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid as i32)) {
-                    let _ = kill_process(pid, if was_interrupted { Signal::KILL } else { signal });
-                }
-                was_interrupted = true;
-            }
-        }
-    }
 }

@@ -52,7 +52,7 @@ impl Agent {
         self: &Arc<Self>,
         id: ProcessId,
         name: Arc<str>,
-        Launched { mut child, mut control, stdout, stderr }: Launched,
+        Launched { mut child, tether, mut control, stdout, stderr }: Launched,
         mut orders: mpsc::UnboundedReceiver<Order>,
         kill: &CancellationToken,
     ) -> Death {
@@ -93,6 +93,7 @@ impl Agent {
                 },
             }
         };
+        drop(tether);
         let drain = async {
             // Its last words may say why it ended.
             while let Some(message) = control.receive().await {

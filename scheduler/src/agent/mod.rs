@@ -42,6 +42,13 @@ pub(crate) fn after(time: Duration) -> Instant {
     Instant::now() + time.min(FOREVER)
 }
 
+/// The usual soft limit is 1,024 open files. An agent takes six for each worker, and a driver a few for
+/// each that it calls.
+pub(crate) fn allow_all_files() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
 /// The detection time, in milliseconds, that new workers are told.
 pub(crate) type Detection = Arc<AtomicU64>;
 
@@ -73,16 +80,15 @@ pub(crate) struct Agent {
     pub detection: Detection,
     pub head: mpsc::UnboundedSender<FromNode>,
     pub relays: TaskTracker,
+    /// It has a token for each worker.
+    pub workers: TaskTracker,
 }
 
 impl Agent {
     /// However it ends, it kills every worker, and returns when they are reaped and their output
     /// is shown.
     pub async fn run(self, orders: &mut mpsc::UnboundedReceiver<ToNode>) -> Ended {
-        // Each worker takes four descriptors here, and the usual soft limit is 1,024.
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-
+        allow_all_files();
         let agent = Arc::new(self);
         let (kill_all, crashed) = (CancellationToken::new(), CancellationToken::new());
         let (mut workers, mut supervisors) = (FxHashMap::default(), JoinSet::new());
@@ -169,7 +175,7 @@ impl Agent {
         kill: CancellationToken,
         crashed: CancellationToken,
     ) -> ProcessId {
-        let (id, name) = (order.id, order.name.clone());
+        let (id, name, _counted) = (order.id, order.name.clone(), self.workers.token());
         let death = match kill.run_until_cancelled(self.start(*order)).await {
             Some(Ok(launched)) => self.attend(id, name.into(), launched, told, &kill).await,
             Some(Err(cause)) => {
@@ -209,6 +215,9 @@ impl Agent {
         let env = [&job.env[..], &env].concat();
         Ok(launch(&program, &boot, &job, &env).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::NotFound => format!("{cause}: the node lacks the binary's loader"),
+            std::io::ErrorKind::PermissionDenied => format!(
+                "{cause}: {program:?} may not be run; set state_dir to a folder that is not mounted noexec"
+            ),
             _ => cause.to_string(),
         })?)
     }

@@ -1,6 +1,7 @@
 //! Learns from the variables of Slurm or torchrun which node this is, and where the head is.
 
 use std::env;
+use std::ops::Range;
 
 use super::values;
 use crate::ConfigError;
@@ -10,7 +11,8 @@ use crate::ConfigError;
 pub struct Launcher {
     /// `slurm` or `torchrun`.
     pub name: &'static str,
-    /// This node's position among the job's nodes. The head is on node 0.
+    /// This node's position among the job's nodes. The head is on node 0. Each of Slurm's tasks that has
+    /// GPUs of its own is a node.
     pub rank: usize,
     /// How many nodes the job has.
     pub nodes: usize,
@@ -18,6 +20,15 @@ pub struct Launcher {
     pub head_host: String,
     /// Whether this is the first of the processes that the launcher started on this node.
     pub is_first_on_node: bool,
+    /// What tells its job from any other that has the same first node, and a port that follows from that.
+    pub job: Option<(String, u16)>,
+}
+
+/// These lie below the launchers' own ports, and those that the system hands out. They are a prime number.
+const PORTS: Range<u16> = 20000..29001;
+
+fn port_for(number: usize) -> u16 {
+    PORTS.start + (number % PORTS.len()) as u16
 }
 
 impl Launcher {
@@ -71,8 +82,21 @@ impl Variables<'_> {
         let (head_host, nodes) = first_and_count(&list).ok_or_else(|| {
             format!("{variable} is {list:?}, which is no list of nodes such as gpu[01-04,07],login")
         })?;
-        let is_first_on_node = self.number(&["SLURM_LOCALID"])?.unwrap_or(0) == 0;
-        Ok(Some(Launcher { name: "slurm", rank, nodes, head_host, is_first_on_node }))
+        let step = self.number(&["SLURM_STEP_ID"]).ok().flatten().unwrap_or(0);
+        let job = self.number(&["SLURM_JOB_ID"])?.map(|job| {
+            (
+                format!("Slurm's job {job}.{step}"),
+                port_for(job.wrapping_add(step.wrapping_mul(1009))),
+            )
+        });
+        let has_own_gpus = self.first(&["SLURM_GPUS_PER_TASK"]).is_some()
+            || self.first(&["SLURM_TRES_PER_TASK"]).is_some_and(|(_, it)| it.contains("gpu"));
+        let tasks = self.number(&["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"])?;
+        let ((rank, nodes), is_first_on_node) = match self.number(&["SLURM_PROCID"])?.zip(tasks) {
+            Some(task) if has_own_gpus => (task, true),
+            _ => ((rank, nodes), self.number(&["SLURM_LOCALID"])?.unwrap_or(0) == 0),
+        };
+        Ok(Some(Launcher { name: "slurm", rank, nodes, head_host, is_first_on_node, job }))
     }
 
     fn torchrun(&self) -> Result<Option<Launcher>, ConfigError> {
@@ -93,7 +117,10 @@ impl Variables<'_> {
             },
         };
         let is_first_on_node = self.number(&["LOCAL_RANK"])?.unwrap_or(0) == 0;
-        Ok(Some(Launcher { name: "torchrun", rank, nodes, head_host, is_first_on_node }))
+        // Two jobs cannot have one such port on one machine.
+        let job = self.number(&["MASTER_PORT"])?;
+        let job = job.map(|port| (format!("torchrun's job at port {port}"), port_for(port)));
+        Ok(Some(Launcher { name: "torchrun", rank, nodes, head_host, is_first_on_node, job }))
     }
 }
 

@@ -59,6 +59,8 @@ pub struct Config {
     pub head_timeout: Duration,
     /// Whether a head keeps its state on disk.
     pub store: bool,
+    /// The [launcher's job](super::Launcher::job) that this node is of. It joins no other's head.
+    pub launch: Option<String>,
     /// One line for each `STAYPUT_*` variable that looks like a mistyped setting.
     pub warnings: Vec<String>,
     given: BTreeSet<&'static str>,
@@ -175,6 +177,7 @@ impl Config {
             detection: Duration::from_secs(5),
             head_timeout: Duration::from_secs(300),
             store: true,
+            launch: None,
             warnings: Vec::new(),
             given: BTreeSet::new(),
         }
@@ -253,7 +256,10 @@ fn read_variables(
         if let Some(setting) = table::find(key).filter(|setting| setting.variable() == *name) {
             let text =
                 value.to_str().ok_or_else(|| format!("{name} is {value:?}, which is not text"))?;
-            add(&mut layer, setting, name.clone(), text);
+            // Kubernetes sets `STAYPUT_PORT=tcp://...` in every pod beside a service called stayput.
+            if !(setting.key == "port" && text.contains("://")) {
+                add(&mut layer, setting, name.clone(), text);
+            }
             continue;
         }
         // Tests and tools have variables of their own, so only a near miss is worth a word.

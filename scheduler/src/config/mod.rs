@@ -17,5 +17,6 @@ mod values;
 
 pub use launcher::Launcher;
 pub use load::Config;
+pub(crate) use network::loopback;
 pub use process::{Override, ProcessConfig};
 pub use table::Setting;

@@ -7,6 +7,18 @@ use super::load::Config;
 use super::table::HEAD_PORT;
 use crate::ConfigError;
 
+/// Addresses for documentation, to which only a default route leads. Nothing is sent to them.
+const FAR_AWAY: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)),
+    IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
+];
+
+/// IPv4's, unless this machine has only IPv6's.
+pub(crate) fn loopback() -> IpAddr {
+    let all = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    all.into_iter().find(|&ip| UdpSocket::bind((ip, 0)).is_ok()).unwrap_or(all[0])
+}
+
 /// What the choice of addresses asks of the machine.
 trait Network {
     /// The addresses of the interfaces that are up, without link-local ones.
@@ -101,7 +113,7 @@ fn choose(
             .ok_or(format!("advertise is {name:?}; set it to an address that others can reach"))?,
         _ if !bind.is_unspecified() => bind,
         (None, Some(head)) => route(head)?,
-        (None, None) => only_address(bind, network)?,
+        (None, None) => outer_address(bind, network)?,
     };
     Ok((bind, advertised))
 }
@@ -143,15 +155,20 @@ fn find(
     })?)
 }
 
-fn only_address(bind: IpAddr, network: &impl Network) -> Result<IpAddr, ConfigError> {
+/// The one that the default route leaves from, or with no such route the only one.
+fn outer_address(bind: IpAddr, network: &impl Network) -> Result<IpAddr, ConfigError> {
     let mut outer = interfaces(network)?;
     outer.retain(|(_, ip)| !ip.is_loopback() && (ip.is_ipv4() || bind.is_ipv6()));
+    let mut routed = FAR_AWAY.iter().filter_map(|&far| network.route(far).ok());
+    if let Some(address) = routed.find(|address| outer.iter().any(|(_, ip)| ip == address)) {
+        return Ok(address);
+    }
     match outer[..] {
         [] if bind.is_ipv4() => Ok(Ipv4Addr::LOCALHOST.into()),
         [] => Ok(Ipv6Addr::LOCALHOST.into()),
         [(_, only)] => Ok(only),
         _ => Err(format!(
-            "host is {bind} and this machine has several addresses; \
+            "host is {bind} and this machine has several addresses and no default route; \
              set advertise to the one that others reach: {}",
             list(&outer)
         )
@@ -163,7 +180,8 @@ fn only_address(bind: IpAddr, network: &impl Network) -> Result<IpAddr, ConfigEr
 mod tests {
     use super::*;
 
-    /// A machine with these interfaces, whose routes all leave by the last.
+    /// A machine with these interfaces, whose routes all leave by the last. It has a default route if
+    /// that one is `wan`.
     struct Machine(&'static [(&'static str, &'static str)]);
 
     const TWO_NETWORKS: Machine = Machine(&[
@@ -184,8 +202,10 @@ mod tests {
                 .ok_or(io::Error::other("unknown"))
         }
 
-        fn route(&self, _: IpAddr) -> io::Result<IpAddr> {
-            Ok(self.interfaces()?.pop().unwrap().1)
+        fn route(&self, peer: IpAddr) -> io::Result<IpAddr> {
+            let (name, address) = self.interfaces()?.pop().unwrap();
+            let is_routed = name == "wan" || !FAR_AWAY.contains(&peer);
+            is_routed.then_some(address).ok_or(io::ErrorKind::NetworkUnreachable.into())
         }
     }
 
@@ -212,6 +232,8 @@ mod tests {
         }
         let one_network = Machine(&TWO_NETWORKS.0[..3]);
         assert_eq!(chosen(&one_network, ["0.0.0.0", "", ""]), "0.0.0.0 as 10.0.0.5");
+        let with_docker = Machine(&[("docker0", "172.17.0.1"), ("wan", "10.0.0.5")]);
+        assert_eq!(chosen(&with_docker, ["0.0.0.0", "", ""]), "0.0.0.0 as 10.0.0.5");
     }
 
     #[test]

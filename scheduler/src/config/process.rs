@@ -32,6 +32,8 @@ pub struct ProcessConfig {
     pub stall_timeout: Duration,
     /// How long its actors' `on_stop` hooks and drops may take once its job has ended.
     pub stop_timeout: Duration,
+    /// How long it serves on after SIGTERM.
+    pub grace: Duration,
     /// Processes share memory only within one domain.
     pub memory_domain: Option<String>,
     /// Where NIXL and NCCL are.
@@ -51,6 +53,8 @@ impl Default for ProcessConfig {
             arena_idle: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(30),
             stop_timeout: Duration::from_secs(300),
+            // Slurm and Kubernetes kill after 30 seconds.
+            grace: Duration::from_secs(25),
             memory_domain: None,
             libraries: LibraryPaths::default(),
         }

@@ -158,6 +158,9 @@ pub(super) static SETTINGS: &[Setting] = &[
     })
     .help("How long on_stop hooks and drops may take once the job has ended, or their node is stopped", "300000")
     .passed(Reach::Job, |c| Some(c.process.stop_timeout.as_millis().to_string())),
+    Setting::text("grace_ms", "MS", |c, text| values::millis(text).map(|v| c.process.grace = v))
+        .help("How long a head, a node or a worker serves on after SIGTERM", "25000")
+        .passed(Reach::Job, |c| Some(c.process.grace.as_millis().to_string())),
     Setting::text("net_devices", "LIST", |c, text| Ok(text.parse().map(|v| c.net_devices = v)?))
         .help("The trusted network devices that NIXL and NCCL may use between hosts, or all", "")
         .passed(Reach::Job, |c| c.net_devices.is_named().then(|| c.net_devices.to_string())),

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use stayput_transports::link::Window;
 
-use super::output_lines::OutputLines;
+use super::output_lines::{Output, OutputLines};
 
 /// What a connection carries. An `ack` is how many letters its sender has taken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub(super) struct Line<T> {
     pub output_lines: OutputLines<T>,
 }
 
-impl<T: Clone> Line<T> {
+impl<T: Output> Line<T> {
     pub fn new(letters: Window<T>) -> Self {
         Self { letters, output_lines: OutputLines::new() }
     }

@@ -1,26 +1,47 @@
 //! Lines of output between the head and a member. Unlike letters they are never stored.
 //!
 //! Invariant: a line is delivered at most once, in order. It outlasts its connection, unless too many
-//! have come behind it, or the head that it was sent to has ended.
+//! have come behind it, or the head that it was sent to has ended. The next line that is sent says
+//! how many were dropped unsent.
 
 use stayput_transports::link::Window;
 
-use super::Frame;
+use super::{Down, Frame, FromNode, Up};
+use crate::FromHead;
+use crate::output::loss;
 
 /// How much may wait to be acknowledged. Past it the oldest lines are dropped.
 const LIMIT_BYTES: usize = 16 << 20;
+
+/// A message that may be a line of output.
+pub(super) trait Output: Clone {
+    fn text(&mut self) -> Option<&mut String>;
+}
+
+impl Output for Up {
+    fn text(&mut self) -> Option<&mut String> {
+        if let Self::Node(FromNode::Output(.., text)) = self { Some(text) } else { None }
+    }
+}
+
+impl Output for Down {
+    fn text(&mut self) -> Option<&mut String> {
+        if let Self::Client(FromHead::Output(.., text)) = self { Some(text) } else { None }
+    }
+}
 
 pub(super) struct OutputLines<T> {
     /// Each with its weight.
     lines: Window<(T, usize)>,
     len_bytes: usize,
+    lost: u64,
     /// The number after that of the last line that has come.
     pub received: u64,
 }
 
-impl<T: Clone> OutputLines<T> {
+impl<T: Output> OutputLines<T> {
     pub fn new() -> Self {
-        Self { lines: Window::default(), len_bytes: 0, received: 0 }
+        Self { lines: Window::default(), len_bytes: 0, lost: 0, received: 0 }
     }
 
     pub fn push(&mut self, line: T, text_bytes: usize) {
@@ -28,7 +49,9 @@ impl<T: Clone> OutputLines<T> {
         self.lines.push((line, weight));
         self.len_bytes += weight;
         while self.len_bytes > LIMIT_BYTES {
-            self.handle_ack(self.lines.position().acked + 1);
+            let oldest = self.lines.position().acked;
+            self.lost += u64::from(oldest >= self.lines.posted());
+            self.handle_ack(oldest + 1);
         }
     }
 
@@ -58,8 +81,11 @@ impl<T: Clone> OutputLines<T> {
     }
 
     pub fn poll_transmit(&mut self) -> Option<Frame<T>> {
-        self.lines
-            .poll_transmit(u64::MAX)
-            .map(|(number, (line, _))| Frame::OutputLine(number, line.clone()))
+        let (number, (line, _)) = self.lines.poll_transmit(u64::MAX)?;
+        let mut line = line.clone();
+        if let (lost @ 1.., Some(text)) = (std::mem::take(&mut self.lost), line.text()) {
+            *text = format!("[stayput: {}] {text}", loss(lost));
+        }
+        Some(Frame::OutputLine(number, line))
     }
 }

@@ -37,6 +37,7 @@ impl Session {
             let unreadable = |cause| format!("cannot read the program {executable:?}: {cause}");
             job.program = Some(Program::of(executable).map_err(unreadable)?);
         }
+        crate::agent::allow_all_files();
         let is_driver = job.is_some();
         let runtime = runtime().map_err(|cause| cause.to_string())?;
         let (reached, beacon, network) = runtime.block_on(join(config, &secret, id, job))?;
@@ -105,7 +106,7 @@ async fn join(
     wire::check_udp(head).await?;
     let (job, executable) = job.unzip();
     let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
-    let hello = Hello::Join(id, entrant, beacon.as_ref().map(|it| it.address));
+    let hello = Hello::Join(id, entrant, beacon.as_ref().map(|it| it.address), None);
     let mut welcome = introduce(&mut stream, &hello).await?;
     if let (Welcome::SendProgram, Some(executable)) = (&welcome, executable) {
         let mut binary =

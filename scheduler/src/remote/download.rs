@@ -35,7 +35,7 @@ impl Downloader {
             turns.entry(*program).or_default().clone()
         };
         let _turn = turn.lock().await;
-        if let Some(path) = self.programs.find(program) {
+        if let Some(path) = self.programs.find(program).await {
             return Ok(path);
         }
         let path = loop {

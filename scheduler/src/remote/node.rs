@@ -59,12 +59,14 @@ pub enum Standing<'a> {
 /// Runs a node of the cluster at `config.address`, until the head stops it or `stop` ends.
 ///
 /// It waits for a head that is not there. If it is given up, or the head stays away, it kills its
-/// workers and joins anew. `tell` hears of each change. It logs to standard error, and must run on
-/// a current-thread runtime, since workers die with the thread that started them.
+/// workers and joins anew. `tell` hears of each change, and `workers` has a token for each worker. It logs
+/// to standard error, and must run on a current-thread runtime, since workers die with the thread that
+/// started them.
 pub async fn run_node(
     config: &Config,
     secret: &Secret,
     is_beside_head: bool,
+    workers: &TaskTracker,
     stop: impl Future<Output = ()>,
     mut tell: impl FnMut(Standing<'_>),
 ) -> Result<(), StartError> {
@@ -99,7 +101,7 @@ pub async fn run_node(
                     tell(Standing::Joined(&joined.name));
                     let downloader =
                         Downloader::new(config.clone(), secret.clone(), programs.clone());
-                    if serve(joined, downloader, &stopping).await {
+                    if serve(joined, downloader, workers, &stopping).await {
                         break;
                     }
                     continue;
@@ -137,16 +139,23 @@ async fn join(
     wire::check_udp(head).await?;
     let (capacity, address) = (capacity.clone(), network.advertised);
     let entrant = Entrant::Node { capacity, address, former, is_beside_head };
-    match introduce(&mut stream, &Hello::Join(id, entrant, Some(beacon.address))).await? {
+    let hello = Hello::Join(id, entrant, Some(beacon.address), config.launch.clone());
+    match introduce(&mut stream, &hello).await? {
         Welcome::Joined(name, terms) => {
             Ok(Joined { id, reached: Reached { stream, head, terms }, beacon, name, network })
         }
+        Welcome::Refused(reason) => Err(Failure::Refused(reason)),
         _ => Err(Failure::Refused("the head did not welcome this node".into())),
     }
 }
 
 /// True if the node is to end.
-async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationToken) -> bool {
+async fn serve(
+    joined: Joined,
+    downloader: Downloader,
+    workers: &TaskTracker,
+    stopping: &CancellationToken,
+) -> bool {
     let Joined { id, reached, beacon, name, network } = joined;
     let (terms, beacon) = (reached.terms, Some(beacon));
     let (config, secret) = (&downloader.config.clone(), &downloader.secret.clone());
@@ -165,6 +174,7 @@ async fn serve(joined: Joined, downloader: Downloader, stopping: &CancellationTo
         detection: Arc::new((terms.detection.as_millis() as u64).into()),
         head,
         relays: TaskTracker::new(),
+        workers: workers.clone(),
     };
     let stop = order.downgrade();
     let member = &mut member;

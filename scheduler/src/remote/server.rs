@@ -32,6 +32,7 @@ const REFUSALS_LOGGED: u32 = 100;
 const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long the others then get to hear of it.
 const ORDERLY_STOP_GRACE: Duration = Duration::from_secs(1);
+const IDLE_POLL: Duration = Duration::from_millis(250);
 const SAVE_POLL: Duration = Duration::from_millis(2);
 
 /// A head that has its ports. It logs to standard error.
@@ -49,6 +50,7 @@ struct Shared {
     tls: TlsAcceptor,
     programs: Programs,
     terms: Terms,
+    launch: Option<String>,
     /// The connections of nodes, and those of other members.
     nodes: TaskTracker,
     clients: TaskTracker,
@@ -114,6 +116,7 @@ impl HeadServer {
                 head_timeout: config.head_timeout,
                 run: ProcessId::random(),
             },
+            launch: config.launch.clone(),
             clients: TaskTracker::new(),
             nodes: TaskTracker::new(),
             refusals: Mutex::new((Instant::now(), 0)),
@@ -148,6 +151,16 @@ impl HeadServer {
                 (std::net::Ipv6Addr::LOCALHOST, bound.port()).into()
             }
             _ => bound,
+        }
+    }
+
+    /// Ends at the first moment, once it is polled, at which no job has a driver.
+    pub fn idle(&self) -> impl Future<Output = ()> + use<> {
+        let hub = self.shared.hub.clone();
+        async move {
+            while hub.with(|roll| roll.snapshot().jobs.iter().any(|job| job.is_running)) {
+                sleep(IDLE_POLL).await;
+            }
         }
     }
 
@@ -250,7 +263,13 @@ impl Shared {
         let served = match greeted
             .unwrap_or_else(|_| Err(io::Error::other("it did not greet in time")))
         {
-            Ok((stream, Hello::Join(id, entrant, beacon))) => {
+            Ok((mut stream, Hello::Join(.., Some(launch))))
+                if self.launch.as_ref() != Some(&launch) =>
+            {
+                let refusal = format!("the head at that port is not that of {launch}; set port");
+                wire::write(&mut stream, &Welcome::Refused(refusal)).await
+            }
+            Ok((stream, Hello::Join(id, entrant, beacon, _))) => {
                 self.admit(stream, id, entrant, beacon).await
             }
             Ok((stream, Hello::Return(id, at, beacon))) => {
@@ -316,7 +335,7 @@ impl Shared {
         }
         if let Entrant::Driver(job) = &entrant
             && let Some(program) = job.program
-            && self.programs.find(&program).is_none()
+            && self.programs.find(&program).await.is_none()
         {
             wire::write(&mut stream, &Welcome::SendProgram).await?;
             if let Err(cause) = self.programs.store(&program, &mut stream).await {
@@ -394,9 +413,10 @@ impl Shared {
     }
 
     async fn serve_download(&self, mut stream: Stream, program: Program) -> io::Result<()> {
-        let Some(path) = self.programs.find(&program) else {
-            let refusal =
-                Welcome::Refused("the binary has been deleted from the head's state_dir".into());
+        let Some(path) = self.programs.find(&program).await else {
+            let refusal = Welcome::Refused(
+                "the binary has been deleted from the head's state_dir, or damaged".into(),
+            );
             return wire::write(&mut stream, &refusal).await;
         };
         let mut file = BufReader::with_capacity(1 << 20, tokio::fs::File::open(path).await?);

@@ -54,7 +54,7 @@ async fn garbage_costs_its_own_connection_and_nothing_else() {
         let (mut stream, _) =
             wire::dial(&config, &secret).await.map_err(crate::StartError::from).unwrap();
         let welcome =
-            introduce(&mut stream, &Hello::Join(ProcessId::random(), entrant, None)).await;
+            introduce(&mut stream, &Hello::Join(ProcessId::random(), entrant, None, None)).await;
         (stream, welcome.map_err(crate::StartError::from).unwrap())
     };
 

@@ -47,8 +47,8 @@ pub(super) type Stream = TlsStream<TcpStream>;
 /// What a dialler says after the versions have been exchanged.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Hello {
-    /// With the address of its beacon, if it has one.
-    Join(ProcessId, Entrant, Option<SocketAddr>),
+    /// With the address of its beacon, if it has one, and a node's [launch](Config::launch).
+    Join(ProcessId, Entrant, Option<SocketAddr>, Option<String>),
     /// A member, on a new connection.
     Return(ProcessId, Position, Option<SocketAddr>),
     Download(Program),

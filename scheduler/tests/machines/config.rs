@@ -173,6 +173,11 @@ fn launchers_say_which_node_this_is() {
         (slurm.to_owned(), ("slurm", 1, 6, "gpu01", false)),
         (format!("{slurm} SLURM_STEP_NODELIST=r[2-3]n[08-10]"), ("slurm", 1, 6, "r2n08", false)),
         (format!("{slurm} MASTER_ADDR=x NODE_RANK=0"), ("slurm", 1, 6, "gpu01", false)),
+        (format!("{slurm} SLURM_PROCID=9 SLURM_NTASKS=24"), ("slurm", 1, 6, "gpu01", false)),
+        (
+            format!("{slurm} SLURM_PROCID=9 SLURM_NTASKS=24 SLURM_GPUS_PER_TASK=1"),
+            ("slurm", 9, 24, "gpu01", true),
+        ),
         (format!("{slurm} {torchrun}"), ("torchrun", 2, 3, "fd00::1", true)),
         (format!("{torchrun} GROUP_WORLD_SIZE=5"), ("torchrun", 2, 5, "fd00::1", true)),
     ] {

@@ -140,6 +140,7 @@ impl Report<'_> {
         totals.unfinished_calls =
             self.0.residents.actors.all().map(|actor| actor.unfinished_calls as u64).sum();
         Inspection {
+            resident_bytes: resident_bytes().unwrap_or(0),
             stats: self.stats(),
             actor_count: live().count(),
             actors: actors.collect(),
@@ -254,4 +255,10 @@ impl Report<'_> {
         }
         holders.into_iter().collect()
     }
+}
+
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<u64>().ok()? << 10)
 }

@@ -21,6 +21,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use pins::Pins;
 pub(crate) use pins::SpanPin;
+use rustix::process::{Resource, getrlimit};
 
 use super::Arena;
 use super::available::available_bytes;
@@ -237,6 +238,14 @@ impl HostPool {
         self.make_room(len_bytes)?;
         let total: usize = self.arenas.iter().map(|pooled| pooled.arena.len_bytes()).sum();
         let size = len_bytes.max(total).max(FIRST_ARENA_BYTES).next_multiple_of(CHUNK_BYTES);
+        // An arena is a file, and the kernel kills a process that makes too large a one.
+        let limit = getrlimit(Resource::Fsize).current.map_or(usize::MAX, |bytes| bytes as usize);
+        let size = size.min(limit - limit % CHUNK_BYTES);
+        if size < len_bytes {
+            return Err(format!(
+                "tensors lie in memory files, and `ulimit -f` limits a file to {limit} bytes; raise it"
+            ));
+        }
         let arena = Arena::create(size).map_err(|cause| format!("cannot map an arena: {cause}"))?;
         self.free.give((self.arenas.len(), 0), size);
         let chunks = vec![None; size / CHUNK_BYTES];
