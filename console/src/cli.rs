@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::{
-    control, list, logs, memory, run, status, stop, timeline, why, with_console,
+    control, list, logs, memory, run, status, stop, submit, timeline, why, with_console,
 };
 use crate::settings::{self, Flags};
 use crate::text::note;
@@ -21,11 +21,15 @@ enum Command {
     Start(start::Options),
     /// Run a program on the cluster
     Run(run::Options),
+    /// Have a node run a program, and print its job's number
+    Submit(submit::Submit),
+    /// Wait for a job's program to end, and exit with its status
+    Wait(submit::Wait),
     /// Show the nodes, their resources, and what waits
     Status(status::Options),
     /// List actors, nodes, objects or jobs
     List(list::Options),
-    /// Show an actor's output
+    /// Show the output of an actor, or of a submitted job
     Logs(logs::Options),
     /// End an actor or a job
     Kill(control::Kill),
@@ -35,7 +39,7 @@ enum Command {
     Stop(stop::Options),
     /// Show who holds each object, and which call made it
     Memory(memory::Options),
-    /// Show what a ref is waiting for
+    /// Show what the oldest calls, an actor or a ref are waiting for
     Why(why::Options),
     /// Write the latest calls and transfers as a trace that Perfetto opens
     Timeline(timeline::Options),
@@ -69,6 +73,10 @@ fn execute(command: Command, flags: &Flags) -> Result<ExitCode> {
     match command {
         Command::Start(options) => return start::run(options, flags),
         Command::Run(options) => run::run(options, flags),
+        Command::Submit(options) => submit::submit(options, flags),
+        Command::Wait(options) => {
+            return with_console(flags, async |c| submit::wait(options, c).await);
+        }
         Command::Status(options) => with_console(flags, async |c| status::run(options, c).await),
         Command::List(options) => with_console(flags, async |c| list::run(options, c).await),
         Command::Logs(options) => with_console(flags, async |c| logs::run(options, c).await),

@@ -27,11 +27,14 @@ const TO_SERVE: [&str; 11] = [
     "store",
 ];
 
+/// The commands that only look, and so can ask a program that runs alone.
+const LOOKING: [&str; 5] = ["status", "list", "memory", "why", "timeline"];
+
 fn settings_of(command: &str) -> impl Iterator<Item = &'static Setting> {
     Config::settings().iter().filter(move |setting| match command {
         "doctor" => false,
         "start" => true,
-        "run" => !TO_SERVE.contains(&setting.key),
+        "run" | "submit" => !TO_SERVE.contains(&setting.key),
         _ => TO_CONNECT.contains(&setting.key),
     })
 }
@@ -45,11 +48,19 @@ pub fn add_flags(command: Command) -> Command {
         )
     };
     let flags: Vec<_> = settings_of(command.get_name()).map(flag).collect();
-    command.args(flags)
+    let pid = Arg::new("pid").long("pid").value_name("PID").value_parser(clap::value_parser!(u32));
+    let pid = pid.conflicts_with("address").help("Ask this program, which runs with no head");
+    let pid = LOOKING.contains(&command.get_name()).then_some(pid);
+    command.args(pid).args(flags)
 }
 
-/// The settings on a command line, by key.
-pub struct Flags(Vec<(String, String)>);
+/// What a command line says of where to run.
+pub struct Flags {
+    /// By key.
+    settings: Vec<(String, String)>,
+    pub may_visit: bool,
+    pub pid: Option<u32>,
+}
 
 impl Flags {
     pub fn of(command: &str, matches: &ArgMatches) -> Self {
@@ -57,16 +68,19 @@ impl Flags {
             let texts = matches.get_many::<String>(setting.key).into_iter().flatten();
             texts.map(|text| (setting.key.to_owned(), text.clone()))
         };
-        Self(settings_of(command).flat_map(given).collect())
+        let may_visit = LOOKING.contains(&command);
+        let pid = may_visit.then(|| matches.get_one("pid").copied()).flatten();
+        Self { settings: settings_of(command).flat_map(given).collect(), may_visit, pid }
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        let last = self.0.iter().rfind(|(given, text)| given == key && !text.trim().is_empty());
+        let last =
+            self.settings.iter().rfind(|(given, text)| given == key && !text.trim().is_empty());
         last.map(|(_, text)| text.trim())
     }
 
     pub fn load(&self) -> Result<Config> {
-        let config = Config::load(&self.0).map_err(Error::msg)?;
+        let config = Config::load(&self.settings).map_err(Error::msg)?;
         config.warnings.iter().for_each(note);
         Ok(config)
     }

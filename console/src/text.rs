@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
+use std::time::Duration;
 
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
@@ -68,6 +69,16 @@ pub fn bytes(len_bytes: u64) -> String {
     match units.find(|(_, shift)| len_bytes >> shift > 0) {
         Some((unit, shift)) => format!("{:.1} {unit}", len_bytes as f64 / (1u64 << shift) as f64),
         None => format!("{len_bytes} B"),
+    }
+}
+
+/// Such as `0.4 s`, `12 min` or `3 h`.
+pub fn span(time: Duration) -> String {
+    match time.as_secs() {
+        ..10 if time.subsec_nanos() > 0 => format!("{:.1} s", time.as_secs_f64()),
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h", seconds / 3600),
     }
 }
 

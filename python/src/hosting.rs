@@ -5,6 +5,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::channel::oneshot;
@@ -22,6 +23,7 @@ use stayput_library::python::Outline;
 use crate::actors::HEADER;
 use crate::convert::{Reader, to_object, to_value};
 use crate::errors::{OrRaise, raised};
+use crate::hooks::Hook;
 use crate::value::{Value, recast};
 use crate::waiting::wait_for;
 
@@ -235,10 +237,20 @@ fn actor_type(key: &str) -> Option<ActorType> {
     Some(ActorType { spec, construct: Box::leak(Box::new(construct)) })
 }
 
+/// `None` if that thread runs no Python, or something keeps the GIL for long.
+fn stack_of(thread: u64) -> Option<Vec<String>> {
+    static STACK_OF: Hook = Hook::named("stack_of");
+    let ask = move |py: Python<'_>| STACK_OF.get(py).ok()?.call1((thread,)).ok()?.extract().ok();
+    let (tell, told) = std::sync::mpsc::channel();
+    std::thread::Builder::new().spawn(move || tell.send(Python::try_attach(ask))).ok()?;
+    told.recv_timeout(Duration::from_secs(1)).ok()??
+}
+
 /// Hosts actors and tasks until the process ends. `gpus` has the ids of those that it was given.
 #[pyfunction]
 pub fn serve(py: Python<'_>, worker: Py<PyAny>, gpus: Vec<String>) {
     WORKER.get_or_init(|| worker);
+    driver::INTERPRETER.get_or_init(|| stack_of);
     let types = Mutex::new(FxHashMap::default());
     let catalogue = move |key: &str| {
         let mut types = types.lock();

@@ -1,7 +1,7 @@
 //! `stayput._native`: the runtime as Python sees it. `stayput/_native.pyi` has its types.
 //!
 //! It only converts and waits. No call holds the GIL while it waits, and no thread of the runtime's
-//! takes the GIL but an actor's lanes, and the one that gives PyTorch its blocks back.
+//! takes the GIL but an actor's lanes, and those that give PyTorch a block back or look at a stack.
 
 mod actors;
 mod cluster;

@@ -38,7 +38,8 @@ pub fn start(
 
 /// Ends the job, and waits for its workers.
 #[pyfunction]
-pub fn stop(py: Python<'_>) -> PyResult<()> {
+pub fn stop(py: Python<'_>, has_failed: bool) -> PyResult<()> {
+    DRIVER.lock().iter_mut().filter(|_| has_failed).for_each(|driver| driver.set_status(1));
     // On a thread of its own, so that Ctrl-C can end the wait.
     let (driver, (running, ended)) = (DRIVER.lock().take(), oneshot::channel::<()>());
     std::thread::Builder::new().spawn(|| drop((driver, running)))?;

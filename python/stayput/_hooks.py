@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 import os
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +27,7 @@ __all__ = [
     "load",
     "on_completed",
     "publish_tensors",
+    "stack_of",
     "to_exception",
 ]
 
@@ -54,3 +57,13 @@ def for_rust(value: Any) -> Any:
         f"Rust has no form for this {kind.__name__}; send numbers of 64 bits, text, "
         "bytes, lists, dicts, dataclasses, refs, handles and tensors"
     )
+
+
+def stack_of(thread: int) -> list[str]:
+    """The frames of the method that a thread runs, innermost first."""
+    frames: list[str] = []
+    for frame, line in traceback.walk_stack(sys._current_frames()[thread]):
+        if frame.f_globals.get("__name__") in ("stayput._outcomes", "stayput._hosts"):
+            return frames
+        frames.append(f"{frame.f_code.co_name} at {frame.f_code.co_filename}:{line}")
+    return []

@@ -207,7 +207,8 @@ def _start(
     variables = [*env.env_vars().items(), (JOB_VARIABLE, json.dumps(job))]
     name = Path(sys.argv[0]).name.lstrip("-") or "python"
     _native.start(name, str(launcher), [sys.executable], variables, settings, not head)
-    cleanups.callback(_native.stop)
+    # A script has that attribute once an exception has ended it.
+    cleanups.callback(lambda: _native.stop(hasattr(sys, "last_value")))
     for other in more:
         add_node(other)
 

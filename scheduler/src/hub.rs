@@ -6,9 +6,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{ProcessId, log};
 use tokio::runtime::Handle;
@@ -16,6 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
 use crate::membership::{Action, Changes, Dismissal, Down, Frame, Roll};
+use crate::output::note_loss;
 use crate::{DeathCause, FromHead};
 
 /// How much output may wait for a driver. Past it lines are dropped, though not from the log.
@@ -45,8 +46,37 @@ impl Stage {
 struct State {
     roll: Roll,
     stage: Stage,
-    connections: FxHashMap<ProcessId, (UnboundedSender<Frame<Down>>, Arc<AtomicUsize>)>,
+    connections: FxHashMap<ProcessId, Outlet>,
     saver: Option<mpsc::Sender<Changes>>,
+}
+
+/// The way into a member's connection.
+struct Outlet {
+    frames: UnboundedSender<Frame<Down>>,
+    backlog_bytes: Arc<AtomicUsize>,
+    /// The latest line that there was no room for, and how many came before it.
+    held: Option<(Frame<Down>, u64)>,
+}
+
+impl Outlet {
+    /// A line that is held goes ahead of the next frame, and tells of those that were dropped.
+    fn send(&mut self, frame: Frame<Down>) {
+        let is_full = self.backlog_bytes.load(Ordering::Relaxed) >= BACKLOG_LIMIT_BYTES;
+        if is_full && weight_bytes(&frame) > 0 {
+            self.held = Some((frame, self.held.take().map_or(0, |(_, lost)| lost + 1)));
+            return;
+        }
+        let held = self.held.take().map(|(mut line, lost)| {
+            if let Frame::OutputLine(_, Down::Client(FromHead::Output(.., text))) = &mut line {
+                note_loss(text, lost);
+            }
+            line
+        });
+        for frame in held.into_iter().chain([frame]) {
+            self.backlog_bytes.fetch_add(weight_bytes(&frame), Ordering::Relaxed);
+            let _ = self.frames.send(frame);
+        }
+    }
 }
 
 /// A member's connection. It counts until the member makes another.
@@ -93,7 +123,7 @@ impl Hub {
     }
 
     pub fn with<R>(&self, handle: impl FnOnce(&mut Roll) -> R) -> R {
-        let mut state = self.state.lock();
+        let mut state = self.lock_now();
         let result = handle(&mut state.roll);
         self.act(&mut state);
         result
@@ -105,11 +135,14 @@ impl Hub {
         member: ProcessId,
         greet: impl FnOnce(&mut Roll, Stage) -> Result<R, E>,
     ) -> Result<(R, Connection, UnboundedReceiver<Frame<Down>>), E> {
-        let mut state = self.state.lock();
+        let mut state = self.lock_now();
         let stage = state.stage;
         let greeted = greet(&mut state.roll, stage)?;
         let ((sender, frames), backlog_bytes) = (unbounded_channel(), Arc::default());
-        state.connections.insert(member, (sender, Arc::clone(&backlog_bytes)));
+        state.connections.insert(
+            member,
+            Outlet { frames: sender, backlog_bytes: Arc::clone(&backlog_bytes), held: None },
+        );
         self.act(&mut state);
         Ok((greeted, Connection { hub: self.clone(), member, backlog_bytes }, frames))
     }
@@ -122,6 +155,13 @@ impl Hub {
         state.saver = None;
     }
 
+    /// The state, which has been told the time.
+    fn lock_now(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.roll.set_time(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        state
+    }
+
     fn act(&self, state: &mut State) {
         while let Some(changes) = state.roll.poll_save() {
             let saver = state.saver.as_ref().filter(|_| !changes.0.is_empty());
@@ -132,11 +172,8 @@ impl Hub {
         while let Some(action) = state.roll.poll_action() {
             match action {
                 Action::Send(member, frame) => {
-                    let Some((frames, backlog)) = state.connections.get(&member) else { continue };
-                    let weight = weight_bytes(&frame);
-                    if weight == 0 || backlog.load(Ordering::Relaxed) < BACKLOG_LIMIT_BYTES {
-                        backlog.fetch_add(weight, Ordering::Relaxed);
-                        let _ = frames.send(frame);
+                    if let Some(outlet) = state.connections.get_mut(&member) {
+                        outlet.send(frame);
                     }
                 }
                 Action::Timer(delay, timer) => self.later(delay, |roll| roll.handle_timer(timer)),
@@ -168,7 +205,7 @@ impl Hub {
 impl Connection {
     /// Does nothing once the connection has been replaced.
     pub fn with(&self, handle: impl FnOnce(&mut Roll)) {
-        let mut state = self.hub.state.lock();
+        let mut state = self.hub.lock_now();
         if self.is_current(&state) {
             handle(&mut state.roll);
             self.hub.act(&mut state);
@@ -181,7 +218,7 @@ impl Connection {
 
     fn is_current(&self, state: &State) -> bool {
         let current = state.connections.get(&self.member);
-        current.is_some_and(|(_, backlog)| Arc::ptr_eq(backlog, &self.backlog_bytes))
+        current.is_some_and(|it| Arc::ptr_eq(&it.backlog_bytes, &self.backlog_bytes))
     }
 }
 

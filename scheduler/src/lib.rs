@@ -26,6 +26,7 @@ mod session;
 pub mod signals;
 mod snapshot;
 mod store;
+mod visits;
 mod worker;
 
 pub use control::Control;
@@ -41,11 +42,12 @@ pub use protocol::{
     Boot, Channel, Checkpoints, Claim, Cleanup, Context, Death, DeathCause, FromHead, JobSpec,
     Name, Named, Place, Query, QueryId, Reply, SpawnSpec, Stopped, ToHead,
 };
-pub use remote::{HeadServer, Standing, run_node, secret};
+pub use remote::{HeadServer, Standing, run_node, secret, upload};
 pub use session::{Joined, Session, was_cut_short};
 pub use snapshot::{
-    JobId, JobInfo, Log, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role, Snapshot,
-    WaitingTasks,
+    JobId, JobInfo, Log, Mishap, NodeInfo, ProcessInfo, ProcessState, ReservationInfo, Role,
+    Snapshot, WaitingTasks,
 };
 pub use store::delete_store;
+pub use visits::Alone;
 pub use worker::{attach_to_agent, is_worker};

@@ -20,6 +20,7 @@ use crate::membership::{Down, Entrant, Roll, Up};
 use crate::output::Printer;
 use crate::placement::{Capacity, NodeId};
 use crate::session::{Joined, Session, runtime, sorter};
+use crate::visits::{self, Keys};
 use crate::{Context, Control, JobSpec, ToHead, net_devices};
 
 struct Parts {
@@ -92,8 +93,11 @@ impl Session {
         let (mut driver, _) = Inside::join(&parts.hub, id, Entrant::Driver(job), node);
 
         let (secret, network) = (parts.secret.clone(), parts.network.clone());
+        let keys =
+            Keys { secret: secret.clone(), network: network.clone(), context: context.clone() };
+        runtime.spawn(visits::host(config, parts.hub.clone(), node, keys));
         let cluster = LocalCluster(Arc::downgrade(&parts));
-        let run = move |mut ended: tokio::sync::oneshot::Receiver<()>| async move {
+        let run = move |mut ended: tokio::sync::oneshot::Receiver<u8>| async move {
             let (mut is_ending, mut is_stopping) = (false, false);
             loop {
                 tokio::select! {

@@ -27,7 +27,6 @@ const LIMIT_BYTES: u64 = 8 << 30;
 const CHUNK_BYTES: usize = 1 << 20;
 const UNUSED: Retention =
     Retention { files: 20, len_bytes: LIMIT_BYTES, age: Duration::from_secs(7 * 24 * 3600) };
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Names a binary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -118,6 +117,7 @@ impl Programs {
         &self,
         program: &Program,
         source: &mut (impl AsyncRead + Unpin),
+        stall_timeout: Duration,
     ) -> io::Result<PathBuf> {
         if program.len_bytes > LIMIT_BYTES {
             return Err(io::Error::other(format!("the binary is over {LIMIT_BYTES} bytes")));
@@ -130,7 +130,12 @@ impl Programs {
             (Context::new(&SHA256), vec![0; CHUNK_BYTES], program.len_bytes);
         while left > 0 {
             let chunk = &mut chunk[..left.min(CHUNK_BYTES as u64) as usize];
-            timeout(STALL_TIMEOUT, source.read_exact(chunk)).await??;
+            let stalled = |_| {
+                let why = "not a megabyte of it came within stall_timeout_ms; something on the way may \
+                           drop large packets, so check the MTU";
+                io::Error::new(io::ErrorKind::TimedOut, why)
+            };
+            timeout(stall_timeout, source.read_exact(chunk)).await.map_err(stalled)??;
             hash.update(chunk);
             file.write_all(chunk).await?;
             left -= chunk.len() as u64;

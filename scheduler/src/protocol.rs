@@ -246,6 +246,8 @@ pub enum Query {
     },
     /// The reply comes once every node has looked for this kind of accelerator.
     Discover(String),
+    /// Make a job, and have this node or any run its program. The reply is `Submitted`.
+    Submit(Box<JobSpec>, Option<String>),
 }
 
 /// How the actors of a node, or of the cluster, have stopped.
@@ -289,6 +291,7 @@ pub enum Reply {
     Stopped(Stopped),
     /// The recipe that the actor had.
     Replaced(Arc<[u8]>),
+    Submitted(JobId),
 }
 
 /// A message from a process to the head.
@@ -336,6 +339,8 @@ pub enum ToHead {
     Advise(String),
     /// What this worker has left to do when its job ends, if anything, and how long it may take.
     Cleanups(Option<(Cleanup, Duration)>),
+    /// This driver's program is to exit with this code.
+    Status(u8),
 }
 
 /// What keeps the workers of a job that has ended from being killed.
@@ -397,6 +402,8 @@ pub struct Launch {
     pub env: Vec<(String, String)>,
     pub spawner: Option<ProcessId>,
     pub devices: Option<(String, usize)>,
+    /// If it is no worker, but the submitted program of this job.
+    pub submitted: Option<JobId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

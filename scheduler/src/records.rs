@@ -39,6 +39,7 @@ pub(crate) enum Table {
     Version = 22,
     Outdated = 23,
     Replacements = 24,
+    Runs = 25,
 }
 
 /// All that is stored.

@@ -25,7 +25,7 @@ pub fn was_cut_short() -> bool {
 /// Dropping a session ends its job: it gives the workers their time to stop, kills the rest, and
 /// returns when they are gone and their output is shown.
 pub struct Session {
-    end: Option<oneshot::Sender<()>>,
+    end: Option<oneshot::Sender<u8>>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -44,11 +44,16 @@ pub struct Joined {
 }
 
 impl Session {
+    /// Begins the end of its job, whose program is to exit with this code.
+    pub fn end_with(&mut self, code: u8) {
+        let _ = self.end.take().map(|end| end.send(code));
+    }
+
     /// Runs `run` on a thread of its own. It is told when the session is dropped.
     pub(crate) fn start<F: Future<Output = ()>>(
         runtime: tokio::runtime::Runtime,
         printing: JoinHandle<()>,
-        run: impl FnOnce(oneshot::Receiver<()>) -> F + Send + 'static,
+        run: impl FnOnce(oneshot::Receiver<u8>) -> F + Send + 'static,
     ) -> io::Result<Self> {
         let (end, ended) = oneshot::channel();
         let run = move || {

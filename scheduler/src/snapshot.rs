@@ -31,6 +31,8 @@ pub struct Snapshot {
     pub jobs: Vec<JobInfo>,
     /// The drivers and workers that live or wait, and the last few that have ended.
     pub processes: Vec<ProcessInfo>,
+    /// The latest, oldest first.
+    pub mishaps: Vec<Mishap>,
     /// The named actors.
     pub names: Vec<(Name, Named)>,
     /// The placement groups.
@@ -73,12 +75,37 @@ pub struct JobInfo {
     pub name: String,
     /// Its namespace.
     pub namespace: String,
-    /// Whether its driver lives.
+    /// Whether its driver, or its submitted program, lives.
     pub is_running: bool,
     /// Whether it has no driver, no worker and no actor that is to be restarted.
     pub has_ended: bool,
     /// How many workers it has.
     pub workers: usize,
+    /// The process of its program, if that was submitted.
+    pub submitted: Option<ProcessId>,
+    /// In seconds since 1970, by the head's clock.
+    pub started_at: Option<u64>,
+    /// When its program ended, likewise.
+    pub ended_at: Option<u64>,
+    /// How it did. `Stopped` is in good order, with no word of its exit code.
+    pub end: Option<DeathCause>,
+}
+
+impl JobInfo {
+    /// One word for how its program has ended.
+    pub fn status(&self) -> Option<&'static str> {
+        self.end.as_ref().map(|end| match end {
+            DeathCause::Exited(0) => "succeeded",
+            DeathCause::Stopped => "finished",
+            DeathCause::Killed => "killed",
+            _ => "failed",
+        })
+    }
+
+    /// Why it has failed, if it has.
+    pub fn failure(&self) -> Option<String> {
+        self.end.as_ref().filter(|_| self.status() == Some("failed")).map(ToString::to_string)
+    }
 }
 
 /// What a process is for.
@@ -170,5 +197,18 @@ pub struct WaitingTasks {
     /// How many they are.
     pub count: usize,
     /// Why they wait.
+    pub reason: String,
+}
+
+/// A process or a node that has ended, and was not meant to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mishap {
+    /// In seconds since 1970, by the head's clock.
+    pub at: u64,
+    /// Its name.
+    pub name: String,
+    /// Its job and its identity, if it is a process.
+    pub process: Option<(JobId, ProcessId)>,
+    /// What has happened to it.
     pub reason: String,
 }

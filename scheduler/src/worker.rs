@@ -15,8 +15,9 @@ use stayput_transports::{receive_file, send_file};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
+use crate::config::Config;
 use crate::signals::Tether;
-use crate::{Boot, Control, FromHead, JobSpec, ToHead, net_devices};
+use crate::{Boot, Control, FromHead, JobId, JobSpec, ToHead, net_devices};
 
 const ARG0_PREFIX: &str = "stayput-worker:";
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
@@ -43,7 +44,7 @@ pub(crate) fn launch(
     env: &[(String, String)],
 ) -> io::Result<Launched> {
     let (mut control, theirs) = UnixStream::pair()?;
-    let ((their_stdout, stdout), tether) = (pipe::pipe()?, Tether::new()?);
+    let (their_stdout, stdout) = pipe::pipe()?;
     let bytes = postcard::to_stdvec(boot).map_err(io::Error::other)?;
     let len =
         u16::try_from(bytes.len()).map_err(|_| io::Error::other("its options are too large"))?;
@@ -57,7 +58,7 @@ pub(crate) fn launch(
     if let Some(folder) = job.folder.as_ref().filter(|folder| folder.is_dir()) {
         command.current_dir(folder);
     }
-    let mut child = command
+    command
         .arg0(format!("{ARG0_PREFIX}{}", boot.name))
         .args(&job.worker_args)
         .envs(env.iter().map(|(name, value)| (name, value)))
@@ -65,12 +66,47 @@ pub(crate) fn launch(
         .envs(std::env::var_os(VISIBLE_GPUS).map(|gpus| (NODE_GPUS, gpus)))
         .envs(given_gpus.map(|(_, gpus)| (GIVEN_GPUS, gpus)))
         .stdin(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        // Ctrl-C is the driver's to handle.
-        .process_group(0)
-        .kill_on_drop(true)
-        .spawn()?;
+        .stdout(Stdio::null());
+    spawn(command, control, stdout)
+}
+
+/// In a submitted program's variables, its job's number.
+pub(crate) const SUBMITTED_JOB: &str = "_STAYPUT_SUBMITTED_JOB";
+
+/// Starts a job's own program, with the variables that lead it to the cluster of a node's `config`.
+pub(crate) fn launch_submitted(
+    program: &Path,
+    (id, job): (JobId, &JobSpec),
+    config: &Config,
+) -> io::Result<Launched> {
+    let ((control, _), (their_stdout, stdout)) = (UnixStream::pair()?, pipe::pipe()?);
+    let mut command = Command::new(program);
+    if let Some(folder) = job.folder.as_ref().filter(|folder| folder.is_dir()) {
+        command.current_dir(folder);
+    }
+    command
+        .arg0(&job.name)
+        .args(&job.worker_args)
+        .env("PYTHONUNBUFFERED", "1")
+        .envs(config.to_variables())
+        .envs(job.env.iter().cloned())
+        .envs(config.address.iter().map(|address| ("STAYPUT_ADDRESS", address)))
+        .env("STAYPUT_SECRET_FILE", std::path::absolute(&config.secret_file)?)
+        .env("STAYPUT_NAMESPACE", &job.namespace)
+        .env(SUBMITTED_JOB, id.to_string())
+        .stdin(Stdio::null())
+        .stdout(their_stdout.into_blocking_fd()?);
+    spawn(command, control, stdout)
+}
+
+fn spawn(
+    mut command: Command,
+    control: UnixStream,
+    stdout: pipe::Receiver,
+) -> io::Result<Launched> {
+    let tether = Tether::new()?;
+    // In a group of its own, since Ctrl-C is the driver's to handle.
+    let mut child = command.stderr(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
     tether.tie(child.id().expect("it has not been reaped"))?;
     let stderr = child.stderr.take().expect("it was piped");
     Ok(Launched { child, tether, control: Control::new(control)?, stdout, stderr })

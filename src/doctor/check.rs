@@ -116,12 +116,16 @@ pub fn serve(check: &str) -> Result<(), String> {
         Check::Driver(kind) => answer(libraries::driver(&kind).into()),
         Check::Collectives(kind) => answer(libraries::collectives(&kind).into()),
         Check::Nixl => answer(stayput_transports::nixl_status(&config.net_devices).into()),
-        Check::Pair { pair, gpus } => stayput::__generated::run_main(|| async move {
-            answer(match pairs::measure(pair, gpus).await {
-                Ok(measured) => Finding::Found(measured),
-                Err(cause) => Finding::Failed(cause.to_string()),
-            })
-        }),
+        Check::Pair { pair, gpus } => {
+            // The doctor goes by the answer, and not by the exit code.
+            let _ = stayput::__generated::run_main(|| async move {
+                answer(match pairs::measure(pair, gpus).await {
+                    Ok(measured) => Finding::Found(measured),
+                    Err(cause) => Finding::Failed(cause.to_string()),
+                })
+            });
+            Ok(())
+        }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
 use stayput::collective::Group;
 use stayput::prelude::*;
 
@@ -13,6 +15,14 @@ const WINDOW_BYTES: usize = 64 << 10;
 const WINDOWS: usize = LEN_BYTES / WINDOW_BYTES;
 /// In this many rounds no window comes twice.
 pub const ROUNDS: usize = 4;
+
+/// Those of the process's node.
+#[derive(Serialize, Deserialize)]
+pub struct Limits {
+    pub dev_shm_free_bytes: u64,
+    /// `None` if there is none.
+    pub locked_limit_bytes: Option<u64>,
+}
 
 pub struct End {
     noise: Vec<u8>,
@@ -56,6 +66,11 @@ impl End {
     /// The id of its GPU. By its answer, every earlier call has ended.
     pub fn gpu(&self) -> Option<String> {
         Device::current().info().map(|info| info.id().to_owned())
+    }
+
+    pub fn limits(&self) -> Limits {
+        let locked_limit_bytes = getrlimit(Resource::Memlock).current;
+        Limits { dev_shm_free_bytes: super::hints::dev_shm_free_bytes(), locked_limit_bytes }
     }
 
     pub fn make(&self, round: usize) -> Result<Tensor> {

@@ -23,8 +23,7 @@ pub fn shared_memory(report: &Report) -> Option<String> {
     let gpus = report.accelerators.iter().find(|found| found.kind == cuda::KIND)?;
     let name = gpus.usable_library()?;
     let needed_bytes = gpus.driver.found()?.devices.len() as u64 * NCCL_BYTES_PER_RANK;
-    let room = rustix::fs::statvfs(SHARED_MEMORY);
-    let free_bytes = room.map_or(0, |room| room.f_bavail * room.f_frsize);
+    let free_bytes = dev_shm_free_bytes();
     (free_bytes < needed_bytes).then(|| {
         let [free, needed] = [free_bytes, needed_bytes].map(|bytes| bytes / 1_000_000);
         format!(
@@ -32,4 +31,8 @@ pub fn shared_memory(report: &Report) -> Option<String> {
              these GPUs; enlarge it, with Docker's --shm-size or a pod's emptyDir in memory"
         )
     })
+}
+
+pub fn dev_shm_free_bytes() -> u64 {
+    rustix::fs::statvfs(SHARED_MEMORY).map_or(0, |room| room.f_bavail * room.f_frsize)
 }

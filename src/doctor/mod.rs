@@ -4,6 +4,7 @@
 //! crashes or hangs costs one line of the report.
 
 mod check;
+mod cluster;
 mod end;
 mod hints;
 mod libraries;
@@ -29,12 +30,15 @@ Lists this machine's drivers and libraries, then moves bytes between actors to s
 the speed that each kind of pair gets. It exits with 1 if a check fails.
 
 Options:
+  --cluster          check the running cluster in place of this machine: each node's /dev/shm and
+                     limit on locked memory, and the path from each node to the next
   --json             print one JSON object
   --no-transfers     only list the drivers and libraries
   --timeout SECONDS  how long one check may take [default: 30]";
 
 struct Options {
     is_json: bool,
+    is_of_cluster: bool,
     has_transfers: bool,
     timeout: Duration,
 }
@@ -42,10 +46,12 @@ struct Options {
 impl Options {
     fn parse(args: &[&str]) -> Result<Self, String> {
         let timeout = Duration::from_secs(30);
-        let mut options = Self { is_json: false, has_transfers: true, timeout };
+        let mut options =
+            Self { is_json: false, is_of_cluster: false, has_transfers: true, timeout };
         let mut args = args.iter().flat_map(|arg| arg.splitn(2, '='));
         while let Some(arg) = args.next() {
             match arg {
+                "--cluster" => options.is_of_cluster = true,
                 "--json" => options.is_json = true,
                 "--no-transfers" => options.has_transfers = false,
                 "--timeout" => {
@@ -82,8 +88,17 @@ fn print(text: impl std::fmt::Display) -> Result<(), String> {
     write!(io::stdout(), "{text}").map_err(|cause| format!("cannot print: {cause}"))
 }
 
+fn print_json(report: &impl serde::Serialize) -> Result<(), String> {
+    print(serde_json::to_string_pretty(report).expect("a report encodes") + "\n")
+}
+
 /// Whether no check failed.
 fn examine(options: Options) -> Result<bool, String> {
+    if options.is_of_cluster {
+        let report = cluster::examine(options.timeout).map_err(|cause| cause.to_string())?;
+        if options.is_json { print_json(&report) } else { print(&report) }?;
+        return Ok(!report.has_failure());
+    }
     let config = Config::load(&[])?;
     for warning in &config.warnings {
         let _ = writeln!(io::stderr(), "stayput: warning: {warning}");
@@ -114,7 +129,7 @@ fn examine(options: Options) -> Result<bool, String> {
         show(&report::Footnote)?;
     }
     if options.is_json {
-        print(serde_json::to_string_pretty(&report).expect("a report encodes") + "\n")?;
+        print_json(&report)?;
     }
     Ok(!report.has_failure())
 }

@@ -80,7 +80,6 @@ async fn spawn(pair: Pair, gpus: usize, name: &str) -> Result<EndHandle, BoxErro
     Ok(spawn.await?)
 }
 
-/// The speed is that of the best round, since the first also connects and maps.
 pub async fn measure(pair: Pair, gpus: usize) -> Result<Measured, BoxError> {
     let producer = spawn(pair, gpus, "producer").await?;
     let consumer = spawn(pair, gpus, "consumer").await?;
@@ -91,8 +90,15 @@ pub async fn measure(pair: Pair, gpus: usize) -> Result<Measured, BoxError> {
         Pair::GroupApart | Pair::Broadcast => Some(Group::of([&producer, &consumer]).await?),
         _ => None,
     };
-    let broadcaster = group.as_ref().filter(|_| pair == Pair::Broadcast);
+    between(&producer, &consumer, group.as_ref().filter(|_| pair == Pair::Broadcast)).await
+}
 
+/// The speed is that of the best round, since the first also connects and maps.
+pub async fn between(
+    producer: &EndHandle,
+    consumer: &EndHandle,
+    broadcaster: Option<&Group>,
+) -> Result<Measured, BoxError> {
     let mut best = Duration::MAX;
     for round in 0..ROUNDS {
         let tensor = producer.make(round);
@@ -110,7 +116,7 @@ pub async fn measure(pair: Pair, gpus: usize) -> Result<Measured, BoxError> {
     let (path, reason) = match broadcaster {
         Some(group) => (group.backend().to_owned(), group.backend_reason().to_owned()),
         None => {
-            let choice = store_stats(&consumer).await?.paths.pop().ok_or("no path was chosen")?;
+            let choice = store_stats(consumer).await?.paths.pop().ok_or("no path was chosen")?;
             (choice.transport, choice.reason)
         }
     };

@@ -57,7 +57,7 @@ impl Row {
 }
 
 /// A library's words, kept to one line and free of escape codes.
-fn plain(text: &str) -> String {
+pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 

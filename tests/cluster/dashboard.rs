@@ -2,16 +2,14 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rustix::process::{Signal, geteuid};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use stayput::prelude::*;
 
 use crate::harness::{Cluster, Machine, Process, assert_has, hear, row, until};
-use crate::support::{PATIENCE, signal, skip};
+use crate::support::{PATIENCE, signal};
 
 const NODE: &str = r#"<img src=x>"}\n"#;
 const NAME: &str = "<img src=y onerror=alert(1)>'\u{202e}";
@@ -144,7 +142,8 @@ fn the_state_and_the_metrics_follow_a_cluster_and_outlast_a_frozen_worker() {
         assert_has(include_str!("../../docs/dashboard.md"), &format!("`{name}`"));
     }
     let log = site.json(&format!("/api/log/{maker}"));
-    let line = json!({ "channel": "stdout", "text": r"</pre><img src=z> red\u{1b}[2J" });
+    let line =
+        json!({ "number": 0, "channel": "stdout", "text": r"</pre><img src=z> red\u{1b}[2J" });
     assert_eq!(log.as_array().unwrap().last(), Some(&line));
 
     let state = until("a flow has a rate", || {
@@ -264,27 +263,10 @@ fn start_prints_the_url_or_warns_that_the_port_is_taken() {
     assert_eq!(machine.list(&["nodes"]).len(), 1);
 }
 
-fn find_chromium() -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let named = |folder: PathBuf| ["chromium", "chromium-browser"].map(|name| folder.join(name));
-    let on_path = std::env::split_paths(&path).flat_map(named).find(|file| file.is_file());
-    std::env::var_os("CHROMIUM").map(PathBuf::from).or(on_path)
-}
-
 #[test]
 fn chromium_shows_the_cluster_and_hostile_text_stays_text() {
-    let Some(chromium) = find_chromium() else {
-        assert!(std::env::var_os("CI").is_none(), "CI needs chromium on PATH, or in CHROMIUM");
-        return skip("it needs chromium on PATH, or in CHROMIUM");
-    };
     let (cluster, _driver, site, maker) = busy_cluster();
-    let mut command = Command::new(chromium);
-    command.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run"]);
-    command.args(["--disable-background-networking", "--disable-component-update"]);
-    command.args(["--disable-sync", "--no-proxy-server", "--disable-dev-shm-usage"]);
-    command.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
-    command.args(geteuid().is_root().then_some("--no-sandbox")).env("HOME", cluster.path(""));
-    command.arg(format!("--user-data-dir={}", cluster.path("browser").display()));
+    let Some(mut command) = crate::browser::chromium(&cluster.path("")) else { return };
     command.args(["--virtual-time-budget=3500", "--dump-dom"]);
     command.arg(format!("{}#{maker}", site.1));
     // On a busy machine, a worker may be late for the sample that the page ends on.

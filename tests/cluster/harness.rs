@@ -209,9 +209,13 @@ impl Machine {
 
     /// The same, behind the words of a command that runs another.
     pub fn wrapped<W: AsRef<str>>(&self, wrapper: &[W], args: &[&str]) -> Command {
-        self.has_daemons.set(self.has_daemons.get() || args.first() == Some(&"start"));
+        let is_start = args.first() == Some(&"start");
+        self.has_daemons.set(self.has_daemons.get() || is_start);
         let words = wrapper.iter().map(W::as_ref).chain([env!("CARGO_BIN_EXE_stayput")]);
-        self.program(&Vec::from_iter(words.chain(args.iter().copied())))
+        let mut command = self.program(&Vec::from_iter(words.chain(args.iter().copied())));
+        // The tests of the grace time set their own.
+        command.envs(is_start.then_some(("STAYPUT_GRACE_MS", "1")));
+        command
     }
 
     /// A [`program!`] with a cluster of its own.
@@ -237,8 +241,6 @@ impl Machine {
         ]);
         // A busy machine must not lose a node, and its GPUs are not the test's.
         command.envs([("STAYPUT_DETECTION_MS", "60000"), ("CUDA_VISIBLE_DEVICES", "")]);
-        // The tests of the grace time set their own.
-        command.env("STAYPUT_GRACE_MS", "1");
         command
     }
 

@@ -81,10 +81,40 @@ pub struct Hosts {
     nodes: Vec<Process>,
     machines: Vec<Machine>,
     network: Option<Network>,
-    address: String,
+    pub address: String,
+}
+
+fn machines() -> Vec<Machine> {
+    NAMES.map(|_| Machine::new().with_secret("a secret for three hosts")).into()
 }
 
 impl Hosts {
+    pub const SWITCH: usize = NAMES.len();
+
+    /// Namespaces on which nothing runs yet, or else the test is said to be skipped.
+    pub fn idle() -> Option<Self> {
+        let Some(network) = Network::make() else {
+            skip("no network namespace can be made");
+            return None;
+        };
+        let (nodes, address) = Default::default();
+        Some(Self { nodes, machines: machines(), network: Some(network), address })
+    }
+
+    pub fn start_head(&mut self, host: usize, flags: &[&str]) -> Process {
+        let args = ["start", "--head", "--block", "--json", "--host", "wire", "--port", "7463"];
+        let mut head = Process::start(&mut self.command(host, &[&args, flags].concat()));
+        self.address = head.joined()["address"].as_str().unwrap().to_owned();
+        head
+    }
+
+    /// Runs a script in the namespaces of a host, or of the switch.
+    pub fn shell(&self, host: usize, script: &str) {
+        let Network(holders) = self.network.as_ref().expect("they are namespaces");
+        let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
+        Process::start(in_namespace_of(&holders[host]).args(["sh", "-c", &script])).succeeds();
+    }
+
     /// With `six` it is over IPv6. The head binds every interface, and advertises one. In a
     /// variable, `{host}` stands for the number of the host.
     pub fn start(six: bool, variables: &[(&str, &str)]) -> Self {
@@ -92,7 +122,7 @@ impl Hosts {
         if network.is_none() {
             skip("no network namespace can be made, so neither ports nor IPv6 are checked");
         }
-        let machines = NAMES.map(|_| Machine::new().with_secret("a secret for three hosts")).into();
+        let machines = machines();
         let mut hosts = Self { nodes: Vec::new(), machines, network, address: String::new() };
         let ports = format!("{}-{}", PORTS.start(), PORTS.end());
         for (n, name) in NAMES.into_iter().enumerate() {
@@ -119,7 +149,7 @@ impl Hosts {
         hosts
     }
 
-    fn command(&self, host: usize, args: &[&str]) -> Command {
+    pub fn command(&self, host: usize, args: &[&str]) -> Command {
         let plain = self.machines[host].command(args);
         let Some(Network(holders)) = &self.network else { return plain };
         let mut command = in_namespace_of(&holders[host]);

@@ -93,6 +93,7 @@ fn locate(machine: &Machine, text: &str) -> String {
 /// Gives a command of `stayput`, or a program, these settings.
 fn give(command: &mut Command, machine: &Machine, source: Source, settings: &[(&str, &str)]) {
     let mut lines = String::new();
+    command.env_remove("STAYPUT_GRACE_MS");
     for (key, text) in settings.iter().filter(|(_, text)| !text.is_empty()) {
         let text = locate(machine, text);
         match source {

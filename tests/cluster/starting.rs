@@ -220,7 +220,7 @@ fn a_mistake_names_its_fix() {
         (&["start"], "give --head"),
         (&["status", "--cpus", "1"], "unexpected argument"),
         (&["memory", "--timeout", "NaN"], "give seconds"),
-        (&["why", "weights"], "no object's id"),
+        (&["why", "ObjectRef(weights)"], "no object's id"),
         (&["kill"], "<ACTOR>"),
     ] {
         assert_has(&machine.error(args), fix);

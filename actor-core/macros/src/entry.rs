@@ -25,17 +25,18 @@ pub fn expand(options: TokenStream, function: ItemFn, kind: Kind) -> TokenStream
         let fault = fault.into_compile_error();
         return quote!(#vis fn #name() { #fault });
     }
-    let (test, run) = match kind {
-        Kind::Main => (None, quote!(run_main(#name))),
+    let (test, returned, run) = match kind {
+        Kind::Main => (None, quote!(-> ::std::process::ExitCode), quote!(run_main(#name))),
         Kind::Test => (
             Some(quote!(#[::core::prelude::v1::test])),
+            quote!(#output),
             quote!(run_test(::core::concat!(::core::module_path!(), "::", ::core::stringify!(#name)), #name)),
         ),
     };
     quote! {
         #test
         #(#attrs)*
-        #vis fn #name() #output {
+        #vis fn #name() #returned {
             async fn #name() #output #block
             ::stayput::__generated::#run
         }

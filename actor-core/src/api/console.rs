@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::config::Config;
-use stayput_scheduler::{Log, Query, Reply, Session, Snapshot, StartError};
+use stayput_scheduler::{Alone, Log, Query, Reply, Session, Snapshot, StartError};
 use stayput_transports::link::Peer;
 
 use super::driver::Client;
@@ -24,6 +24,13 @@ impl Console {
         Client::start("console", config, session, joined, None).map(Self)
     }
 
+    /// The same for a program's own cluster.
+    pub fn visit(config: &Config, program: &Alone) -> Result<Self, StartError> {
+        let (session, joined) = Session::visit(program)
+            .map_err(|cause| format!("process {} cannot be asked: {cause}", program.pid))?;
+        Client::start("console", config, session, joined, None).map(Self)
+    }
+
     /// Asks the head. If the head is gone the error is [`Shutdown`](crate::Error::Shutdown).
     pub async fn ask(&self, query: Query) -> Result<Reply> {
         Queried::new(&self.0.runtime, query).reply().await
@@ -37,6 +44,15 @@ impl Console {
     /// Asks one process about itself. It waits for as long as that process is frozen.
     pub async fn inspect(&self, process: &Arc<Peer>, wanted: Wanted) -> Result<Inspection> {
         Ok(*self.0.runtime.ask(process, request::Inspect { wanted }).reply().await?)
+    }
+
+    /// Where a running call's method is, innermost first. It is empty at an `.await`.
+    pub async fn stack(
+        &self,
+        process: &Arc<Peer>,
+        call: stayput_gpu_objects::ObjectId,
+    ) -> Result<Vec<String>> {
+        self.0.runtime.ask(process, request::Stack { call }).reply().await
     }
 
     /// A process's output, from a line on.

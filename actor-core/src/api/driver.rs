@@ -25,11 +25,15 @@ pub use crate::proto::spec::{ActorSpec, LaneSpec, MethodSpec};
 use crate::shell::command::Command;
 use crate::shell::journal::leave_records;
 use crate::shell::runtime::Runtime;
+pub use crate::shell::stack::INTERPRETER;
 use crate::shell::start::{Startup, start};
 use crate::shell::turns::lingering;
 
 /// The driver's variables that its workers on other machines get, besides its settings.
 const RUST_VARIABLES: [&str; 2] = ["RUST_LOG", "RUST_BACKTRACE"];
+
+/// The exit code of a Rust program that panics.
+const PANICKED: u8 = 101;
 
 /// The command that starts a worker. It must lead to [`serve`].
 #[derive(Default)]
@@ -128,6 +132,11 @@ impl Driver {
         self.client.runtime.set_for_process();
     }
 
+    /// Has the head hear, when this is dropped, that the program exits with this code.
+    pub fn set_status(&mut self, code: u8) {
+        self.client.status = Some(code);
+    }
+
     /// Runs a part of the program on this thread.
     pub fn block_on<F: Future>(&self, work: F) -> F::Output {
         /// Also clears the thread's runtime when a test panics.
@@ -153,6 +162,7 @@ impl Drop for Driver {
 pub(crate) struct Client {
     pub runtime: Runtime,
     session: Option<Session>,
+    status: Option<u8>,
     system: Option<JoinHandle<()>>,
 }
 
@@ -168,13 +178,15 @@ impl Client {
         let startup = Startup { id, name, secret, network, context, config, local, on_end: drop };
         let (runtime, system) = start(startup, || Ok(control))?;
         runtime.submit(Command::Head(ToHead::Ready(runtime.me.clone())));
-        Ok(Self { runtime, session: Some(session), system: Some(system) })
+        Ok(Self { runtime, session: Some(session), status: None, system: Some(system) })
     }
 }
 
 /// The store goes last, when no worker is left to have a view of it.
 impl Drop for Client {
     fn drop(&mut self) {
+        let status = self.status.or(std::thread::panicking().then_some(PANICKED));
+        self.session.as_mut().zip(status).into_iter().for_each(|(it, code)| it.end_with(code));
         self.session = None;
         self.runtime.submit(Command::Shutdown);
         if let Some(system) = self.system.take() {

@@ -1,7 +1,7 @@
 //! What `#[stayput::main]` and `#[stayput::test]` run: a worker, or a driver in its cluster.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Termination};
+use std::process::{Command, ExitCode, Termination};
 use std::sync::Once;
 
 use stayput_scheduler::{is_worker, was_cut_short};
@@ -42,41 +42,47 @@ fn start_program() {
 }
 
 /// Runs a program's `main`, unless this process is one of its workers.
-pub fn run_main<F: Future<Output: Termination>>(main: impl FnOnce() -> F) -> F::Output {
+pub fn run_main<F: Future<Output: Termination>>(main: impl FnOnce() -> F) -> ExitCode {
     start_program();
-    let driver = Driver::start(Launch::this_program(Vec::new()), Cluster::Configured)
+    let mut driver = Driver::start(Launch::this_program(Vec::new()), Cluster::Configured)
         .unwrap_or_else(|cause| {
             eprintln!("stayput: cannot start: {cause}");
             std::process::exit(2);
         });
     driver.serve_all_threads();
-    let output = driver.block_on(async { main().await });
+    let code = finish(&mut driver, main);
     drop(driver);
-    if was_cut_short() {
-        output.report();
-        std::process::exit(1);
-    }
-    output
+    if was_cut_short() { ExitCode::FAILURE } else { code }
+}
+
+fn finish<F: Future<Output: Termination>>(
+    driver: &mut Driver,
+    main: impl FnOnce() -> F,
+) -> ExitCode {
+    let code = driver.block_on(async { main().await }).report();
+    driver.set_status((0..=u8::MAX).find(|&it| ExitCode::from(it) == code).unwrap_or(1));
+    code
 }
 
 /// Runs the test at `path` on a cluster of its own, unless this process is one of its workers.
 ///
 /// The test harness owns `main`, so a worker gets here by being asked to run this one test.
 pub fn run_test<F: Future>(path: &str, test: impl FnOnce() -> F) -> F::Output {
-    run_in_harness(path, test, Cluster::OfTest)
+    start_in_harness(path, Cluster::OfTest).block_on(async { test().await })
 }
 
-/// Like [`run_test`], but on the cluster that a program's `main` would use.
-pub fn run_test_as_main<F: Future>(path: &str, test: impl FnOnce() -> F) -> F::Output {
-    run_in_harness(path, test, Cluster::Configured)
+/// Like [`run_test`], but as a program's `main` would run.
+pub fn run_test_as_main<F: Future<Output: Termination>>(
+    path: &str,
+    test: impl FnOnce() -> F,
+) -> ExitCode {
+    finish(&mut start_in_harness(path, Cluster::Configured), test)
 }
 
-fn run_in_harness<F: Future>(path: &str, test: impl FnOnce() -> F, cluster: Cluster) -> F::Output {
+fn start_in_harness(path: &str, cluster: Cluster) -> Driver {
     start_program();
     let name = path.split_once("::").map_or(path, |(_crate, name)| name);
     let args = [name, "--exact", "--include-ignored", "--nocapture", "--test-threads=1"];
-    match Driver::start(Launch::this_program(args.map(str::to_owned).into()), cluster) {
-        Ok(driver) => driver.block_on(async { test().await }),
-        Err(cause) => panic!("stayput: cannot start: {cause}"),
-    }
+    Driver::start(Launch::this_program(args.map(str::to_owned).into()), cluster)
+        .unwrap_or_else(|cause| panic!("stayput: cannot start: {cause}"))
 }

@@ -42,6 +42,7 @@ pub(super) struct Call {
     pub shared: Option<SharedInstance>,
     pub job: Box<Job>,
     pub is_cancelled: bool,
+    pub start: Instant,
 }
 
 impl Call {
@@ -50,7 +51,7 @@ impl Call {
         if let Some(batch) = self.job.method.spec.batch {
             return Box::pin(batch::run(self, batch)).await;
         }
-        let (start, deadline) = (Instant::now(), self.job.deadline.map(|deadline| deadline.at));
+        let (start, deadline) = (self.start, self.job.deadline.map(|deadline| deadline.at));
         let ended = match self.job.check_wanted(self.is_cancelled).map(|()| self.job.inputs()) {
             Ok(inputs) => self.execute(inputs, Vec::new(), deadline).await,
             Err(error) => Ok(Err(error.into())),
@@ -139,6 +140,7 @@ impl Call {
                     state.suspended.remove(object);
                     state.cancelled.remove(object);
                 }
+                state.begun.remove(object);
                 state.mailbox.handle_end(*object);
             }
             state.lanes.note_end(self.place);

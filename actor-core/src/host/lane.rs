@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use actix::{Actor, ActorContext, Addr, Arbiter, AsyncContext, Context, Handler, Message, System};
 use futures::FutureExt;
@@ -22,6 +23,7 @@ use crate::proto::message::ActorOptions;
 use crate::proto::spec::ActorSpec;
 use crate::shell::hosting::{Hosted, Hosting};
 use crate::shell::runtime::Runtime;
+use crate::shell::stack::ThreadId;
 use crate::shell::turns::note_lane_thread;
 
 /// How many calls a thread runs before its other tasks, and packed actors, have a turn.
@@ -226,9 +228,11 @@ impl Handler<RunNext> for LaneActor {
             };
             let shared = state.lanes.shared.as_ref().filter(|_| lane > 0).cloned();
             let is_cancelled = !state.cancelled.is_empty() && state.cancelled.contains(&job.object);
+            let start = Instant::now();
+            state.begun.insert(job.object, (start, ThreadId::current()));
             drop(state);
             let (host, place, own) = (host.clone(), self.place, self.instance.clone());
-            let call = Call { host, place, own, shared, job, is_cancelled };
+            let call = Call { host, place, own, shared, job, is_cancelled, start };
             match lane {
                 0 => run_from_here(call.run()),
                 _ => run_from_here(starting_tasks_here(call)),

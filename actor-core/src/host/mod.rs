@@ -48,6 +48,7 @@ use crate::shell::hosting::{Admitted, Caller, Hosted};
 use crate::shell::journal::Ran;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::{Outcome, Slot};
+use crate::shell::stack::ThreadId;
 use crate::shell::{fetch, supervision};
 use crate::{Error, Result};
 
@@ -73,6 +74,10 @@ struct State {
     lanes: Lanes,
     /// How often each running call awaits each object.
     awaited: FxHashMap<(ObjectId, ObjectId), (usize, Weak<Slot>)>,
+    /// Whether something looks for circles among those.
+    is_watched: bool,
+    /// When each running call began, and on which thread.
+    begun: FxHashMap<ObjectId, (Instant, ThreadId)>,
     /// The running calls that are at an `.await`.
     suspended: FxHashMap<ObjectId, Waker>,
     /// The running calls that have been cancelled.
@@ -103,6 +108,8 @@ impl Host {
                 mailbox: Mailbox::new(spec.all_lanes(), options.fetch_budget_bytes),
                 lanes: Lanes::start(host.clone(), spec, main),
                 awaited: FxHashMap::default(),
+                is_watched: false,
+                begun: FxHashMap::default(),
                 suspended: FxHashMap::default(),
                 cancelled: FxHashSet::default(),
                 gatherings: FxHashMap::default(),
@@ -374,6 +381,10 @@ impl Hosted for Host {
         }
     }
 
+    fn running(&self) -> Vec<(ObjectId, Instant, ThreadId)> {
+        self.state.lock().begun.iter().map(|(&call, &(since, at))| (call, since, at)).collect()
+    }
+
     fn explain(&self, call: ObjectId) -> Waiting {
         let state = self.state.lock();
         let unfinished = |job: &Job| {
@@ -403,6 +414,11 @@ impl Hosted for Host {
                 Vec::new(),
             ),
         };
-        Waiting { reason: reason.to_owned(), objects, query: None }
+        let awaited = state.awaited.iter().filter(|(key, _)| key.0 == call);
+        let inputs = state.mailbox.payload(call).into_iter().flat_map(|job| job.objects()).cloned();
+        let slots = awaited.filter_map(|(_, (_, slot))| slot.upgrade()).chain(inputs);
+        let keepers = slots.map(|slot| (slot.object, slot.keeper.clone())).collect();
+        let running_for = state.begun.get(&call).map(|(since, _)| since.elapsed());
+        Waiting { keepers, running_for, ..Waiting::new(reason, objects) }
     }
 }

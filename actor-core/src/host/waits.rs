@@ -10,6 +10,7 @@ use stayput_gpu_objects::ObjectId;
 use super::{Host, State};
 use crate::proto::message::Lineage;
 use crate::shell::blocked::{Blocked, note_blocked};
+use crate::shell::circles;
 use crate::shell::query::Queried;
 use crate::shell::slot::Slot;
 
@@ -115,9 +116,22 @@ pub(crate) fn note_wait(slot: &Arc<Slot>) -> Option<(Option<Wait>, Option<Blocke
             if is_own {
                 state.mailbox.handle_wait(*call, object);
             }
+            if !std::mem::replace(&mut state.is_watched, true) {
+                watch_for_circles(host);
+            }
         });
     }
     Some((wait.ok(), note_blocked(&slot.runtime)))
+}
+
+fn watch_for_circles(host: &Arc<Host>) {
+    let (runtime, host) = (&host.runtime, Arc::downgrade(host));
+    runtime.spawn(circles::watch(runtime.clone(), move || {
+        let Some(host) = host.upgrade() else { return Default::default() };
+        let mut state = host.state.lock();
+        state.is_watched = !state.awaited.is_empty();
+        state.awaited.keys().map(|&(call, _)| call).collect()
+    }));
 }
 
 impl Drop for Wait {

@@ -1,10 +1,13 @@
 //! What a process tells about itself, for the commands and the dashboard.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{DeviceUsage, ObjectId, ProcessId};
 use stayput_scheduler::QueryId;
+use stayput_transports::link::Peer;
 use stayput_transports::{Moved, PathChoice};
 
 /// A snapshot of one process's store.
@@ -67,6 +70,8 @@ pub struct Wanted {
     pub objects: usize,
     /// This object, if it keeps it, with what it waits for.
     pub object: Option<ObjectId>,
+    /// At most this many of its running calls, oldest first, with what they wait for.
+    pub running: usize,
     /// Its latest calls and transfers.
     pub records: bool,
 }
@@ -129,7 +134,7 @@ pub struct ObjectInfo {
     pub made_by: String,
     /// The processes that hold it, each with its name.
     pub holders: Vec<(ProcessId, String)>,
-    /// For the one object asked for, if it is unfinished.
+    /// For the object asked for if it is unfinished, and for running calls.
     pub waiting: Option<Waiting>,
 }
 
@@ -153,9 +158,19 @@ pub struct Waiting {
     pub reason: String,
     /// The objects that must be finished first. Any process may keep them.
     pub objects: Vec<ObjectId>,
+    /// Those that another process is known to keep, each with that.
+    pub keepers: Vec<(ObjectId, Arc<Peer>)>,
     /// For a task with no worker yet, its keeper's query in
     /// [`waiting_tasks`](stayput_scheduler::Snapshot::waiting_tasks).
     pub query: Option<QueryId>,
+    /// For how long its method has run, if it runs.
+    pub running_for: Option<Duration>,
+}
+
+impl Waiting {
+    pub(crate) fn new(reason: &str, objects: Vec<ObjectId>) -> Self {
+        Self { reason: reason.to_owned(), objects, ..Self::default() }
+    }
 }
 
 /// The bytes that one process has fetched from another by one transport.

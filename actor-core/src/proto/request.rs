@@ -12,7 +12,7 @@ use stayput_transports::link::{Impairment, Peer};
 use stayput_transports::{TransferId, TransportError};
 
 use super::faults::{Effect, Point};
-use super::inspection::{Inspection, StoreStats, Wanted};
+use super::inspection::{Inspection, StoreStats, Waiting, Wanted};
 
 /// Names a request among those that one process has made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -155,6 +155,9 @@ requests! {
     Ping {} -> ();
     Stats {} -> Box<StoreStats>;
     Inspect { wanted: Wanted } -> Box<Inspection>;
+    /// What made an unfinished object, and what it waits for.
+    Explain { object: ObjectId } -> Option<Box<(String, Waiting)>>;
+    Stack { call: ObjectId } -> Vec<String>;
     Trap { point: Point, effect: Effect } -> ();
     Impair { from: ProcessId, impairment: Impairment, duration: Duration } -> ();
 }

@@ -1,7 +1,7 @@
 //! What the system lane asks of whatever runs the actors. None of it waits, or runs user code.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use stayput_gpu_objects::ObjectId;
 use stayput_scheduler::DeathCause;
@@ -9,6 +9,7 @@ use stayput_transports::link::Peer;
 
 use super::calls::Source;
 use super::slot::Slot;
+use super::stack::ThreadId;
 use crate::proto::actors::Identity;
 use crate::proto::inspection::Waiting;
 use crate::proto::message::{ActorOptions, Lineage};
@@ -61,6 +62,8 @@ pub trait Hosted: Send + Sync {
     fn is_closing(&self) -> bool;
     /// Drops the actor, which has no calls left and gets none.
     fn stop(self: Arc<Self>, in_good_order: bool);
+    /// Its running calls, each with when it began and where.
+    fn running(&self) -> Vec<(ObjectId, Instant, ThreadId)>;
     /// What an unfinished call waits for.
     fn explain(&self, call: ObjectId) -> Waiting;
 }

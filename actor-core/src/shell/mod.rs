@@ -7,6 +7,7 @@
 pub mod ask;
 pub mod blocked;
 pub mod calls;
+pub mod circles;
 pub mod command;
 mod control;
 mod copy_search;
@@ -27,6 +28,7 @@ pub mod runtime;
 pub mod service;
 pub mod slot;
 pub mod spill;
+pub mod stack;
 pub mod start;
 pub mod streams;
 pub mod supervision;

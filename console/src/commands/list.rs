@@ -1,15 +1,17 @@
 //! `stayput list`: actors, nodes, objects or jobs.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use anyhow::Result;
 use serde::Serialize;
 use stayput_actor_core::console::{Console, Wanted};
-use stayput_scheduler::{JobInfo, Role, Snapshot};
+use stayput_scheduler::{DeathCause, JobInfo, Role, Snapshot};
 
 use super::rows::{Node, Object};
 use super::{Format, Scope, note_silent};
 use crate::actors::{self, every_actor};
 use crate::survey::Survey;
-use crate::text::{bytes, count, json, note, optional, table};
+use crate::text::{bytes, count, json, note, optional, span, table};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -176,6 +178,12 @@ struct Job<'a> {
     /// `running`; `detached` once only actors are left; or `ended`.
     state: &'static str,
     workers: usize,
+    /// How its program has ended.
+    status: Option<&'static str>,
+    exit_code: Option<i32>,
+    reason: Option<String>,
+    started_at: Option<u64>,
+    ended_at: Option<u64>,
 }
 
 impl<'a> Job<'a> {
@@ -191,6 +199,11 @@ impl<'a> Job<'a> {
             namespace: &job.namespace,
             state,
             workers: job.workers,
+            status: job.status(),
+            exit_code: if let Some(DeathCause::Exited(code)) = job.end { Some(code) } else { None },
+            reason: job.failure(),
+            started_at: job.started_at,
+            ended_at: job.ended_at,
         }
     }
 }
@@ -200,10 +213,24 @@ fn list_jobs(options: &Options, snapshot: &Snapshot) -> Result<()> {
     jobs.retain(|job| {
         options.scope.job.map_or(options.all || job.state != "ended", |id| id == job.id)
     });
-    let cells = |job: &Job| {
-        let Job { id, name, namespace, state, workers } = *job;
-        [id.to_string(), name.into(), state.into(), workers.to_string(), namespace.into()]
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let ago = |at: Option<u64>| {
+        optional(&at.map(|at| span(Duration::from_secs(now.saturating_sub(at))) + " ago"))
     };
-    let titles = ["JOB", "PROGRAM", "STATE", "WORKERS", "NAMESPACE"];
+    let cells = |job: &Job| {
+        let Job { id, name, namespace, state, workers, status, .. } = *job;
+        let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
+        [
+            id.to_string(),
+            name.into(),
+            state.into(),
+            workers.to_string(),
+            namespace.into(),
+            ago(job.started_at),
+            ago(job.ended_at),
+            optional(&status) + &optional(&reason),
+        ]
+    };
+    let titles = ["JOB", "PROGRAM", "STATE", "WORKERS", "NAMESPACE", "STARTED", "ENDED", "STATUS"];
     Ok(if options.format.json { json(&jobs) } else { table(titles, jobs.iter().map(cells)) }?)
 }

@@ -2,21 +2,25 @@
 
 use std::io::{self, BufWriter, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_timer::Delay;
 use serde::Serialize;
 use stayput_actor_core::console::Console;
+use stayput_gpu_objects::ProcessId;
 use stayput_scheduler::{Channel, plain};
 
+use super::submit::find_job;
 use super::{Format, POLL, Scope};
 use crate::actors;
 use crate::text::{escaped, note};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Its name, such as Trainer#0, its registered name, or its id
-    actor: String,
-    /// Go on until the actor ends
+    /// Its name, such as Trainer#0, its registered name, or its id. With none, --job names a
+    /// submitted job
+    #[arg(required_unless_present = "job")]
+    actor: Option<String>,
+    /// Go on until it ends
     #[arg(long, short)]
     follow: bool,
     /// Start with only the last N lines
@@ -34,20 +38,31 @@ struct Line<'a> {
     text: &'a str,
 }
 
-pub async fn run(options: Options, console: &Console) -> Result<()> {
-    let Options { actor, follow, mut tail, scope, format } = options;
-    let actor = actors::find(console, &actor, scope.job, scope.timeout).await?;
+async fn process_of(actor: &str, scope: &Scope, console: &Console) -> Result<ProcessId> {
+    let actor = actors::find(console, actor, scope.job, scope.timeout).await?;
     if actor.packed().is_some() {
         note(format_args!("this is the output of all of {}", escaped(&actor.process.name)));
     }
-    let (mut process, mut from) = (actor.process.id, 0);
-    if actor.process.supervisor == Some(process) {
-        // It is between two incarnations, and the last one's output may say why.
-        let mut all = console.snapshot().await?.processes.into_iter();
-        process = all
-            .rfind(|it| it.supervisor == Some(process) && it.is_former)
-            .map_or(process, |it| it.id);
+    let process = actor.process.id;
+    if actor.process.supervisor != Some(process) {
+        return Ok(process);
     }
+    // It is between two incarnations, and the last one's output may say why.
+    let mut all = console.snapshot().await?.processes.into_iter();
+    Ok(all.rfind(|it| it.supervisor == Some(process) && it.is_former).map_or(process, |it| it.id))
+}
+
+pub async fn run(options: Options, console: &Console) -> Result<()> {
+    let Options { actor, follow, mut tail, scope, format } = options;
+    let process = match (actor, scope.job) {
+        (None, Some(job)) => find_job(console, job).await?.submitted.with_context(|| {
+            format!(
+                "job {job} was not submitted, so its output is where it was started; name an actor"
+            )
+        })?,
+        (actor, _) => process_of(&actor.unwrap_or_default(), &scope, console).await?,
+    };
+    let mut from = 0;
     loop {
         let log = console.log(process, from).await?;
         let lost = log.next.saturating_sub(from + log.lines.len() as u64);

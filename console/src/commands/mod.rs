@@ -8,6 +8,7 @@ mod rows;
 pub mod run;
 pub mod status;
 pub mod stop;
+pub mod submit;
 pub mod timeline;
 pub mod why;
 
@@ -17,7 +18,7 @@ use anyhow::{Error, Result, anyhow, bail};
 use futures::executor::block_on;
 use futures_timer::Delay;
 use stayput_actor_core::console::Console;
-use stayput_scheduler::{ProcessInfo, Snapshot};
+use stayput_scheduler::{Alone, ProcessInfo, Snapshot};
 
 use crate::settings::{Flags, seconds};
 use crate::text::{escaped, note, some_of};
@@ -59,12 +60,37 @@ impl Scope {
     }
 }
 
-pub fn with_console(
+pub fn with_console<T>(
     flags: &Flags,
-    command: impl AsyncFnOnce(&Console) -> Result<()>,
-) -> Result<()> {
-    let console = Console::connect(&flags.load_for_client()?).map_err(Error::msg)?;
-    block_on(command(&console)).map_err(explain)
+    command: impl AsyncFnOnce(&Console) -> Result<T>,
+) -> Result<T> {
+    block_on(command(&connect(flags)?)).map_err(explain)
+}
+
+/// With no head named and none that answers, a command that only looks asks a program that runs alone.
+fn connect(flags: &Flags) -> Result<Console> {
+    let config = flags.load_for_client()?;
+    let mut programs = if flags.may_visit { Alone::all(&config) } else { Vec::new() };
+    let visit = |program| Console::visit(&config, program).map_err(Error::msg);
+    if let Some(pid) = flags.pid {
+        let found = programs.iter().find(|program| program.pid == pid);
+        return visit(
+            found.ok_or(anyhow!("process {pid} is no program of yours that runs alone"))?,
+        );
+    }
+    let cause = match Console::connect(&config) {
+        Ok(console) => return Ok(console),
+        Err(cause) => Error::msg(cause),
+    };
+    programs.retain(|program| program.is_in_scope && !config.is_given("address"));
+    match &programs[..] {
+        [] => Err(cause),
+        [program] => visit(program),
+        _ => {
+            let pids = some_of(programs.iter().map(|program| program.pid));
+            bail!("no head answers, and several programs run alone; pick one with --pid: {pids}")
+        }
+    }
 }
 
 /// Puts the runtime's errors as someone outside a job sees them.

@@ -1,5 +1,6 @@
-//! `stayput why`: what an object waits for, followed from process to process.
+//! `stayput why`: what an object, an actor or the oldest calls wait for, followed from process to process.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::pin::pin;
@@ -7,42 +8,57 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures::StreamExt;
+use futures::future::{Either, select};
+use futures_timer::Delay;
 use serde::Serialize;
 use stayput_actor_core::console::{Console, ObjectInfo, Wanted};
 use stayput_gpu_objects::{ObjectId, ProcessId};
 use stayput_scheduler::{ProcessInfo, Snapshot};
 
 use super::rows::{Object, Process};
-use super::{Format, note_silent};
-use crate::settings::seconds;
+use super::{Format, Scope, note_silent};
+use crate::actors;
 use crate::survey::inspect;
-use crate::text::{json, say};
+use crate::text::{json, optional, say, span};
 
 /// How many objects are looked up, nearest first.
 const FOLLOWED: usize = 200;
+/// How many running calls are shown when no ref is given.
+const OLDEST: usize = 10;
+/// A method that has run for so long, and awaits no ref, has its stack shown.
+const STUCK: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The ref's id, alone or as `{:?}` prints the ref
-    #[arg(value_name = "REF", value_parser = parse_ref)]
-    object: ObjectId,
-    /// How long each process may take to answer
-    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds)]
-    timeout: Duration,
+    /// A ref's id, alone or as `{:?}` prints the ref; or an actor [default: the oldest calls]
+    #[arg(value_name = "REF|ACTOR", value_parser = parse_subject)]
+    subject: Option<Subject>,
+    #[command(flatten)]
+    scope: Scope,
     #[command(flatten)]
     format: Format,
 }
 
-fn parse_ref(text: &str) -> Result<ObjectId, String> {
+#[derive(Clone)]
+enum Subject {
+    Ref(ObjectId),
+    Actor(String),
+}
+
+fn parse_subject(text: &str) -> Result<Subject, String> {
     match text.trim().strip_prefix("ObjectRef(") {
-        Some(rest) => ObjectId::parse(rest.split([' ', ')']).next().unwrap_or(rest)),
-        None => ObjectId::parse(text),
+        Some(rest) => {
+            ObjectId::parse(rest.split([' ', ')']).next().unwrap_or(rest)).map(Subject::Ref)
+        }
+        None => {
+            Ok(ObjectId::parse(text).map_or_else(|_| Subject::Actor(text.into()), Subject::Ref))
+        }
     }
 }
 
 #[derive(Serialize)]
 struct Why {
-    /// The one asked about comes first.
+    /// Those asked about come first.
     objects: Vec<Link>,
     /// In each, every object waits for the next, and the last for the first.
     circles: Vec<Vec<String>>,
@@ -57,6 +73,9 @@ struct Link {
     object: Object,
     reason: Option<String>,
     waits_for: Vec<String>,
+    running_seconds: Option<f64>,
+    /// Innermost first.
+    stack: Vec<String>,
 }
 
 struct Search<'a> {
@@ -93,6 +112,38 @@ impl<'a> Search<'a> {
         None
     }
 
+    async fn stack(&self, keeper: &ProcessInfo, object: &ObjectInfo) -> Option<Vec<String>> {
+        object
+            .waiting
+            .as_ref()
+            .filter(|it| it.objects.is_empty() && it.running_for > Some(STUCK))?;
+        let asked = pin!(self.console.stack(keeper.peer.as_ref()?, object.id));
+        // The first time, it reads its binary's symbols.
+        match select(asked, Delay::new(4 * self.timeout)).await {
+            Either::Left((stack, _)) => stack.ok(),
+            Either::Right(_) => None,
+        }
+    }
+
+    /// The calls that have run the longest, each with its keeper.
+    async fn oldest(
+        &mut self,
+        chosen: impl Fn(&ProcessInfo) -> bool,
+    ) -> Vec<(ObjectId, Option<ProcessId>)> {
+        let asked = self.snapshot.processes.iter().filter(|it| chosen(it)).collect();
+        let wanted = Wanted { running: OLDEST, ..Wanted::default() };
+        let (mut answers, mut calls) =
+            (pin!(inspect(self.console, asked, wanted, self.timeout)), Vec::new());
+        while let Some((process, answer)) = answers.next().await {
+            self.silent.extend(answer.is_none().then_some(process));
+            for call in answer.into_iter().flat_map(|answer| answer.objects) {
+                calls.push((Reverse(call.waiting.and_then(|it| it.running_for)), call.id, process));
+            }
+        }
+        calls.sort();
+        calls.into_iter().take(OLDEST).map(|(_, call, keeper)| (call, Some(keeper))).collect()
+    }
+
     fn reason(&self, keeper: ProcessId, object: &ObjectInfo) -> Option<String> {
         let waiting = object.waiting.as_ref()?;
         let mut tasks = self.snapshot.waiting_tasks.iter();
@@ -103,14 +154,21 @@ impl<'a> Search<'a> {
     }
 }
 
-pub async fn run(
-    Options { object: root, timeout, format }: Options,
-    console: &Console,
-) -> Result<()> {
-    let snapshot = console.snapshot().await?;
+pub async fn run(Options { subject, scope, format }: Options, console: &Console) -> Result<()> {
+    let (snapshot, timeout) = (scope.snapshot(console).await?, scope.timeout);
     let mut search = Search { console, snapshot: &snapshot, timeout, silent: HashSet::new() };
+    let roots = match &subject {
+        Some(Subject::Ref(root)) => vec![(*root, None)],
+        Some(Subject::Actor(name)) => {
+            let actor = actors::find(console, name, scope.job, timeout).await?;
+            search.oldest(|process| process.id == actor.process.id).await
+        }
+        None => search.oldest(|process| scope.has(process)).await,
+    };
     let (mut objects, mut not_found) = (Vec::new(), Vec::new());
-    let (mut queue, mut seen) = (VecDeque::from([(root, None)]), HashSet::from([root]));
+    let mut seen: HashSet<_> = roots.iter().map(|root| root.0).collect();
+    let (root_ids, mut queue) =
+        (Vec::from_iter(roots.iter().map(|it| it.0.to_string())), VecDeque::from(roots));
     for _ in 0..FOLLOWED {
         let Some((id, likely)) = queue.pop_front() else { break };
         let Some((keeper, object)) = search.find(id, likely).await else {
@@ -125,10 +183,15 @@ pub async fn run(
             object: Object::new(keeper, &object),
             reason,
             waits_for: waits_for.collect(),
+            running_seconds: object
+                .waiting
+                .as_ref()
+                .and_then(|it| Some(it.running_for?.as_secs_f64())),
+            stack: search.stack(keeper, &object).await.unwrap_or_default(),
         });
     }
     let silent = || snapshot.processes.iter().filter(|process| search.silent.contains(&process.id));
-    if objects.is_empty() {
+    if let Some(Subject::Ref(root)) = subject.filter(|_| objects.is_empty()) {
         note_silent(silent());
         let which = if silent().count() == 0 { "no process" } else { "no process that answers" };
         bail!(
@@ -141,10 +204,13 @@ pub async fn run(
         not_found,
         no_answer: silent().map(Process::new).collect(),
     };
-    let (lines, circles) = Chain::of(&why);
+    let (lines, circles) = Chain::of(&why, &root_ids);
     why.circles = circles;
     if format.json {
         return Ok(json(&why)?);
+    }
+    if lines.is_empty() {
+        say("No method is running. `stayput status` shows what waits for resources.")?;
     }
     print(&lines, &why.circles)?;
     note_silent(silent());
@@ -171,11 +237,15 @@ struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    fn of(why: &'a Why) -> (Vec<String>, Vec<Vec<String>>) {
+    fn of(why: &'a Why, roots: &'a [String]) -> (Vec<String>, Vec<Vec<String>>) {
         let unseen = why.objects.iter().map(|link| (link.object.id.as_str(), link)).collect();
         let mut chain =
             Self { why, unseen, path: Vec::new(), lines: Vec::new(), circles: Vec::new() };
-        chain.visit(&why.objects[0].object.id);
+        for root in roots {
+            if chain.unseen.contains_key(root.as_str()) {
+                chain.visit(root);
+            }
+        }
         (chain.lines, chain.circles)
     }
 
@@ -201,7 +271,10 @@ impl<'a> Chain<'a> {
             _ if *state == "view" => "it is a view of finished memory".into(),
             _ => format!("it is {state}"),
         };
-        self.lines.push(format!("{indent}{id} ({made_by}): {words}"));
+        let time = link.running_seconds.map(Duration::from_secs_f64);
+        let time = optional(&time.map(|time| format!("; it has run for {}", span(time))));
+        self.lines.push(format!("{indent}{id} ({made_by}): {words}{time}"));
+        self.lines.extend(link.stack.iter().map(|frame| format!("{indent}    in {frame}")));
         self.path.push(id);
         link.waits_for.iter().for_each(|next| self.visit(next));
         self.path.pop();

@@ -25,6 +25,7 @@ use crate::survey::Survey;
 
 /// How long a sample is served again.
 const FRESH: Duration = Duration::from_millis(500);
+const RECENT: Duration = Duration::from_secs(5);
 /// How long a process may take to answer. Answers and first handshakes queue up, so each process
 /// adds a share.
 const PROCESS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -106,6 +107,12 @@ impl Source {
             Some(console) => console,
             None => self.console.insert(Console::connect(&self.config).map_err(Error::msg)?),
         };
+        // A rate is that since the sample before, which must be a recent one.
+        let is_stale = self.sample.as_ref().is_none_or(|it| it.finished.elapsed() > RECENT);
+        if is_stale && matches!(subject, Subject::State) {
+            Sample::take(console, &mut self.history)?;
+            std::thread::sleep(FRESH);
+        }
         self.sample.take_if(|sample| sample.finished.elapsed() > FRESH);
         let sample = match &self.sample {
             Some(sample) => sample,
@@ -130,7 +137,7 @@ impl Sample {
         let timeout = LONGEST_PROCESS_TIMEOUT.min(PROCESS_TIMEOUT + shares);
         let survey = block_on(Survey::take(console, snapshot, wanted, timeout, |_| true));
         let transfers = history.advance(&survey, now);
-        let state = State::new(&survey, history.counts(), &transfers);
+        let state = State::new(&survey, history, &transfers);
         Ok(Self {
             metrics: metrics::render(&state).into(),
             state: serde_json::to_vec(&state)?.into(),
@@ -142,12 +149,15 @@ impl Sample {
 
 fn log(console: &Console, process: ProcessId) -> Result<Bytes> {
     let log = from_head(console.log(process, 0))?;
-    let line = |(channel, text): &(Channel, String)| {
+    let line = |((channel, text), number): (&(Channel, String), u64)| {
         let channel = if *channel == Channel::Stdout { "stdout" } else { "stderr" };
-        json!({ "channel": channel, "text": plain(text) })
+        json!({ "number": number, "channel": channel, "text": plain(text) })
     };
     let latest = &log.lines[log.lines.len().saturating_sub(LOG_LINES)..];
-    Ok(serde_json::to_vec(&latest.iter().map(line).collect::<Vec<_>>())?.into())
+    Ok(serde_json::to_vec(
+        &latest.iter().zip(log.next - latest.len() as u64..).map(line).collect::<Vec<_>>(),
+    )?
+    .into())
 }
 
 fn from_head<T>(answer: impl Future<Output = stayput_actor_core::Result<T>>) -> Result<T> {

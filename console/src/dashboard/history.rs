@@ -1,16 +1,29 @@
-//! What follows from one survey and the one before: rates, and counts that never fall.
+//! What follows from one survey and the one before: rates, counts that never fall, and their trend.
 //!
 //! A process counts from its own start, so a plain sum would fall whenever one ended or was silent.
 //! The cluster's counts grow by the differences instead.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Instant;
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::time::{Instant, UNIX_EPOCH};
 
 use serde::Serialize;
 use stayput_actor_core::console::{Inspection, Totals};
 use stayput_gpu_objects::ProcessId;
 
 use crate::survey::Survey;
+
+/// For how many seconds a point of the trend is kept.
+const TREND_SECONDS: f64 = 300.0;
+
+/// The cluster at one survey.
+#[derive(Serialize)]
+pub struct Point {
+    /// In seconds since 1970.
+    at: f64,
+    calls: u64,
+    received_bytes: u64,
+    resident_bytes: u64,
+}
 
 /// Everything that the surveys so far have seen.
 #[derive(Default, Serialize)]
@@ -35,6 +48,7 @@ pub struct Transfer<'a> {
 #[derive(Default)]
 pub struct History {
     counts: Counts,
+    trend: VecDeque<Point>,
     last: HashMap<ProcessId, Seen>,
 }
 
@@ -42,6 +56,7 @@ pub struct History {
 struct Seen {
     at: Option<Instant>,
     totals: Totals,
+    resident_bytes: u64,
     received_bytes: HashMap<String, u64>,
     flows: HashMap<(ProcessId, String), u64>,
 }
@@ -51,6 +66,10 @@ impl History {
         &self.counts
     }
 
+    pub fn trend(&self) -> &VecDeque<Point> {
+        &self.trend
+    }
+
     pub fn advance<'a>(&mut self, survey: &'a Survey, now: Instant) -> Vec<Transfer<'a>> {
         let known: HashSet<_> = survey.snapshot.processes.iter().map(|each| each.id).collect();
         self.last.retain(|process, _| known.contains(process));
@@ -58,6 +77,7 @@ impl History {
         for (process, answer) in survey.answered() {
             let seen = self.last.entry(process.id).or_default();
             self.counts.add(seen, answer);
+            seen.resident_bytes = answer.resident_bytes;
             let seconds = seen.at.replace(now).map(|before| (now - before).as_secs_f64());
             let before = std::mem::take(&mut seen.flows);
             for flow in &answer.flows {
@@ -73,6 +93,15 @@ impl History {
                 });
             }
         }
+        // A silent process counts with what it last had.
+        let running = survey.snapshot.processes.iter().filter(|process| process.peer.is_some());
+        let resident_bytes =
+            running.filter_map(|it| Some(self.last.get(&it.id)?.resident_bytes)).sum();
+        let (calls, received_bytes) =
+            (self.counts.calls, self.counts.received_bytes.values().sum());
+        let at = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        self.trend.retain(|point| (at - TREND_SECONDS..at).contains(&point.at));
+        self.trend.push_back(Point { at, calls, received_bytes, resident_bytes });
         transfers
     }
 }

@@ -28,7 +28,7 @@ fn cluster(out: &mut Families, state: &State) {
     let help = "How much of a node's resource is taken.";
     out.add("resource_used", help, labels, usages.map(|(of, it)| (of, it.used)));
 
-    let jobs = state.jobs.iter().filter(|job| job.is_running).count();
+    let jobs = state.jobs.iter().filter(|job| job.info.is_running).count();
     out.single("jobs", "Jobs whose driver lives.", jobs as f64);
     let actors = state.actor_counts.iter().map(|(&state, &count)| ([state], count as f64));
     out.add("actors", "Actors that have not ended.", ["state"], actors);

@@ -35,9 +35,12 @@ const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const HTML: &str = "text/html; charset=utf-8";
 /// A browser asks for these with no token. They are the same for every cluster.
-const FILES: [(&str, &str, &str); 4] = [
+const FILES: [(&str, &str, &str); 7] = [
     ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/main.js", SCRIPT, include_str!("page/main.js")),
+    ("/charts.js", SCRIPT, include_str!("page/charts.js")),
+    ("/output.js", SCRIPT, include_str!("page/output.js")),
+    ("/table.js", SCRIPT, include_str!("page/table.js")),
     ("/picture.js", SCRIPT, include_str!("page/picture.js")),
     ("/text.js", SCRIPT, include_str!("page/text.js")),
 ];

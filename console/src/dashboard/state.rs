@@ -1,11 +1,12 @@
 //! What `/api/state` says. The page and the metrics are both made from it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::UNIX_EPOCH;
 
 use serde::Serialize;
-use stayput_scheduler::{JobInfo, NodeInfo, ProcessInfo, Role};
+use stayput_scheduler::{JobInfo, Mishap, NodeInfo, ProcessInfo, Role, Snapshot};
 
-use super::history::{Counts, Transfer};
+use super::history::{Counts, History, Point, Transfer};
 use crate::actors::{self, spelled};
 use crate::survey::Survey;
 
@@ -15,7 +16,12 @@ const FLOW_LIMIT: usize = 100;
 #[derive(Serialize)]
 pub struct State<'a> {
     pub nodes: &'a [NodeInfo],
-    pub jobs: &'a [JobInfo],
+    pub jobs: Vec<Job<'a>>,
+    /// Newest first.
+    failures: Vec<Failure<'a>>,
+    /// The head's clock, in seconds since 1970.
+    now: u64,
+    trend: &'a VecDeque<Point>,
     actors: Vec<Actor>,
     /// The live actors by state, with the packed ones that are not listed.
     pub actor_counts: BTreeMap<&'static str, usize>,
@@ -25,11 +31,49 @@ pub struct State<'a> {
     /// Those that answered.
     pub processes: Vec<Process<'a>>,
     pub silent_processes: usize,
+    silent: Vec<End<'a>>,
     pub counts: &'a Counts,
     /// By transport.
     bytes_per_second: BTreeMap<&'a str, f64>,
     process_flows: Flows<'a>,
     node_flows: Flows<'a>,
+}
+
+#[derive(Serialize)]
+pub struct Job<'a> {
+    #[serde(flatten)]
+    pub info: &'a JobInfo,
+    status: Option<&'static str>,
+    /// The process that has its output.
+    process: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Failure<'a> {
+    at: u64,
+    name: &'a str,
+    job: Option<u64>,
+    process: Option<String>,
+    reason: String,
+}
+
+impl<'a> Failure<'a> {
+    fn all(snapshot: &'a Snapshot) -> Vec<Self> {
+        let of_process = |it: &'a Mishap| {
+            let (job, process) = it.process.map(|(job, id)| (job.0, id.to_string())).unzip();
+            Self { at: it.at, name: &it.name, job, process, reason: it.reason.clone() }
+        };
+        let of_job = |it: &'a JobInfo| {
+            let (at, reason, process) =
+                (it.ended_at?, it.failure()?, it.submitted.map(|id| id.to_string()));
+            Some(Self { at, name: &it.name, job: Some(it.id.0), process, reason })
+        };
+        let mut all = Vec::from_iter(snapshot.mishaps.iter().map(of_process));
+        all.extend(snapshot.jobs.iter().filter_map(of_job));
+        all.sort_by_key(|failure| failure.at);
+        all.reverse();
+        all
+    }
 }
 
 #[derive(Serialize)]
@@ -42,6 +86,9 @@ struct Actor {
     state: &'static str,
     /// Why it waits, or how it ended.
     reason: Option<String>,
+    /// Whether it has ended, and neither in good order nor on request.
+    has_failed: bool,
+    restarts: Option<u32>,
     demand: String,
     unfinished_calls: Option<usize>,
 }
@@ -91,7 +138,7 @@ struct End<'a> {
 }
 
 impl<'a> State<'a> {
-    pub fn new(survey: &'a Survey, counts: &'a Counts, transfers: &[Transfer<'a>]) -> Self {
+    pub fn new(survey: &'a Survey, history: &'a History, transfers: &[Transfer<'a>]) -> Self {
         let snapshot = &survey.snapshot;
         let mut actor_counts =
             BTreeMap::from(["waiting", "starting", "running", "no_answer"].map(|state| (state, 0)));
@@ -110,16 +157,25 @@ impl<'a> State<'a> {
         let node = |of: &'a ProcessInfo| End { node: of.node.as_deref(), job: None, name: None };
         let process =
             |of: &'a ProcessInfo| End { job: Some(of.job.0), name: Some(&of.name), ..node(of) };
+        let job = |info: &'a JobInfo| Job {
+            info,
+            status: info.status(),
+            process: info.submitted.map(|id| id.to_string()),
+        };
         Self {
             nodes: &snapshot.nodes,
-            jobs: &snapshot.jobs,
+            jobs: snapshot.jobs.iter().map(job).collect(),
+            failures: Failure::all(snapshot),
+            now: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            trend: history.trend(),
             actors: actors::list(survey).into_iter().map(|each| Actor::new(survey, each)).collect(),
             actor_counts,
             waiting_tasks: snapshot.waiting_task_count,
             waiting_task_reasons,
             processes: Process::all(survey),
             silent_processes: survey.silent().count(),
-            counts,
+            silent: survey.silent().map(process).collect(),
+            counts: history.counts(),
             bytes_per_second,
             process_flows: Flows::between(survey, transfers, process),
             node_flows: Flows::between(survey, transfers, node),
@@ -130,7 +186,10 @@ impl<'a> State<'a> {
 impl Actor {
     fn new(survey: &Survey, actor: actors::Actor) -> Self {
         let (state, reason) = survey.state_of(&actor.process);
+        let is_it = |it: &Mishap| it.process.is_some_and(|(_, id)| id == actor.process.id);
         Self {
+            has_failed: survey.snapshot.mishaps.iter().any(is_it),
+            restarts: actor.process.restarts,
             name: actor.name().into(),
             registered: actor.registered.as_ref().map(spelled),
             process: actor.process.id.to_string(),

@@ -52,6 +52,7 @@ impl Agent {
         self: &Arc<Self>,
         id: ProcessId,
         name: Arc<str>,
+        is_worker: bool,
         Launched { mut child, tether, mut control, stdout, stderr }: Launched,
         mut orders: mpsc::UnboundedReceiver<Order>,
         kill: &CancellationToken,
@@ -114,7 +115,7 @@ impl Agent {
             cause if is_shot => cause,
             DeathCause::Signal(9) if oom::is_to_blame(oom_kills) => DeathCause::OutOfMemory,
             cause @ DeathCause::Signal(9) => cause,
-            cause if has_spoken => cause,
+            cause if has_spoken || !is_worker => cause,
             cause => {
                 let lines = &stderr[stderr.len().saturating_sub(QUOTED_LINES)..];
                 let quoted: String = lines.iter().map(|line| format!(": {line}")).collect();

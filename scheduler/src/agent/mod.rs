@@ -28,7 +28,7 @@ use crate::config::Config;
 use crate::output::Printer;
 use crate::protocol::{FromNode, Launch, ToNode};
 use crate::remote::Downloader;
-use crate::worker::{Launched, launch};
+use crate::worker::{Launched, launch, launch_submitted};
 use crate::{Boot, Context, DeathCause, Fault, StartError};
 
 /// How long a dead worker's channels may stay open, which a child of its own can cause.
@@ -176,8 +176,11 @@ impl Agent {
         crashed: CancellationToken,
     ) -> ProcessId {
         let (id, name, _counted) = (order.id, order.name.clone(), self.workers.token());
+        let is_worker = order.submitted.is_none();
         let death = match kill.run_until_cancelled(self.start(*order)).await {
-            Some(Ok(launched)) => self.attend(id, name.into(), launched, told, &kill).await,
+            Some(Ok(launched)) => {
+                self.attend(id, name.into(), is_worker, launched, told, &kill).await
+            }
             Some(Err(cause)) => {
                 DeathCause::Crashed(format!("node {} cannot start it: {cause}", self.name)).into()
             }
@@ -190,16 +193,21 @@ impl Agent {
     }
 
     async fn start(&self, order: Launch) -> Result<Launched, StartError> {
-        let Launch { id, name, job, env, spawner, devices } = order;
+        let Launch { id, name, job, env, spawner, devices, submitted } = order;
         let program = match (&job.program, &self.site) {
             (Some(program), Site::Remote(downloader, ..)) => {
                 let report =
                     |why: &StartError| self.report(FromNode::Programless(id, why.to_string()));
                 downloader.fetch(program).await.inspect_err(report)?
             }
+            (None, _) if submitted.is_some() => job.name.clone().into(),
             (None, Site::Remote(..)) => return Err("its job has no program".into()),
             (_, Site::Embedded(_, executable)) => executable.clone(),
         };
+        if let Some(number) = submitted {
+            let launched = launch_submitted(&program, (number, &job), &self.config);
+            return Ok(launched.map_err(|cause| format!("{program:?}: {cause}"))?);
+        }
         let context = Context {
             node: Some(self.name.clone()),
             namespace: job.namespace.clone(),

@@ -104,6 +104,7 @@ impl Head {
         self.warn(worker, format!("{} is killed: {cause}", self.live[&worker].name));
         self.note_cause(worker, cause);
         self.forget_cleanup(worker);
+        self.note_status(job, 1);
         self.jobs.driver(job).into_iter().for_each(|it| self.tell(it, FromHead::CutShort));
     }
 }

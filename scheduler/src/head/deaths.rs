@@ -13,11 +13,12 @@ use super::Head;
 use super::processes::{Kind, Process};
 use crate::placement::NodeId;
 use crate::records::{Changes, Hashed, Records, Table};
-use crate::{Death, DeathCause, FromHead, ProcessInfo, QueryId, StoreError};
+use crate::{Death, DeathCause, FromHead, JobId, Mishap, ProcessInfo, QueryId, StoreError};
 
 /// How many deaths stay on record, and how many of those are listed and keep their last lines.
 const KEPT: usize = 10_000;
 const LISTED: usize = 200;
+const MISHAPS_KEPT: usize = 100;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Unreaped {
@@ -33,6 +34,8 @@ pub(super) struct Deaths {
     oldest_first: VecDeque<ProcessId>,
     pub unreaped: Hashed<ProcessId, Unreaped>,
     pub listed: VecDeque<ProcessInfo>,
+    /// Apart from those, so that no number of good ends can hide one.
+    pub mishaps: VecDeque<Mishap>,
 }
 
 impl Deaths {
@@ -50,7 +53,7 @@ impl Deaths {
             kept,
             oldest_first: ids.into(),
             unreaped: Hashed::load(records, Table::Unreaped)?,
-            listed: VecDeque::new(),
+            ..Self::default()
         })
     }
 
@@ -138,6 +141,7 @@ impl Head {
         process.searches.into_iter().for_each(|keeper| self.leave_search(keeper, id));
         orphans.into_iter().for_each(|orphan| self.handle_exit(orphan, DeathCause::Stopped.into()));
         if let Some(job) = process.job {
+            self.note_end(job, id, &death.cause);
             self.leave_job(job, id);
         }
     }
@@ -159,7 +163,26 @@ impl Head {
         }
     }
 
+    pub(super) fn note_mishap(
+        &mut self,
+        name: String,
+        process: Option<(JobId, ProcessId)>,
+        reason: String,
+    ) {
+        let mishaps = &mut self.deaths.mishaps;
+        mishaps.push_back(Mishap { at: self.now_seconds, name, process, reason });
+        mishaps.drain(..mishaps.len().saturating_sub(MISHAPS_KEPT));
+    }
+
     fn record_death(&mut self, id: ProcessId, process: &Process, death: &Death) {
+        let is_meant = matches!(death.cause, DeathCause::Stopped | DeathCause::Killed);
+        // A job tells of its own program, and its workers are meant to end with it.
+        if let Some(job) = process.job.filter(|_| process.is_worker() && !is_meant)
+            && self.submitted(job) != Some(id)
+            && (process.is_detached || self.jobs.takes_workers(job))
+        {
+            self.note_mishap(process.name.clone(), Some((job, id)), death.cause.to_string());
+        }
         if let Some(info) = self.describe(id, process, Some(&death.cause)) {
             self.deaths.listed.push_back(info);
         }

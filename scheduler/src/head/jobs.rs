@@ -1,6 +1,5 @@
 //! Jobs: a driver and the workers that it has led to. Those end with it, unless they are detached.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -10,12 +9,11 @@ use stayput_gpu_objects::ProcessId;
 use super::Head;
 use super::cleanups::Cleanups;
 use super::processes::{Kind, Process};
+use super::runs::Run;
 use super::tasks::Idle;
 use crate::placement::NodeId;
 use crate::records::{Records, Sorted, Table};
-use crate::{Channel, DeathCause, FromHead, JobId, JobInfo, JobSpec, Refusal, StoreError};
-
-const ENDED_LISTED: usize = 100;
+use crate::{Channel, DeathCause, FromHead, JobId, JobSpec, Refusal, StoreError};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Stage {
@@ -51,34 +49,21 @@ pub(super) struct Jobs {
     /// Those whose program is of another release.
     pub outdated: Sorted<JobId, ()>,
     pub made: u64,
-    ended: VecDeque<JobInfo>,
-}
-
-impl Job {
-    fn info(&self, id: JobId) -> JobInfo {
-        let (name, namespace) = (self.spec.name.clone(), self.spec.namespace.clone());
-        JobInfo {
-            id,
-            name,
-            namespace,
-            is_running: self.driver.is_some(),
-            has_ended: self.driver.is_none()
-                && self.workers.is_empty()
-                && self.supervisors.is_empty(),
-            workers: self.workers.len(),
-        }
-    }
+    /// Of those, and of the last that have ended.
+    pub runs: Sorted<JobId, Run>,
 }
 
 impl Jobs {
     pub fn load(records: &Records, made: u64) -> Result<Self, StoreError> {
-        let outdated = Sorted::load(records, Table::Outdated)?;
-        Ok(Self {
-            live: Sorted::load(records, Table::Jobs)?,
-            outdated,
-            made,
-            ended: VecDeque::new(),
-        })
+        let live: Sorted<JobId, Job> = Sorted::load(records, Table::Jobs)?;
+        let mut runs = Sorted::load(records, Table::Runs)?;
+        // A store before format 4 has none.
+        for (&id, job) in live.iter() {
+            if !runs.contains_key(&id) {
+                runs.insert(id, Run::new(&job.spec, None));
+            }
+        }
+        Ok(Self { live, outdated: Sorted::load(records, Table::Outdated)?, made, runs })
     }
 
     pub fn spec(&self, job: JobId) -> Arc<JobSpec> {
@@ -114,23 +99,36 @@ impl Jobs {
         *number += 1;
         format!("{label}#{}", *number - 1)
     }
-
-    pub fn infos(&self) -> Vec<JobInfo> {
-        let mut infos: Vec<_> = self.live.iter().map(|(&id, job)| job.info(id)).collect();
-        infos.extend(self.ended.iter().cloned());
-        infos.sort_by_key(|info| info.id);
-        infos
-    }
 }
 
 impl Head {
     /// A driver has joined. It is on a node only if that is embedded in it.
     pub fn handle_driver(&mut self, id: ProcessId, spec: JobSpec, node: Option<NodeId>) {
+        let job = self.open_job(spec, Some(id));
+        self.live
+            .insert(id, Process { node, ..Process::new(Kind::Driver, "driver".into(), Some(job)) });
+    }
+
+    /// The first driver that a submitted program starts gets its job, and any other a new one.
+    pub fn handle_submitted_driver(&mut self, id: ProcessId, spec: JobSpec, job: JobId) {
+        let is_submitted = self.submitted(job).is_some();
+        match self.jobs.live.get_mut(&job).filter(|_| is_submitted) {
+            Some(its @ Job { stage: Stage::Running, driver: None, .. }) => {
+                (its.spec, its.driver) = (Arc::new(spec), Some(id));
+                self.live.insert(id, Process::new(Kind::Driver, "driver".into(), Some(job)));
+            }
+            _ => self.handle_driver(id, spec, None),
+        }
+    }
+
+    pub(super) fn open_job(&mut self, spec: JobSpec, driver: Option<ProcessId>) -> JobId {
         self.jobs.made += 1;
+        let id = JobId(self.jobs.made);
+        self.jobs.runs.insert(id, Run::new(&spec, Some(self.now_seconds)));
         let job = Job {
             spec: Arc::new(spec),
             stage: Stage::Running,
-            driver: Some(id),
+            driver,
             is_awaited: false,
             workers: FxHashSet::default(),
             supervisors: FxHashSet::default(),
@@ -139,10 +137,8 @@ impl Head {
             spawned_by_label: FxHashMap::default(),
             idle: Idle::default(),
         };
-        self.jobs.live.insert(JobId(self.jobs.made), job);
-        let mut driver = Process::new(Kind::Driver, "driver".into(), Some(JobId(self.jobs.made)));
-        driver.node = node;
-        self.live.insert(id, driver);
+        self.jobs.live.insert(id, job);
+        id
     }
 
     /// The jobs that may still start workers.
@@ -153,6 +149,8 @@ impl Head {
     /// Shows a line at the driver of a process's job.
     pub(super) fn show(&mut self, about: ProcessId, name: String, channel: Channel, line: String) {
         let job = self.live.get(&about).and_then(|process| process.job);
+        // A submitted program's output is that very driver's.
+        let job = job.filter(|&job| self.submitted(job) != Some(about));
         if let Some(driver) = job.and_then(|job| self.jobs.live[&job].driver) {
             self.tell(driver, FromHead::Output(name, channel, line));
         }
@@ -245,12 +243,9 @@ impl Head {
                 self.tell(driver, FromHead::Finished);
             }
             None if job.workers.is_empty() && job.supervisors.is_empty() => {
-                self.jobs.ended.push_back(job.info(id));
                 self.jobs.live.remove(&id);
                 self.jobs.outdated.remove(&id);
-                if self.jobs.ended.len() > ENDED_LISTED {
-                    self.jobs.ended.pop_front();
-                }
+                self.forget_old_runs();
             }
             _ => {}
         }

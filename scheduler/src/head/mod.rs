@@ -25,6 +25,7 @@ mod processes;
 mod replacements;
 mod report;
 mod restarts;
+mod runs;
 mod saving;
 mod stopping;
 mod stuck;
@@ -95,6 +96,7 @@ enum Grant {
 #[derive(Default)]
 pub(crate) struct Head {
     pub detection: Duration,
+    pub now_seconds: u64,
     /// Whether it makes records.
     pub is_stored: bool,
     /// Why those cannot be written now.
@@ -195,6 +197,9 @@ impl Head {
                 .supervisor_of(from)
                 .into_iter()
                 .for_each(|id| self.end_supervisor(id, cause.clone())),
+            ToHead::Status(code) => {
+                self.live[&from].job.into_iter().for_each(|job| self.note_status(job, code))
+            }
             ToHead::Finish => self.finish(from),
         }
     }
@@ -218,6 +223,7 @@ impl Head {
             Query::Drain(_)
             | Query::Undrain(_)
             | Query::KillJob(_)
+            | Query::Submit(..)
             | Query::StopNode(_)
             | Query::Stop(Checkpoints::Keep)
                 if is_observer && self.store_error.is_some() =>
@@ -241,6 +247,7 @@ impl Head {
             Query::Records => Ok(Reply::Records(self.logs.records())),
             Query::Drain(node) => self.drain(&node).map(|()| Reply::Done),
             Query::Undrain(node) => self.undrain(&node).map(|()| Reply::Done),
+            Query::Submit(spec, node) => self.submit(asker.0, *spec, node).map(Reply::Submitted),
             Query::KillJob(job) => self.kill_job(job).map(|()| Reply::Done),
             Query::StopNode(node) => self.let_go(&node).map(|id| {
                 self.tell_to_stop(id);

@@ -102,6 +102,7 @@ impl Head {
     pub fn handle_node_gone(&mut self, id: NodeId, is_reaped: bool) {
         let Some(node) = self.nodes.get(&id) else { return };
         let (cause, workers) = (DeathCause::NodeLost(node.name.clone()), node.workers.clone());
+        let lost = (!node.is_let_go).then(|| format!("node {}", node.name));
         if node.is_draining && !node.is_let_go {
             self.drained.insert(node.name.clone(), ());
         }
@@ -110,6 +111,9 @@ impl Head {
         // A gang's members must not be killed for each other's loss.
         workers.iter().for_each(|&worker| self.note_cause(worker, death.cause.clone()));
         workers.into_iter().for_each(|worker| self.handle_exit(worker, death.clone()));
+        let reason =
+            if is_reaped { "it has left the cluster" } else { "it fell silent, and was given up" };
+        lost.into_iter().for_each(|name| self.note_mishap(name, None, reason.into()));
         self.note_begun(id, None);
         self.nodes.remove(&id);
         self.pass_held_if_discovered();

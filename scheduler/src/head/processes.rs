@@ -170,8 +170,10 @@ impl Head {
         let kind = claim.demand.accelerator.as_ref().filter(|_| !ids.is_empty());
         let devices = kind.map(|(kind, _)| (kind.clone(), ids.len()));
         env.extend(kind.and(claim.visibility_variable.clone()).map(|name| (name, ids.join(","))));
-        let job = self.jobs.spec(process.job.expect("a worker has a job"));
-        let launch = Launch { id, name: process.name.clone(), job, env, spawner, devices };
+        let (name, job) = (process.name.clone(), process.job.expect("a worker has a job"));
+        let submitted = Some(job).filter(|&job| self.submitted(job) == Some(id));
+        let launch =
+            Launch { id, name, job: self.jobs.spec(job), env, spawner, devices, submitted };
         self.nodes.get_mut(&node).expect("it was just picked").workers.insert(id);
         self.actions.push_back(Action::Node(node, ToNode::Launch(Box::new(launch))));
     }

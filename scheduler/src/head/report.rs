@@ -18,6 +18,7 @@ impl Head {
         process: &Process,
         death: Option<&DeathCause>,
     ) -> Option<ProcessInfo> {
+        let is_submitted = process.job.and_then(|job| self.submitted(job)) == Some(id);
         let state = match (death, &process.kind) {
             (Some(cause), _) => ProcessState::Dead(cause.clone()),
             (None, Kind::Supervisor(_)) if let Some(why) = self.why_stuck(id) => {
@@ -37,6 +38,7 @@ impl Head {
                     why.unwrap_or_else(|| self.claims.why_waiting(Subject::Claim(*claim))),
                 )
             }
+            _ if is_submitted && process.pid.is_some() => ProcessState::Running,
             _ if process.peer.is_none() => ProcessState::Starting,
             _ => ProcessState::Running,
         };
@@ -46,6 +48,7 @@ impl Head {
             Kind::Supervisor(it) => {
                 (Role::Actor, Some(&it.terms.spec), Some(it.restarts), Some(id))
             }
+            _ if is_submitted => (Role::Driver, None, None, None),
             Kind::Actor { spawner, spec, restarts, .. } => {
                 (Role::Actor, Some(&**spec), *restarts, restarts.map(|_| *spawner))
             }
@@ -107,8 +110,9 @@ impl Head {
         };
         Snapshot {
             nodes: nodes.collect(),
-            jobs: self.jobs.infos(),
+            jobs: self.job_infos(),
             processes,
+            mishaps: self.deaths.mishaps.iter().cloned().collect(),
             names: self
                 .names
                 .actors

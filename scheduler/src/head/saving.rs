@@ -1,6 +1,6 @@
 //! The head's records, and picking them up after its death.
 //!
-//! Indexes are made again from them, and timers start again. Output, the lists of what has ended,
+//! Indexes are made again from them, and timers start again. Output, the list of ended processes,
 //! and searches for copies are not kept.
 
 use super::claims::Claims;
@@ -20,6 +20,7 @@ impl Head {
         self.drained.save(changes);
         self.jobs.live.save(changes);
         self.jobs.outdated.save(changes);
+        self.jobs.runs.save(changes);
         self.replacements.save(changes);
         self.version.save(changes);
         self.live.save(changes);

@@ -8,7 +8,7 @@ use stayput_transports::link::Window;
 
 use super::{Down, Frame, FromNode, Up};
 use crate::FromHead;
-use crate::output::loss;
+use crate::output::note_loss;
 
 /// How much may wait to be acknowledged. Past it the oldest lines are dropped.
 const LIMIT_BYTES: usize = 16 << 20;
@@ -83,9 +83,7 @@ impl<T: Output> OutputLines<T> {
     pub fn poll_transmit(&mut self) -> Option<Frame<T>> {
         let (number, (line, _)) = self.lines.poll_transmit(u64::MAX)?;
         let mut line = line.clone();
-        if let (lost @ 1.., Some(text)) = (std::mem::take(&mut self.lost), line.text()) {
-            *text = format!("[stayput: {}] {text}", loss(lost));
-        }
+        line.text().into_iter().for_each(|text| note_loss(text, std::mem::take(&mut self.lost)));
         Some(Frame::OutputLine(number, line))
     }
 }

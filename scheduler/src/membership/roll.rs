@@ -20,7 +20,7 @@ use super::{Dismissal, Down, Frame, FromNode, Position, Timer, Up};
 use crate::head::{self, Head};
 use crate::placement::{Capacity, NodeId};
 use crate::records::Sorted;
-use crate::{Checkpoints, Death, DeathCause, FromHead, JobSpec, Refusal, Snapshot};
+use crate::{Checkpoints, Death, DeathCause, FromHead, JobId, JobSpec, Refusal, Snapshot};
 
 /// How many dismissed members are waited for.
 const DISMISSED_KEPT: usize = 10_000;
@@ -52,6 +52,8 @@ pub enum Entrant {
     },
     Driver(JobSpec),
     Observer,
+    /// A driver that the submitted program of this job has started.
+    Submitted(JobSpec, JobId),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,6 +133,11 @@ impl Roll {
         self.head.node_name(node)
     }
 
+    /// It is only shown to people.
+    pub fn set_time(&mut self, seconds_since_1970: u64) {
+        self.head.now_seconds = seconds_since_1970;
+    }
+
     pub fn set_detection(&mut self, detection: Duration) {
         self.head.detection = detection;
     }
@@ -161,6 +168,10 @@ impl Roll {
             }
             Entrant::Driver(job) => {
                 self.head.handle_driver(id, job, home);
+                Role::Driver
+            }
+            Entrant::Submitted(spec, job) => {
+                self.head.handle_submitted_driver(id, spec, job);
                 Role::Driver
             }
             Entrant::Observer => {

@@ -22,8 +22,14 @@ const LINE_BYTES: usize = 64;
 /// While lines go on being lost, that is said this often.
 const LOSS_PERIOD: Duration = Duration::from_secs(1);
 
-/// Tells of lines that a queue had no room for.
-pub(crate) fn loss(lines: u64) -> String {
+/// Has a line tell of those before it that a queue had no room for.
+pub(crate) fn note_loss(line: &mut String, lost: u64) {
+    if lost > 0 {
+        *line = format!("[stayput: {}] {line}", loss(lost));
+    }
+}
+
+fn loss(lines: u64) -> String {
     format!("{lines} lines of output were lost, since they came faster than they were read")
 }
 

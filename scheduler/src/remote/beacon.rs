@@ -14,7 +14,7 @@ use stayput_transports::Network;
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
-use super::wire;
+use super::probe;
 
 /// No answer is longer, or could be taken for it.
 const QUESTION: &[u8] = b"stayput: who is there?";
@@ -60,7 +60,7 @@ impl Beacon {
 pub(super) async fn ask(address: SocketAddr, id: ProcessId, patience: Duration) -> Finding {
     let mut answer = [0; QUESTION.len()];
     let exchange = async {
-        let socket = wire::udp_towards(address).await?;
+        let socket = probe::udp_towards(address).await?;
         socket.connect(address).await?;
         socket.send(QUESTION).await?;
         socket.recv(&mut answer).await

@@ -1,5 +1,6 @@
 //! Joining a running cluster, as a driver or as an observer.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,13 +15,14 @@ use super::beacon::Beacon;
 use super::member::{Lost, Member};
 use super::node::listen;
 use super::secret;
-use super::wire::{self, Failure, Hello, Reached, Welcome, introduce};
+use super::wire::{self, Failure, Hello, Reached, Stream, Welcome, introduce};
 use crate::config::Config;
 use crate::membership::{Dismissal, Down, Entrant, Up};
 use crate::output::Printer;
 use crate::programs::Program;
 use crate::session::{Joined, Session, runtime, sorter};
-use crate::{Context, Control, JobSpec, StartError, ToHead};
+use crate::worker::SUBMITTED_JOB;
+use crate::{Context, Control, JobId, JobSpec, StartError, ToHead};
 
 /// How long the head may take to put an uploaded binary on its disk.
 const STORE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -34,8 +36,7 @@ impl Session {
     ) -> Result<(Self, Joined), StartError> {
         let (id, secret) = (ProcessId::random(), secret::load(&config.secret_file)?);
         if let Some((job, executable)) = &mut job {
-            let unreadable = |cause| format!("cannot read the program {executable:?}: {cause}");
-            job.program = Some(Program::of(executable).map_err(unreadable)?);
+            job.program = Some(program_of(executable)?);
         }
         crate::agent::allow_all_files();
         let is_driver = job.is_some();
@@ -52,7 +53,7 @@ impl Session {
         let (control, mut theirs) = Control::pair();
         let (mut sort, finished) = sorter(theirs.sender(), printer);
         let (config, its_secret) = (config.clone(), secret.clone());
-        let run = move |mut ended: tokio::sync::oneshot::Receiver<()>| async move {
+        let run = move |mut ended: tokio::sync::oneshot::Receiver<u8>| async move {
             let (send, mut outgoing) = mpsc::unbounded_channel();
             let ((is_head_away, mut away), config, secret) =
                 (watch::channel(false), &config, &its_secret);
@@ -63,8 +64,11 @@ impl Session {
                     tokio::select! {
                         biased;
                         Some(message) = theirs.receive() => drop(send.send(message)),
-                        _ = &mut ended, if !is_ending => match is_driver {
-                            true => is_ending = send.send(ToHead::Finish).is_ok(),
+                        status = &mut ended, if !is_ending => match is_driver {
+                            true => {
+                                let _ = status.map(|code| send.send(ToHead::Status(code)));
+                                is_ending = send.send(ToHead::Finish).is_ok();
+                            }
                             false => break,
                         },
                         _ = &mut finished => break,
@@ -103,24 +107,53 @@ async fn join(
     let (mut stream, head) = wire::dial(config, secret).await?;
     let (network, beacon) = listen(config, head, id)?;
     let beacon = job.is_some().then_some(beacon);
-    wire::check_udp(head).await?;
+    super::probe::check(head, job.is_some()).await?;
     let (job, executable) = job.unzip();
-    let entrant = job.map_or(Entrant::Observer, Entrant::Driver);
+    let submitted = std::env::var(SUBMITTED_JOB).ok().and_then(|it| it.parse().ok()).map(JobId);
+    let entrant = match (job, submitted) {
+        (Some(job), Some(number)) => Entrant::Submitted(job, number),
+        (job, _) => job.map_or(Entrant::Observer, Entrant::Driver),
+    };
     let hello = Hello::Join(id, entrant, beacon.as_ref().map(|it| it.address), None);
-    let mut welcome = introduce(&mut stream, &hello).await?;
-    if let (Welcome::SendProgram, Some(executable)) = (&welcome, executable) {
-        let mut binary =
-            BufReader::with_capacity(1 << 20, tokio::fs::File::open(executable).await?);
-        let upload = async {
-            // If the head gives up halfway, its reason is still to be read.
-            let _ = tokio::io::copy_buf(&mut binary, &mut stream).await.and(stream.flush().await);
-            timeout(STORE_TIMEOUT, wire::read(&mut stream)).await?
-        };
-        welcome = upload.await?;
-    }
+    let welcome = introduce_with(&mut stream, &hello, executable).await?;
     match welcome {
         Welcome::Joined(_, terms) => Ok((Reached { stream, head, terms }, beacon, network)),
         Welcome::Refused(reason) | Welcome::Later(reason) => Err(Failure::Refused(reason)),
         _ => Err(Failure::Refused("the head did not welcome this process".into())),
     }
+}
+
+/// Gives the head the executable if it asks for it.
+async fn introduce_with(
+    stream: &mut Stream,
+    hello: &Hello,
+    executable: Option<&Path>,
+) -> Result<Welcome, Failure> {
+    let executable = match (introduce(stream, hello).await?, executable) {
+        (Welcome::SendProgram, Some(executable)) => tokio::fs::File::open(executable).await?,
+        (welcome, _) => return Ok(welcome),
+    };
+    let mut binary = BufReader::with_capacity(1 << 20, executable);
+    // If the head gives up halfway, its reason is still to be read.
+    let _ = tokio::io::copy_buf(&mut binary, stream).await.and(stream.flush().await);
+    Ok(timeout(STORE_TIMEOUT, wire::read(stream)).await.map_err(io::Error::from)??)
+}
+
+fn program_of(executable: &Path) -> Result<Program, String> {
+    Program::of(executable)
+        .map_err(|cause| format!("cannot read the program {executable:?}: {cause}"))
+}
+
+/// Gives the head at `config.address` a file for its nodes to run. It must not be called in a tokio
+/// runtime.
+pub fn upload(config: &Config, executable: &Path) -> Result<Program, StartError> {
+    let (program, secret) = (program_of(executable)?, secret::load(&config.secret_file)?);
+    let upload = async {
+        let (mut stream, _) = wire::dial(config, &secret).await?;
+        match introduce_with(&mut stream, &Hello::Upload(program), Some(executable)).await? {
+            Welcome::Refused(reason) => Err(Failure::Refused(reason)),
+            _ => Ok(program),
+        }
+    };
+    Ok(runtime().map_err(|cause| cause.to_string())?.block_on(upload)?)
 }

@@ -1,5 +1,6 @@
 //! A node's way to get jobs' binaries from the head, each once.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,10 +11,13 @@ use stayput_transports::link::Secret;
 use tokio::time::sleep;
 
 use super::node::RETRY_DELAY;
-use super::wire::{self, Failure, Hello, Welcome, introduce};
+use super::wire::{self, Failure, Hello, Stream, Welcome, introduce};
 use crate::StartError;
 use crate::config::Config;
 use crate::programs::{Program, Programs};
+
+/// How often a binary may stall or be cut off on its way.
+const TRIES: u32 = 3;
 
 pub(crate) struct Downloader {
     pub(super) config: Config,
@@ -27,7 +31,7 @@ impl Downloader {
         Self { config, secret, programs, turns: Mutex::default() }
     }
 
-    /// It waits for a head that is away.
+    /// It waits for a head that is away, for as long as its node does.
     pub async fn fetch(&self, program: &Program) -> Result<PathBuf, StartError> {
         let turn = {
             let mut turns = self.turns.lock();
@@ -38,29 +42,44 @@ impl Downloader {
         if let Some(path) = self.programs.find(program).await {
             return Ok(path);
         }
+        let (mut tries_left, mut said) = (TRIES, String::new());
         let path = loop {
-            match self.download(program).await {
-                Ok(path) => break path,
-                Err(Failure::Absent(_)) => sleep(RETRY_DELAY).await,
+            let why = match self.ask_for(program).await {
+                Ok(mut stream) => {
+                    let stall_timeout = self.config.process.stall_timeout;
+                    match self.programs.store(program, &mut stream, stall_timeout).await {
+                        Ok(path) => break path,
+                        Err(cause) if tries_left > 1 && is_passing(&cause) => {
+                            tries_left -= 1;
+                            cause.to_string()
+                        }
+                        Err(cause) => return Err(format!("fetching its binary: {cause}").into()),
+                    }
+                }
+                Err(Failure::Absent(why)) => why,
                 Err(Failure::Refused(why)) => {
                     return Err(format!("fetching its binary: {why}").into());
                 }
+            };
+            if why != said {
+                log!(WARN, "fetching program {program}, and trying again: {why}");
+                said = why;
             }
+            sleep(RETRY_DELAY).await;
         };
         log!(INFO, "fetched program {program} ({} bytes)", program.len_bytes());
         Ok(path)
     }
 
-    async fn download(&self, program: &Program) -> Result<PathBuf, Failure> {
+    async fn ask_for(&self, program: &Program) -> Result<Stream, Failure> {
         let (mut stream, _) = wire::dial(&self.config, &self.secret).await?;
-        if let Welcome::Refused(reason) = introduce(&mut stream, &Hello::Download(*program)).await?
-        {
-            return Err(Failure::Refused(reason));
+        match introduce(&mut stream, &Hello::Download(*program)).await? {
+            Welcome::Refused(reason) => Err(Failure::Refused(reason)),
+            _ => Ok(stream),
         }
-        self.programs.store(program, &mut stream).await.map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::TimedOut => cause.into(),
-            _ if wire::is_closed(&cause) => cause.into(),
-            _ => Failure::Refused(cause.to_string()),
-        })
     }
+}
+
+fn is_passing(cause: &io::Error) -> bool {
+    cause.kind() == io::ErrorKind::TimedOut || wire::is_closed(cause)
 }

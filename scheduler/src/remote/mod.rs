@@ -9,6 +9,7 @@ mod client;
 mod download;
 mod member;
 mod node;
+mod probe;
 mod redial;
 mod saver;
 pub mod secret;
@@ -17,6 +18,7 @@ mod server;
 mod tests;
 mod wire;
 
+pub use client::upload;
 pub(crate) use download::Downloader;
 pub use node::{Standing, run_node};
 pub use server::HeadServer;

@@ -136,7 +136,7 @@ async fn join(
     let (mut stream, head) = wire::dial(config, secret).await?;
     let id = ProcessId::random();
     let (network, beacon) = listen(config, head, id)?;
-    wire::check_udp(head).await?;
+    super::probe::check(head, true).await?;
     let (capacity, address) = (capacity.clone(), network.advertised);
     let entrant = Entrant::Node { capacity, address, former, is_beside_head };
     let hello = Hello::Join(id, entrant, Some(beacon.address), config.launch.clone());

@@ -17,8 +17,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use super::wire::{self, ALPN, ECHO, HANDSHAKE_TIMEOUT, Hello, Stream, Terms, Welcome};
-use super::{absences, saver};
+use super::wire::{self, ALPN, HANDSHAKE_TIMEOUT, Hello, Stream, Terms, Welcome};
+use super::{absences, probe, saver};
 use crate::config::Config;
 use crate::hub::{Hub, Stage, take_exit};
 use crate::membership::{Dismissal, Entrant, Position, Roll};
@@ -51,6 +51,7 @@ struct Shared {
     programs: Programs,
     terms: Terms,
     launch: Option<String>,
+    stall_timeout: Duration,
     /// The connections of nodes, and those of other members.
     nodes: TaskTracker,
     clients: TaskTracker,
@@ -117,6 +118,7 @@ impl HeadServer {
                 run: ProcessId::random(),
             },
             launch: config.launch.clone(),
+            stall_timeout: config.process.stall_timeout,
             clients: TaskTracker::new(),
             nodes: TaskTracker::new(),
             refusals: Mutex::new((Instant::now(), 0)),
@@ -184,19 +186,6 @@ impl HeadServer {
                 tokio::spawn(shared.clone().serve(socket, from, place));
             }
         };
-        let answer_probes = async {
-            let mut probe = [0; ECHO.1 + 1];
-            loop {
-                if let Ok((len, from)) = echo.recv_from(&mut probe).await
-                    && len == ECHO.1
-                    && probe.starts_with(ECHO.0)
-                    // Or else one forged datagram would go back and forth between two heads.
-                    && from.port() != self.address.port()
-                {
-                    let _ = echo.try_send_to(&probe[..len], from);
-                }
-            }
-        };
         let stopped = async {
             tokio::select! {
                 biased;
@@ -221,7 +210,7 @@ impl HeadServer {
         let tick = tokio::spawn(shared.clone().tick());
         tokio::select! {
             () = accept => {}
-            () = answer_probes => {}
+            () = probe::answer(&echo, self.address.port()) => {}
             () = stopped => {}
         }
         tick.abort();
@@ -276,6 +265,13 @@ impl Shared {
                 self.readmit(stream, id, at, beacon).await
             }
             Ok((stream, Hello::Download(program))) => self.serve_download(stream, program).await,
+            Ok((mut stream, Hello::Upload(program))) => {
+                let taken = async {
+                    self.take_program(&mut stream, program).await?;
+                    wire::write(&mut stream, &Welcome::Program).await
+                };
+                taken.await
+            }
             // A member gives up its other attempts once it has a connection.
             Err(cause) if wire::is_closed(&cause) => return,
             Err(cause) => return self.log_refusal(from, &cause),
@@ -333,22 +329,29 @@ impl Shared {
         {
             return wire::write(&mut stream, &Welcome::Later(reason.into())).await;
         }
-        if let Entrant::Driver(job) = &entrant
+        if let Entrant::Driver(job) | Entrant::Submitted(job, _) = &entrant
             && let Some(program) = job.program
-            && self.programs.find(&program).await.is_none()
         {
-            wire::write(&mut stream, &Welcome::SendProgram).await?;
-            if let Err(cause) = self.programs.store(&program, &mut stream).await {
-                let refusal = Welcome::Refused(format!("the head cannot keep the binary: {cause}"));
-                return wire::write(&mut stream, &refusal).await.and(Err(cause));
-            }
-            log!(INFO, "received program {program}");
+            self.take_program(&mut stream, program).await?;
         }
         let greet = |roll: &mut Roll, stage| {
             check(roll, stage)?;
             roll.handle_join(id, entrant).map_err(|cause| Welcome::Refused(cause.into()))
         };
         self.serve_member(stream, id, beacon, "joined", greet).await
+    }
+
+    /// Asks for a binary, unless it is here.
+    async fn take_program(&self, stream: &mut Stream, program: Program) -> io::Result<()> {
+        if self.programs.find(&program).await.is_none() {
+            wire::write(stream, &Welcome::SendProgram).await?;
+            if let Err(cause) = self.programs.store(&program, stream, self.stall_timeout).await {
+                let refusal = Welcome::Refused(format!("the head cannot keep the binary: {cause}"));
+                return wire::write(stream, &refusal).await.and(Err(cause));
+            }
+            log!(INFO, "received program {program}");
+        }
+        Ok(())
     }
 
     async fn readmit(

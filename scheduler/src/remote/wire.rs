@@ -4,7 +4,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,10 +13,10 @@ use futures::future::OptionFuture;
 use futures::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{ProcessId, random_bytes};
+use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::{SERVER_NAME, Secret, TICKS_PER_DETECTION};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -37,11 +37,6 @@ pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const LINGER: Duration = Duration::from_secs(5);
 const GREETING_LIMIT_BYTES: u32 = 1 << 20;
 
-/// A datagram of this size that starts so is sent back by the head, to show that UDP gets through.
-pub(super) const ECHO: (&[u8], usize) = (b"stayput?", 24);
-const ECHO_TRIES: u32 = 10;
-const ECHO_WAIT: Duration = Duration::from_millis(500);
-
 pub(super) type Stream = TlsStream<TcpStream>;
 
 /// What a dialler says after the versions have been exchanged.
@@ -52,6 +47,7 @@ pub(super) enum Hello {
     /// A member, on a new connection.
     Return(ProcessId, Position, Option<SocketAddr>),
     Download(Program),
+    Upload(Program),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,7 +56,7 @@ pub(super) enum Welcome {
     Joined(String, Terms),
     /// The driver's binary is to follow, and then another welcome.
     SendProgram,
-    /// The binary follows.
+    /// The binary follows, or after an upload, the head has it.
     Program,
     Refused(String),
     /// Refused for now.
@@ -233,30 +229,6 @@ async fn shake_hands(
         Failure::Refused(format!("the head at {address} cannot be joined: {how}"))
     })?;
     Ok(stream)
-}
-
-pub(super) async fn udp_towards(address: SocketAddr) -> io::Result<UdpSocket> {
-    let any: IpAddr = match address.ip() {
-        ip if ip.is_loopback() => ip,
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    UdpSocket::bind((any, 0)).await
-}
-
-/// Calls travel over UDP, so a member that only TCP reaches would be of no use.
-pub(super) async fn check_udp(head: SocketAddr) -> Result<(), Failure> {
-    let socket = udp_towards(head).await?;
-    let (probe, mut answer) = ([ECHO.0, &random_bytes::<16>()].concat(), [0; ECHO.1]);
-    for _ in 0..ECHO_TRIES {
-        let _ = socket.send_to(&probe, head).await;
-        if timeout(ECHO_WAIT, socket.recv_from(&mut answer)).await.is_ok() && answer[..] == probe {
-            return Ok(());
-        }
-    }
-    Err(Failure::Refused(format!(
-        "the head at {head} answers over TCP but not over UDP; open that port, and the nodes' `ports`, to UDP"
-    )))
 }
 
 /// Whether the other end, or something on the way there, has closed the connection.

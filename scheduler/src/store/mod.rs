@@ -22,7 +22,7 @@ use crate::error::StoreError;
 use crate::records::{Changes, Records, Table};
 
 /// Raised with every change to a table's number, or to any type that a record holds.
-const FORMAT: u64 = 3;
+const FORMAT: u64 = 4;
 const DATABASE: &str = "records.redb";
 const LATEST: &str = "latest";
 /// It has `format` and `saves`, in every format.
@@ -112,6 +112,12 @@ impl Store {
     /// Returns once the changes are on disk. After an error the store has all of them or none, and
     /// they may be saved again.
     pub fn save(&mut self, changes: &Changes) -> Result<(), Failure> {
+        // A shared volume may have no locks, or may have taken this one back in an outage.
+        let mut latest = [0; 8];
+        self.latest.read_exact_at(&mut latest, 0)?;
+        if u64::from_le_bytes(latest) > self.saves {
+            return Err("another head has written to it; stop one of the two".into());
+        }
         let database = self.database.take().map_or_else(|| open_database(&self.folder), Ok)?;
         commit(&database, self.saves + 1, changes)?;
         (self.database, self.saves) = (Some(database), self.saves + 1);

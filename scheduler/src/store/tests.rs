@@ -14,8 +14,12 @@ use crate::*;
 
 const DETECTION: Duration = Duration::from_secs(5);
 /// A line for each record: its key and its value, in hexadecimal.
-const FIXTURES: [&str; FORMAT as usize] =
-    [include_str!("format-1.txt"), include_str!("format-2.txt"), include_str!("format-3.txt")];
+const FIXTURES: [&str; FORMAT as usize] = [
+    include_str!("format-1.txt"),
+    include_str!("format-2.txt"),
+    include_str!("format-3.txt"),
+    include_str!("format-4.txt"),
+];
 
 fn id(bits: u64) -> ProcessId {
     ProcessId::from_bits(bits)
@@ -142,7 +146,7 @@ fn what_is_written_is_still_the_latest_format() {
     let records: Records =
         sample().0.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
     let tables: BTreeSet<_> = records.keys().map(|key| key[0]).collect();
-    assert_eq!(tables, (1..=records::Table::Replacements as u8).collect());
+    assert_eq!(tables, (1..=records::Table::Runs as u8).collect());
     let text: String =
         records.iter().map(|(key, value)| format!("{} {}\n", hex(key), hex(value))).collect();
     assert!(
@@ -226,4 +230,12 @@ fn a_store_of_another_format_or_head_is_refused() {
     assert!(
         open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1 to 3")
     );
+}
+
+#[test]
+fn a_head_does_not_write_over_what_another_has_saved() {
+    let folder = folder_with(&files(&[]));
+    let (mut store, _) = open(folder.path()).unwrap();
+    fs::write(folder.path().join(LATEST), 1u64.to_le_bytes()).unwrap();
+    assert!(store.save(&sample()).unwrap_err().to_string().contains("another head"));
 }

@@ -19,6 +19,7 @@ use stayput_actor_core::shell::hosting::{Admitted, Hosted, Hosting};
 use stayput_actor_core::shell::query::Queried;
 use stayput_actor_core::shell::runtime::Runtime;
 use stayput_actor_core::shell::slot::Slot;
+use stayput_actor_core::shell::stack::ThreadId;
 use stayput_actor_core::{DeathCause, Error, Result};
 use stayput_gpu_objects::{Envelope, Hold, ObjectId, ProcessId};
 use stayput_scheduler::Query;
@@ -218,6 +219,10 @@ impl Hosted for Actor {
     fn stop(self: Arc<Self>, _: bool) {
         self.worker.runtime.submit(Command::Stopping);
         self.worker.runtime.submit(Command::Stopped(self.identity.token, None));
+    }
+
+    fn running(&self) -> Vec<(ObjectId, std::time::Instant, ThreadId)> {
+        Vec::new()
     }
 
     fn explain(&self, _: ObjectId) -> Waiting {

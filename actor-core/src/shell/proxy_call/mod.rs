@@ -200,7 +200,7 @@ impl Run {
 
     async fn call_actor(&self, mut listed_call: ListedCall) -> Result<Arc<Envelope>> {
         loop {
-            self.note("it waits for its actor to restart", Vec::new());
+            self.note("it waits for its actor to restart", &[]);
             let Some(attempt) = self.unless_cancelled(listed_call.attempt()).await else {
                 listed_call.withdraw().iter().for_each(|attempt| self.cancel(attempt));
                 return Err(self.cancelled());
@@ -214,9 +214,10 @@ impl Run {
         }
     }
 
-    pub fn note(&self, reason: &str, objects: Vec<ObjectId>) {
-        *self.proxy_call.waiting.lock() =
-            Waiting { reason: reason.to_owned(), objects, query: None };
+    pub fn note(&self, reason: &str, awaited: &[&Arc<Slot>]) {
+        let keepers = awaited.iter().map(|slot| (slot.object, slot.keeper.clone())).collect();
+        let objects = awaited.iter().map(|slot| slot.object).collect();
+        *self.proxy_call.waiting.lock() = Waiting { keepers, ..Waiting::new(reason, objects) };
     }
 
     /// What the system lane has told the holders already.
@@ -242,7 +243,7 @@ impl Run {
 
     /// Waits for an attempt's end.
     pub async fn follow(&self, attempt: Arc<Slot>) -> Attempted {
-        self.note(&format!("it runs on {}", attempt.keeper.name), vec![attempt.object]);
+        self.note(&format!("it runs on {}", attempt.keeper.name), &[&attempt]);
         self.runtime.submit(Command::Attempted(self.object, attempt.clone()));
         match self.unless_cancelled(attempt.finished()).await {
             None => {

@@ -122,7 +122,7 @@ async fn booking<'a>(
     let mut needs = needs.clone();
     // A task that took its worker first could keep the one that makes its argument from running.
     let inputs: Vec<_> = run.arguments.iter().filter_map(Source::slot).collect();
-    run.note("it waits for its arguments", inputs.iter().map(|slot| slot.object).collect());
+    run.note("it waits for its arguments", &inputs);
     let homes = join_all(inputs.iter().map(|slot| slot.home())).await;
     inputs.iter().filter_map(|slot| slot.known()).try_for_each(|known| known.map(drop))?;
     if let Some((1.., home)) = homes.into_iter().max() {
@@ -135,7 +135,7 @@ async fn booking<'a>(
     let (runtime, (reply, replied)) = (&run.runtime, oneshot::channel());
     let booking = Booking { runtime, ticket: QueryId(runtime.next_request()), fit: None };
     runtime.submit(Command::Book { ticket: booking.ticket, claim, reply });
-    run.note("it waits for a worker", Vec::new());
+    run.note("it waits for a worker", &[]);
     run.proxy_call.waiting.lock().query = Some(booking.ticket);
     Ok((booking, replied.await.map_err(|_| Error::Shutdown)?.map_err(refused)?))
 }

@@ -237,6 +237,16 @@ impl System {
                 let inspection = Report(self).inspect(&wanted);
                 self.exchange.reply(asker, Box::new(inspection));
             }
+            Received::Explain(Explain { object }, asker) => {
+                let explained = Report(self).explain(object);
+                self.exchange.reply(asker, explained);
+            }
+            Received::Stack(Stack { call }, asker) => {
+                let thread = Report(self).running().find(|it| it.0 == call).map(|it| it.2);
+                drop(runtime.clone().blocking(move || {
+                    runtime.reply(asker, Ok(thread.map_or(Vec::new(), |it| it.stack())), Vec::new())
+                }));
+            }
             Received::Trap(Trap { point, effect }, asker) => {
                 runtime.traps.set(point, effect);
                 exchange.reply(asker, ());

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{
@@ -11,13 +12,17 @@ use stayput_gpu_objects::{
 use super::System;
 use crate::proto::inspection::*;
 use crate::proto::objects::Origin;
+use crate::proto::request::{Explain, Request};
 use crate::shell::exchange::Exchange;
 use crate::shell::journal;
+use crate::shell::stack::ThreadId;
 
 /// How many holders an out-of-memory error names.
 const HOLDERS_NAMED: usize = 8;
 /// How many objects, and how many actors, fit in one answer for certain.
 const LISTED_LIMIT: usize = 10_000;
+/// How many of the objects that one waits for are followed in search of a circle.
+const EXPLAINED_LIMIT: usize = 64;
 
 pub(super) struct Report<'a>(pub &'a System);
 
@@ -65,8 +70,7 @@ impl Report<'_> {
     }
 
     fn waiting(&self, object: ObjectId) -> Waiting {
-        let because =
-            |reason: &str, objects| Waiting { reason: reason.to_owned(), objects, query: None };
+        let because = Waiting::new;
         let actor = match self.objects.origin(object) {
             Some(Origin::ProxyCall(proxy_call)) => {
                 let waiting = proxy_call.waiting.lock().clone();
@@ -84,6 +88,19 @@ impl Report<'_> {
             }
             None => because("its call has not arrived here yet", Vec::new()),
         }
+    }
+
+    pub(super) fn explain(&self, object: ObjectId) -> <Explain as Request>::Reply {
+        let is_unfinished =
+            self.objects.ledger().keeps(object) && self.objects.store().get(object).is_none();
+        let mut waiting = is_unfinished.then(|| self.waiting(object))?;
+        waiting.objects.truncate(EXPLAINED_LIMIT);
+        waiting.keepers.retain(|(id, _)| waiting.objects.contains(id));
+        Some(Box::new((self.made_by(object), waiting)))
+    }
+
+    pub(super) fn running(&self) -> impl Iterator<Item = (ObjectId, Instant, ThreadId)> {
+        self.0.residents.actors.all().flat_map(|actor| actor.host.running())
     }
 
     fn object_info(&self, id: ObjectId, with_waiting: bool) -> ObjectInfo {
@@ -119,9 +136,11 @@ impl Report<'_> {
         largest.sort_by_cached_key(|&object| (Reverse(self.len_bytes(object)), object));
         let asked = wanted.object.filter(|&object| self.objects.ledger().keeps(object));
         let others = largest.into_iter().take(wanted.objects.min(LISTED_LIMIT));
-        let objects = asked
+        let mut running = Vec::from_iter(self.running().take_while(|_| wanted.running > 0));
+        running.sort_by_key(|&(_, since, _)| since);
+        let running = running.into_iter().take(wanted.running.min(LISTED_LIMIT)).map(|it| it.0);
+        let objects = (asked.into_iter().chain(running))
             .map(|id| self.object_info(id, true))
-            .into_iter()
             .chain(others.map(|id| self.object_info(id, false)));
 
         let live = || self.0.residents.actors.all().filter(|actor| actor.death.is_none());

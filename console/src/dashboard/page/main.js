@@ -1,16 +1,20 @@
 // Asks the head once a second while the page is visible, and fills the tables.
 
+import { drawCharts } from "./charts.js";
+import { drawOutput } from "./output.js";
 import { drawTransfers } from "./picture.js";
+import { bar, table } from "./table.js";
 import { bytes, count, element, escaped, sum } from "./text.js";
 
 const PERIOD_MS = 1000;
 const TIMEOUT_MS = 10000;
-const ROW_LIMIT = 200;
-const URGENCY = ["no_answer", "waiting", "starting", "running", "dead"];
+const URGENCY = ["no_answer", "failed", "waiting", "starting", "running", "dead"];
 
 const byId = (id) => document.getElementById(id);
 let state = null;
 let heardAt = null;
+/** What each live process last said of its memory, by its job and name. */
+let lastMemory = new Map();
 
 async function ask(path) {
   // A fetch refuses the name and password that the page's own address may have. The query has the token.
@@ -20,48 +24,24 @@ async function ask(path) {
   return response.json();
 }
 
-/** Replaces only the children that differ, so that a selection or a click outlasts an update. */
-function update(parent, children) {
-  children.forEach((child, at) => {
-    const old = parent.children[at];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  });
-  while (parent.children.length > children.length) parent.lastElementChild.remove();
-}
-
-/** A cell is a value, an element, or a list of elements. */
-function table(id, titles, items, cells, whenEmpty) {
-  const row = (tag, values) => {
-    const made = element("tr");
-    for (const value of values) {
-      const isText = value === null || typeof value !== "object";
-      const cell = made.appendChild(element(tag, isText ? (value ?? "–") : ""));
-      if (!isText) cell.append(...[value].flat());
-    }
-    return made;
-  };
-  const holder = byId(id);
-  if (!holder.firstChild) holder.append(element("table"), element("p", "", "note"));
-  const rows = items.slice(0, ROW_LIMIT).map((item) => row("td", cells(item)));
-  update(holder.firstChild, rows.length ? [row("th", titles), ...rows] : []);
-  const more = items.length - rows.length;
-  holder.lastChild.textContent = more ? `And ${more} more.` : rows.length ? "" : whenEmpty;
-}
-
-function bar(name, used, total, inWords) {
-  const made = element("div", "", "bar");
-  const gauge = Object.assign(element("progress"), { max: total || 1, value: used });
-  made.append(element("span", name), gauge, element("span", `${inWords(used)} / ${inWords(total)}`));
-  return made;
-}
-
 const status = (name) => element("span", name.replace("_", " "), name);
 const detail = (text) => (text ? [element("small", text)] : []);
 
-function filtered(items, words) {
-  const wanted = byId("filter").value.trim().toLowerCase();
-  return items.filter((item) => words(item).join(" ").toLowerCase().includes(wanted));
+const link = (text, process) => (process ? Object.assign(element("a", text), { href: `#${process}` }) : element("span", text));
+const wanted = () => byId("filter").value.trim().toLowerCase();
+const jobName = (id) => state.jobs.find((job) => job.id === id)?.name;
+
+function ago(at) {
+  if (at === null) return null;
+  const seconds = Math.max(state.now - at, 0);
+  return `${seconds < 120 ? `${seconds} s` : seconds < 7200 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`} ago`;
+}
+
+/** A table of those items whose job, or one of whose words, has the filter's text. */
+function filtered(id, titles, items, words, cells, whenEmpty) {
+  const text = (item) => [...words(item), `job ${item.job}`, jobName(item.job)].join(" ").toLowerCase();
+  const found = items.filter((item) => text(item).includes(wanted()));
+  table(id, titles, found, cells, items.length ? `None of the ${items.length} matches the filter.` : whenEmpty);
 }
 
 function drawSummary() {
@@ -77,10 +57,18 @@ function drawSummary() {
   ].join(" · ");
 }
 
+function drawFailures() {
+  const cells = (it) => [`${it.at} ${it.job} ${it.name}`, link(it.name, it.process), it.job, ago(it.at), element("span", it.reason, "failed")];
+  filtered("failures", ["What", "Job", "When", "Why"], state.failures, (it) => [it.name, it.reason], cells, "Nothing has failed.");
+}
+
 function drawNodes() {
-  const usage = ({ name, used, total }) =>
-    bar(name, used, total, name === "memory" ? bytes : (amount) => +amount.toFixed(4));
+  const usage = ({ name, used, total }) => {
+    const inWords = name === "memory" ? bytes : (amount) => +amount.toFixed(4);
+    return bar(name, used, total, `${inWords(used)} / ${inWords(total)}`);
+  };
   const cells = (node) => [
+    node.name,
     [element("span", node.name), ...detail(node.address)],
     status(node.is_draining ? "draining" : "ready"),
     node.workers,
@@ -90,61 +78,65 @@ function drawNodes() {
 }
 
 function drawJobs() {
-  const jobs = [...state.jobs].sort((a, b) => b.is_running - a.is_running || b.id - a.id);
-  const cells = (job) => [job.id, job.name, status(job.is_running ? "running" : job.has_ended ? "ended" : "detached"), job.workers];
-  table("jobs", ["Job", "Program", "State", "Workers"], jobs, cells, "No jobs.");
+  const word = (job) => (job.is_running ? "running" : job.has_ended ? (job.status ?? "ended") : "detached");
+  const jobs = state.jobs.map((job) => ({ ...job, job: job.id }));
+  jobs.sort((a, b) => b.is_running - a.is_running || b.id - a.id);
+  const cells = (job) => [job.id, job.id, link(job.name, job.process), status(word(job)), ago(job.started_at), job.workers];
+  filtered("jobs", ["Job", "Program", "State", "Started", "Workers"], jobs, (job) => [word(job)], cells, "No jobs.");
   const reasons = Object.entries(state.waiting_task_reasons);
-  table("tasks", ["Waiting tasks", "Why"], reasons, ([why, number]) => [number, why], "");
+  table("tasks", ["Waiting tasks", "Why"], reasons, ([why, number]) => [why, number, why], "");
 }
 
 function drawActors() {
-  const actors = filtered(state.actors, (it) => [it.name, it.registered, it.node, it.state]);
-  actors.sort((a, b) => URGENCY.indexOf(a.state) - URGENCY.indexOf(b.state));
+  const word = (actor) => (actor.has_failed ? "failed" : actor.state);
+  const actors = state.actors.toSorted((a, b) => URGENCY.indexOf(word(a)) - URGENCY.indexOf(word(b)));
+  const words = (it) => [it.name, it.registered, it.node, word(it).replace("_", " "), it.reason];
   const cells = (actor) => [
-    [Object.assign(element("a", actor.name), { href: `#${actor.process}` }), ...detail(actor.registered)],
+    `${actor.process} ${actor.name}`,
+    [link(actor.name, actor.process), ...detail(actor.registered)],
     actor.job,
     actor.node,
-    [status(actor.state), ...detail(actor.reason)],
+    [status(word(actor)), ...detail(actor.reason)],
+    actor.restarts,
     actor.unfinished_calls,
   ];
-  table("actors", ["Actor", "Job", "Node", "State", "Open calls"], actors, cells, "No actors.");
+  filtered("actors", ["Actor", "Job", "Node", "State", "Restarts", "Open calls"], actors, words, cells, "No actors.");
 }
 
 function drawMemory() {
-  const reserved = (process) => sum(process.devices, (device) => device.reserved_bytes);
-  const words = (process) => [process.name, process.node, ...process.devices.map((it) => it.name)];
-  const holders = filtered(state.processes, words).filter((it) => reserved(it) + it.pinned_bytes > 0);
-  holders.sort((a, b) => reserved(b) - reserved(a));
-  const cells = (process) => [
-    process.name,
-    process.node,
-    bytes(process.pinned_bytes),
-    process.devices.map((it) => bar(it.name, it.used_bytes, it.reserved_bytes, bytes)),
+  const key = (it) => `${it.job} ${it.name}`;
+  const unknown = { resident_bytes: 0, pinned_bytes: 0, devices: [] };
+  const silent = state.silent.map((it) => ({ ...unknown, ...lastMemory.get(key(it)), ...it, is_silent: true }));
+  const all = [...state.processes, ...silent];
+  lastMemory = new Map(all.map((it) => [key(it), it]));
+  const size = (it) => it.resident_bytes + sum(it.devices, (device) => (device.name === "cpu" ? 0 : device.reserved_bytes));
+  all.sort((a, b) => size(b) - size(a));
+  const scale = all.reduce((most, it) => Math.max(most, it.resident_bytes, ...it.devices.map((device) => device.reserved_bytes)), 0);
+  const tensors = (it) => bar(it.name, it.used_bytes, scale, `${bytes(it.used_bytes)} / ${bytes(it.reserved_bytes)}`);
+  const cells = (it) => [
+    key(it),
+    [element("span", it.name), ...(it.is_silent ? [element("small", "no answer", "no_answer")] : [])],
+    it.job,
+    it.node,
+    bytes(it.pinned_bytes),
+    [bar("resident", it.resident_bytes, scale, bytes(it.resident_bytes)), ...it.devices.filter((device) => device.reserved_bytes).map(tensors)],
   ];
-  const titles = ["Process", "Node", "Pinned", "Used / reserved"];
-  table("memory", titles, holders, cells, "No process holds tensors.");
+  const words = (it) => [it.name, it.node, it.is_silent ? "no answer" : "", ...it.devices.map((device) => device.name)];
+  filtered("memory", ["Process", "Job", "Node", "Pinned", "Tensors: used / reserved"], all, words, cells, "No processes.");
 }
 
-/** The address's fragment is the id of the process whose output is shown. */
-async function drawLog() {
-  const id = location.hash.slice(1);
-  const actor = state?.actors.find((each) => each.process === id);
-  byId("log").hidden = !actor;
-  if (!actor) return;
-  const lines = await ask(`api/log/${id}`).catch(() => null);
-  if (id !== location.hash.slice(1)) return;
-  byId("log-title").textContent = escaped(`Output of ${actor.name}, job ${actor.job}`);
-  const shown = (lines ?? []).map((line) => element("div", line.text || " ", line.channel));
-  const none = element("div", lines ? "No output." : "The head gave no output.", "note");
-  const pane = byId("log-lines");
-  const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 8;
-  update(pane, shown.length ? shown : [none]);
-  if (isAtEnd) pane.scrollTop = pane.scrollHeight;
+function drawLog() {
+  const nameOf = (id) => {
+    const jobs = (state?.jobs ?? []).map((job) => ({ ...job, job: job.id }));
+    const found = [...(state?.actors ?? []), ...(state?.failures ?? []), ...jobs].find((it) => it.process === id);
+    return found && `${found.name}, job ${found.job}`;
+  };
+  return drawOutput(nameOf, (id) => ask(`api/log/${id}`));
 }
 
 function draw() {
   if (!state) return;
-  for (const part of [drawSummary, drawTransfers, drawNodes, drawJobs, drawActors, drawMemory]) {
+  for (const part of [drawSummary, drawFailures, drawCharts, drawTransfers, drawNodes, drawJobs, drawActors, drawMemory]) {
     part(state);
   }
 }

@@ -1,6 +1,6 @@
 // The transfers: producers on the left, consumers on the right, each in the box of its node.
 
-import { bytes, count, element, escaped, sum } from "./text.js";
+import { bytes, count, element, shape, sum } from "./text.js";
 
 const FLOW_LIMIT = 24;
 const ROW = 24;
@@ -13,20 +13,16 @@ function paint(target, transport) {
   return target;
 }
 
-function shape(parent, tag, attributes, text = "") {
-  const made = document.createElementNS(parent.namespaceURI, tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.textContent = escaped(text);
-  return parent.appendChild(made);
-}
-
 const key = (end) => JSON.stringify([end.node, end.job, end.name]);
 const nodeOf = (end) => end.node ?? "no node";
 const rate = (amount) => (amount > 0 ? `${bytes(amount)}/s` : "idle");
 const short = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
+/** Names are unique only within a job. */
+const nameOf = (end, hasJobs) => (end.name === null ? nodeOf(end) : hasJobs ? `${end.name}, job ${end.job}` : end.name);
+
 /** Draws one side's boxes. Returns the height of each end, and that of the whole. */
-function drawSide(svg, flows, side, x, width) {
+function drawSide(svg, flows, side, x, width, hasJobs) {
   const ends = new Map(flows.map((flow) => [key(flow[side]), flow[side]]));
   const nodes = new Map();
   for (const id of [...ends.keys()].sort((a, b) => a.localeCompare(b, "en", { numeric: true }))) {
@@ -34,26 +30,28 @@ function drawSide(svg, flows, side, x, width) {
     nodes.set(end.node, [...(nodes.get(end.node) ?? []), end]);
   }
   const heights = new Map();
-  const letters = Math.floor((width - 110) / 7.5);
+  // In a narrow box the rate goes under the name.
+  const isNarrow = width < 260;
+  const [letters, rows] = [Math.floor((width - (isNarrow ? 14 : 90)) / 7), isNarrow ? 1.7 : 1];
   shape(svg, "text", { x, y: ROW / 2, class: "node" }, side === "from" ? "From" : "To");
   let y = ROW;
   for (const members of nodes.values()) {
     const hasTitle = members[0].name !== null;
-    shape(svg, "rect", { x, y, width, height: (members.length + hasTitle) * ROW + 4, rx: 6 });
+    shape(svg, "rect", { x, y, width, height: (members.length * rows + hasTitle) * ROW + 4, rx: 6 });
     y += 2;
     if (hasTitle) {
-      const title = short(nodeOf(members[0]), letters + 10);
+      const title = short(nodeOf(members[0]), letters);
       shape(svg, "text", { x: x + 10, y: y + ROW / 2, class: "node" }, title);
       y += ROW;
     }
     for (const end of members) {
       const own = flows.filter((flow) => key(flow[side]) === key(end));
       const middle = y + ROW / 2;
-      shape(svg, "text", { x: x + 10, y: middle }, short(end.name ?? nodeOf(end), letters));
+      shape(svg, "text", { x: x + 10, y: middle }, short(nameOf(end, hasJobs), letters));
       const total = rate(sum(own, (flow) => flow.bytes_per_second));
-      shape(svg, "text", { x: x + width - 10, y: middle, "text-anchor": "end" }, total);
+      shape(svg, "text", { x: x + width - 10, y: middle + (rows - 1) * ROW, "text-anchor": "end" }, total);
       heights.set(key(end), middle);
-      y += ROW;
+      y += rows * ROW;
     }
     y += GAP;
   }
@@ -79,9 +77,10 @@ export function drawTransfers(state) {
   svg.replaceChildren();
   if (!flows.length) return svg.setAttribute("height", 0);
   const width = svg.clientWidth - 1;
-  const box = Math.max(Math.min(280, width * 0.35), 150);
-  const [from, leftHeight] = drawSide(svg, flows, "from", 0.5, box);
-  const [to, rightHeight] = drawSide(svg, flows, "to", width - box, box);
+  const box = Math.min(300, width * 0.45);
+  const hasJobs = state.jobs.filter((job) => !job.has_ended).length > 1;
+  const [from, leftHeight] = drawSide(svg, flows, "from", 0.5, box, hasJobs);
+  const [to, rightHeight] = drawSide(svg, flows, "to", width - box, box, hasJobs);
   svg.setAttribute("height", Math.max(leftHeight, rightHeight));
   const fastest = flows[0].bytes_per_second || 1;
   for (const flow of flows) {
@@ -94,7 +93,7 @@ export function drawTransfers(state) {
       "stroke-width": 1.5 + 8 * Math.sqrt(flow.bytes_per_second / fastest),
       class: flow.bytes_per_second > 0 ? "moving" : "idle",
     });
-    const ends = [flow.from, flow.to].map((each) => each.name ?? nodeOf(each)).join(" to ");
+    const ends = [flow.from, flow.to].map((each) => nameOf(each, hasJobs)).join(" to ");
     const amounts = `${rate(flow.bytes_per_second)}, ${bytes(flow.len_bytes)} in all`;
     shape(paint(path, flow.transport), "title", {}, `${ends} by ${flow.transport}: ${amounts}`);
   }

@@ -26,3 +26,10 @@ export function count(number, noun, plural = `${noun}s`) {
 export function sum(items, value) {
   return items.reduce((total, item) => total + value(item), 0);
 }
+
+export function shape(parent, tag, attributes, text = "") {
+  const made = document.createElementNS(parent.namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.textContent = escaped(text);
+  return parent.appendChild(made);
+}
