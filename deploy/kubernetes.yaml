@@ -30,8 +30,6 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: stayput, app.kubernetes.io/component: head}
     spec:
-      # A Service named stayput would otherwise set STAYPUT_PORT.
-      enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
@@ -88,8 +86,6 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: stayput, app.kubernetes.io/component: node}
     spec:
-      # A Service named stayput would otherwise set STAYPUT_PORT.
-      enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:

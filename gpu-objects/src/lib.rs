@@ -22,6 +22,7 @@ mod ids;
 mod landing;
 mod layout;
 pub mod ledger;
+mod limits;
 pub mod logging;
 mod manifest;
 mod memory_owner;
@@ -51,6 +52,8 @@ pub use explained::Unavailable;
 pub use hold::{Held, Hold};
 pub use ids::{ObjectId, ProcessId, random_bytes};
 pub use landing::{Buffers, Landing};
+#[doc(hidden)]
+pub use limits::name_limit;
 pub use manifest::{Manifest, StoredManifest};
 pub use memory_owner::{HoldersReply, MemoryOwner, Subject, add_memory_owner};
 pub use native::{LibraryPaths, NativeLibrary};

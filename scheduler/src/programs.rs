@@ -94,18 +94,21 @@ impl Programs {
     /// The program's file, if it is here and right.
     pub async fn find(&self, program: &Program) -> Option<PathBuf> {
         let (programs, program) = (self.clone(), *program);
-        spawn_blocking(move || programs.check(&program)).await.ok()?
+        match self.check(&program, false) {
+            None => spawn_blocking(move || programs.check(&program, true)).await.ok()?,
+            found => found,
+        }
     }
 
-    /// The same, with a wait. It marks the file as in use.
-    fn check(&self, program: &Program) -> Option<PathBuf> {
+    /// The same, at once unless it `may_read` the whole file. It marks the file as in use.
+    fn check(&self, program: &Program, may_read: bool) -> Option<PathBuf> {
         let path = self.0.join(program.to_string());
         let (file, stamp) = (File::open(&path).ok()?, program.stamp());
         let part = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.subsec_nanos());
         let metadata = file.metadata().ok()?;
         let is_right = metadata.len() == program.len_bytes
             && (part(metadata.modified().ok()?) == part(stamp)
-                || Program::of(&path).ok()? == *program);
+                || (may_read && Program::of(&path).ok()? == *program));
         is_right.then(|| {
             let _ = file.set_modified(stamp);
             path
@@ -157,7 +160,7 @@ impl Programs {
         loop {
             let (programs, in_use) = (self.clone(), in_use());
             let prune = move || {
-                in_use.iter().for_each(|program| drop(programs.check(program)));
+                in_use.iter().for_each(|program| drop(programs.check(program, true)));
                 UNUSED.prune(&programs.0, |_| true);
             };
             let _ = spawn_blocking(prune).await;

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
-use stayput_gpu_objects::ProcessId;
+use stayput_gpu_objects::{ProcessId, name_limit};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::sync::{mpsc, oneshot};
@@ -61,7 +61,8 @@ impl Session {
             // A name lookup cannot be cancelled.
             runtime.shutdown_background();
         };
-        let thread = thread::Builder::new().name("stayput-agent".into()).spawn(run)?;
+        let thread =
+            thread::Builder::new().name("stayput-agent".into()).spawn(run).map_err(name_limit)?;
         Ok(Self { end: Some(end), threads: vec![thread, printing] })
     }
 }

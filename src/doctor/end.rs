@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use serde::{Deserialize, Serialize};
 use stayput::collective::Group;
 use stayput::prelude::*;
@@ -69,7 +70,9 @@ impl End {
     }
 
     pub fn limits(&self) -> Limits {
-        let locked_limit_bytes = getrlimit(Resource::Memlock).current;
+        let is_exempt =
+            capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+        let locked_limit_bytes = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt);
         Limits { dev_shm_free_bytes: super::hints::dev_shm_free_bytes(), locked_limit_bytes }
     }
 

@@ -1,10 +1,12 @@
-//! One `stayput start` on each node, under the variables that Slurm and torchrun set.
+//! One `stayput start` on each node, under Slurm and torchrun, and under the variables that they set.
 
 use std::net::SocketAddr;
+use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::harness::{Machine, Process, assert_has, vacant_address};
+use crate::harness::{Machine, Process, assert_has, program_line, vacant_address};
+use crate::support::{skip, skip_on_this_machine};
 
 const STAYPUT: &str = env!("CARGO_BIN_EXE_stayput");
 
@@ -104,4 +106,51 @@ fn two_jobs_that_share_a_first_node_never_meet() {
     assert_ne!(addresses[0], addresses[1]);
     let port = addresses[0].rsplit_once(':').unwrap().1;
     assert_has(&start(7002, "1", &["--port", port]).fails(), "is not that of Slurm's job 7002");
+}
+
+/// What the script `two-hosts` prints.
+fn on_two_hosts(launcher: &str, args: &[String]) -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/two-hosts");
+    let machine = Machine::new();
+    // It is many steps, and so has longer than one wait.
+    let mut command =
+        machine.program(&["timeout", "--signal=KILL", "600", script, launcher, STAYPUT]);
+    let output = command.args(args).output().unwrap();
+    let [said, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    eprintln!("{said}{errors}");
+    assert!(output.status.success(), "{}", output.status);
+    said.into_owned()
+}
+
+#[test]
+fn under_a_real_slurm_jobs_keep_apart_have_all_their_gpus_and_outlast_a_warning() {
+    if !rustix::process::geteuid().is_root() {
+        return skip_on_this_machine("Slurm's daemons need root");
+    } else if Command::new("srun").arg("--usage").env("SLURM_CONF", "/dev/null").output().is_err() {
+        return skip("it needs Debian's slurmctld, slurmd, slurm-client and munge");
+    }
+    let said = on_two_hosts("slurm", &program_line("preemption::saves"));
+    for job in [1, 2] {
+        assert_eq!(said.matches(&format!("job {job}: node ")).count(), 2);
+        assert_has(&said, &format!("job {job}: b to a: stream"));
+    }
+    let nodes = said.lines().find_map(|line| line.strip_prefix("with a GPU each: ["));
+    assert_eq!(nodes.unwrap().matches(r#""state":"ready""#).count(), 4);
+    assert_has(&said, "USR1: saved: true");
+    assert_has(&said, "TERM: saved: true");
+}
+
+#[test]
+fn under_a_real_torchrun_two_hosts_make_one_cluster() {
+    let python = std::env::var("STAYPUT_TEST_PYTHON").unwrap_or("python3".into());
+    if !Command::new(&python)
+        .args(["-c", "import torch"])
+        .output()
+        .is_ok_and(|it| it.status.success())
+    {
+        return skip("it needs PyTorch, in python3 or in STAYPUT_TEST_PYTHON");
+    }
+    let said = on_two_hosts("torchrun", &[python]);
+    assert_eq!(said.lines().filter(|line| line.starts_with("node ")).count(), 2);
+    assert_has(&said, "b to a: stream");
 }

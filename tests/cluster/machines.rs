@@ -1,13 +1,14 @@
 //! Machines as operators have them: their limits, mounts, variables and networks.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use stayput::prelude::*;
 
 use crate::harness::{Cluster, Machine, Process, assert_has, program_line};
-use crate::support::skip;
+use crate::support::{skip, skip_on_this_machine};
 
 #[derive(Default)]
 struct Echo;
@@ -148,4 +149,31 @@ fn a_head_on_every_interface_is_known_by_that_of_the_default_route() {
     let args = ["start", "--head", "--block", "--json", "--host", "0.0.0.0"];
     let mut head = Process::start(&mut machine.wrapped(&words, &args));
     assert_has(head.joined()["address"].as_str().unwrap(), "10.7.0.5:");
+}
+
+#[test]
+fn under_any_limit_on_threads_it_works_or_names_the_limit() {
+    if !rustix::process::geteuid().is_root() {
+        return skip_on_this_machine("only root can become a user who has no other processes");
+    }
+    let (machine, mut line) = (Machine::new(), program_line("machines::exchanges"));
+    let copy = machine.path("program");
+    assert!(Command::new("cp").arg(&line[0]).arg(&copy).status().unwrap().success());
+    fs::set_permissions(machine.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    line[0] = copy.to_str().unwrap().into();
+    let works_under = |limit: &u32| {
+        let words = [&["prlimit".into(), format!("--nproc={limit}")][..], &line].concat();
+        let mut program = machine.program(&words);
+        program.env("STAYPUT_TRANSPORT", "stream").env("TOKIO_WORKER_THREADS", "2");
+        // A user for each, since the last one's processes may not have been reaped.
+        let mut program =
+            Process::start(program.uid((1 << 30) + (std::process::id() << 7) + limit));
+        program.wait();
+        let said = program.stdout() + &program.stderr();
+        // The harness's way to say that it cannot start is a panic.
+        assert_eq!(said.matches("panicked").count(), said.matches("stayput: cannot start").count());
+        assert!(said.contains("Ok(100000)") || said.contains("ulimit -u"), "under {limit}");
+        said.contains("Ok(100000)")
+    };
+    assert!((3..100).find(works_under) > Some(3));
 }

@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
-use stayput_gpu_objects::{BoxError, Device, TensorError};
+use stayput_gpu_objects::{BoxError, Device, TensorError, name_limit};
 use stayput_scheduler::config::Config;
 use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, StartError, ToHead, is_worker};
 
@@ -124,7 +124,7 @@ impl Driver {
         let (mut user, runtime) =
             (tokio::runtime::Builder::new_multi_thread(), client.runtime.clone());
         user.enable_all().on_thread_start(move || Runtime::set_for_thread(Some(runtime.clone())));
-        Ok(Self { user: user.build()?, client })
+        Ok(Self { user: user.build().map_err(name_limit)?, client })
     }
 
     /// Lets any thread of the process spawn and put, and not only the driver's own.

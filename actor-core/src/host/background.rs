@@ -10,6 +10,7 @@ use std::panic::{self, PanicHookInfo};
 use std::pin::pin;
 use std::sync::OnceLock;
 
+use stayput_gpu_objects::name_limit;
 use stayput_scheduler::DeathCause;
 use tokio::runtime::{Builder, Handle};
 
@@ -36,7 +37,7 @@ tokio::task_local! {
 pub(super) fn start(runtime: Runtime) -> io::Result<tokio::runtime::Runtime> {
     let mut builder = Builder::new_multi_thread();
     builder.worker_threads(1).thread_name("stayput-tasks").on_thread_park(note_thread);
-    let tasks = builder.enable_all().build()?;
+    let tasks = builder.enable_all().build().map_err(name_limit)?;
     TASKS.get_or_init(|| tasks.handle().clone()).spawn(async { note_thread() });
     let previous = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

@@ -11,6 +11,7 @@ use std::time::Instant;
 use actix::{Actor, ActorContext, Addr, Arbiter, AsyncContext, Context, Handler, Message, System};
 use futures::FutureExt;
 use futures::future::select;
+use stayput_gpu_objects::name_limit;
 use tokio::sync::{mpsc, oneshot};
 
 use super::actor::Catalogue;
@@ -159,7 +160,7 @@ impl Lanes {
                     threads.push(Thread::new(address));
                     self.arbiters.push(arbiter);
                 }
-                Err(cause) if threads.is_empty() => return Err((job, cause)),
+                Err(cause) if threads.is_empty() => return Err((job, name_limit(cause))),
                 Err(_) => {}
             }
         }

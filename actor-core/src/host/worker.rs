@@ -47,7 +47,10 @@ pub(crate) fn run(
         local: None,
         on_end: |cause| exit(if cause == DeathCause::Stopped { 0 } else { CRASHED }),
     };
-    let Ok((runtime, system)) = start(startup, || Control::new(socket)) else { exit(CRASHED) };
+    let (runtime, system) = start(startup, || Control::new(socket)).unwrap_or_else(|cause| {
+        eprintln!("stayput: {cause}");
+        exit(CRASHED);
+    });
     runtime.set_for_process();
     let assigned = devices.map_or(Ok(()), |(kind, count)| assign(&kind, count));
     let ended = assigned

@@ -20,7 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const BELOW_METHODS: &str = "stayput_actor_core::host::";
 
 /// Where an interpreter is on the thread with this `pthread_t`, innermost first.
-pub static INTERPRETER: OnceLock<fn(u64) -> Option<Vec<String>>> = OnceLock::new();
+type AskInterpreter = fn(u64) -> Option<Vec<String>>;
+
+pub static INTERPRETER: OnceLock<AskInterpreter> = OnceLock::new();
 
 static FRAMES: [AtomicUsize; FRAMES_LIMIT] = [const { AtomicUsize::new(0) }; FRAMES_LIMIT];
 static WALKED: AtomicUsize = AtomicUsize::new(0);
@@ -36,10 +38,11 @@ pub struct ThreadId {
 
 impl ThreadId {
     pub fn current() -> Self {
-        // SAFETY: neither has a precondition.
-        thread_local!(static ID: ThreadId = unsafe {
-            ThreadId { of_kernel: libc::gettid(), of_libc: libc::pthread_self() as _ }
-        });
+        fn ask() -> ThreadId {
+            // SAFETY: neither has a precondition.
+            unsafe { ThreadId { of_kernel: libc::gettid(), of_libc: libc::pthread_self() as _ } }
+        }
+        thread_local!(static ID: ThreadId = ask());
         ID.with(|id| *id)
     }
 

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use stayput_gpu_objects::budget::{self, Budget};
-use stayput_gpu_objects::{BoxError, ProcessId, host};
+use stayput_gpu_objects::{BoxError, ProcessId, host, name_limit};
 use stayput_scheduler::config::ProcessConfig;
 use stayput_scheduler::{Context, Control, DeathCause, FromHead, LocalCluster, StartError, ToHead};
 use stayput_transports::link::{Link, Mesh, Peer, QuicLink, Secret};
@@ -72,7 +72,7 @@ pub fn start(
         drop(runtime.turns.take_system());
     };
     let thread = thread::Builder::new().name(THREAD_NAME.into()).spawn(run);
-    let thread = thread.map_err(|cause| cause.to_string())?;
+    let thread = thread.map_err(|cause| name_limit(cause).to_string())?;
     Ok((reported.recv().map_err(|_| "the system lane panicked")??, thread))
 }
 

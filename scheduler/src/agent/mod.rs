@@ -6,15 +6,18 @@
 mod attend;
 mod oom;
 
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use futures::FutureExt;
 use rustc_hash::FxHashMap;
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use stayput_gpu_objects::{Kind, ProcessId, Unavailable};
+use stayput_gpu_objects::{Kind, ProcessId, Unavailable, name_limit};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -177,7 +180,12 @@ impl Agent {
     ) -> ProcessId {
         let (id, name, _counted) = (order.id, order.name.clone(), self.workers.token());
         let is_worker = order.submitted.is_none();
-        let death = match kill.run_until_cancelled(self.start(*order)).await {
+        // tokio panics when it needs a thread for a file or a name, and can have none.
+        let no_thread = || Err(name_limit(Errno::AGAIN.into()).to_string().into());
+        let start = async {
+            AssertUnwindSafe(self.start(*order)).catch_unwind().await.ok().unwrap_or_else(no_thread)
+        };
+        let death = match kill.run_until_cancelled(start).await {
             Some(Ok(launched)) => {
                 self.attend(id, name.into(), is_worker, launched, told, &kill).await
             }
@@ -226,7 +234,7 @@ impl Agent {
             std::io::ErrorKind::PermissionDenied => format!(
                 "{cause}: {program:?} may not be run; set state_dir to a folder that is not mounted noexec"
             ),
-            _ => cause.to_string(),
+            _ => name_limit(cause).to_string(),
         })?)
     }
 }

@@ -89,8 +89,12 @@ impl Variables<'_> {
                 port_for(job.wrapping_add(step.wrapping_mul(1009))),
             )
         });
-        let has_own_gpus = self.first(&["SLURM_GPUS_PER_TASK"]).is_some()
-            || self.first(&["SLURM_TRES_PER_TASK"]).is_some_and(|(_, it)| it.contains("gpu"));
+        // Which variable says so depends on the release, and on whether srun or sbatch was told.
+        let says = |name, word| self.first(&[name]).is_some_and(|(_, text)| text.contains(word));
+        let is_bound = |name| says(name, "gpu:per_task") || says(name, "gpu:single");
+        let has_own_gpus = says("SLURM_GPUS_PER_TASK", "")
+            || says("SLURM_TRES_PER_TASK", "gpu")
+            || ["SLURMD_TRES_BIND", "SLURM_TRES_BIND"].into_iter().any(is_bound);
         let tasks = self.number(&["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"])?;
         let ((rank, nodes), is_first_on_node) = match self.number(&["SLURM_PROCID"])?.zip(tasks) {
             Some(task) if has_own_gpus => (task, true),

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use lines::Lines;
 pub use lines::plain;
+use stayput_gpu_objects::name_limit;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::Channel;
@@ -67,7 +68,10 @@ impl Printer {
                 }
             }
         };
-        let thread = thread::Builder::new().name("stayput-output".into()).spawn(print)?;
+        let thread = thread::Builder::new()
+            .name("stayput-output".into())
+            .spawn(print)
+            .map_err(name_limit)?;
         Ok((Self { lines, room: Arc::new(Semaphore::new(QUEUE_BYTES)), lost }, thread))
     }
 

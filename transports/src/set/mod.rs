@@ -18,7 +18,7 @@ use peers::Known;
 pub use peers::PathChoice;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::{Device, ProcessId};
+use stayput_gpu_objects::{Device, ProcessId, name_limit};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::OnceCell;
 
@@ -162,8 +162,13 @@ impl TransportSet {
                 std::thread::available_parallelism().map_or(1, |n| n.get().min(THREADS_LIMIT));
             let mut builder = Builder::new_multi_thread();
             builder.worker_threads(count).thread_name("stayput-transfer").enable_all();
-            *threads =
-                Some(builder.build().map_err(|cause| format!("cannot start threads: {cause}"))?);
+            // A runtime that cannot be built is dropped, which tokio allows only outside its own.
+            let built = std::thread::scope(|scope| {
+                let building =
+                    std::thread::Builder::new().spawn_scoped(scope, || builder.build())?;
+                building.join().unwrap_or_else(|_| Err(std::io::Error::other("tokio panicked")))
+            });
+            *threads = Some(built.map_err(no_thread)?);
         }
         Ok(self.handle.get_or_init(|| threads.as_ref().expect("just started").handle().clone()))
     }
@@ -235,12 +240,18 @@ impl TransportSet {
         &self,
         step: impl FnOnce(&Setup) -> T + Send + 'static,
     ) -> Result<T, TransportError> {
-        let setup = self.setup.clone();
-        let running = tokio::task::spawn_blocking(move || step(&setup));
-        let ended = tokio::time::timeout(self.setup.stall_timeout, running).await;
-        ended
+        let (setup, (tell, told)) = (self.setup.clone(), tokio::sync::oneshot::channel());
+        let runtime = Handle::current();
+        // tokio's own way panics when no thread can be had.
+        let run = move || {
+            let _inside = runtime.enter();
+            drop(tell.send(step(&setup)));
+        };
+        std::thread::Builder::new().name("stayput-start".into()).spawn(run).map_err(no_thread)?;
+        let ended = tokio::time::timeout(self.setup.stall_timeout, told).await;
+        Ok(ended
             .map_err(|_| "it did not start in time")?
-            .map_err(|panic| format!("it failed to start: {panic}").into())
+            .map_err(|_| "it failed to start, with a panic")?)
     }
 
     /// Whether a transport may start although nobody has asked for it by name.
@@ -284,4 +295,8 @@ impl Drop for TransportSet {
     fn drop(&mut self) {
         self.shut_down();
     }
+}
+
+fn no_thread(cause: std::io::Error) -> String {
+    format!("cannot start a thread: {}", name_limit(cause))
 }
