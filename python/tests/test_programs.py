@@ -180,3 +180,32 @@ except ConnectionError as error:
 """
     missing = str(tmp_path / "missing")
     assert missing in run(script, env=cluster | {"STAYPUT_SECRET_FILE": missing})
+
+
+def test_a_submitted_script_that_hangs_shows_its_stack_and_ends_with_its_code(
+    cluster, tmp_path, until
+):
+    script = f"""
+import os, sys, time, stayput
+stayput.init()
+def wait_for_the_file():
+    while not os.path.exists("{tmp_path}/go"):
+        time.sleep(0.01)
+@stayput.remote
+class Stuck:
+    def work(self):
+        wait_for_the_file()
+stayput.get(Stuck.remote().work.remote())
+print("through")
+sys.exit(3)
+"""
+    path = tmp_path / "script.py"
+    path.write_text(script)
+    job = output("stayput", "submit", "--", "env", sys.executable, path, env=cluster)
+    job = job.strip()
+    until(lambda: "wait_for_the_file" in output("stayput", "why", env=cluster))
+    (tmp_path / "go").touch()
+    waited = subprocess.run(["stayput", "wait", job], env=os.environ | cluster)
+    assert waited.returncode == 3
+    assert "through" in output("stayput", "logs", "--job", job, env=cluster)
+    assert "failed" in output("stayput", "list", "jobs", "--all", env=cluster)
