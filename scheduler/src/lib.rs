@@ -26,6 +26,7 @@ mod session;
 pub mod signals;
 mod snapshot;
 mod store;
+mod tether;
 mod visits;
 mod worker;
 

@@ -1,56 +1,16 @@
-//! The signals that a worker outlasts, and the one that ends what it has started.
+//! The signals that a worker outlasts.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::net::Shutdown;
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-/// A value of `fcntl.h`.
-const F_SETSIG: c_int = 10;
-
-fn checked(result: c_int) -> io::Result<()> {
+pub(crate) fn checked(result: c_int) -> io::Result<()> {
     if result == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-/// The kernel kills a process group when this is dropped, or this process dies in any way.
-///
-/// Each end of a socket pair signals the group when the other closes. The kernel knows the group
-/// itself and not its number, so a later one with that number is safe.
-pub(crate) struct Tether([UnixStream; 2]);
-
-impl Tether {
-    pub fn new() -> io::Result<Self> {
-        UnixStream::pair().map(|ends| Self(ends.into()))
-    }
-
-    pub fn tie(&self, group: u32) -> io::Result<()> {
-        let commands = [
-            (libc::F_SETOWN, -(group as c_int)),
-            (F_SETSIG, libc::SIGKILL),
-            (libc::F_SETFL, libc::O_ASYNC),
-        ];
-        for end in &self.0 {
-            for (command, value) in commands {
-                // SAFETY: the descriptor is open, and each command takes an integer.
-                checked(unsafe { libc::fcntl(end.as_raw_fd(), command, value) })?;
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Tether {
-    fn drop(&mut self) {
-        // A forked child may have the sockets too, and then they would not close.
-        let _ = self.0[0].shutdown(Shutdown::Both);
-    }
 }
 
 /// Whether nothing has been set for a signal. Under `nohup`, SIGHUP is ignored.

@@ -16,7 +16,7 @@ use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
 use crate::config::Config;
-use crate::signals::Tether;
+use crate::tether::Tether;
 use crate::{Boot, Control, FromHead, JobId, JobSpec, ToHead, net_devices};
 
 const ARG0_PREFIX: &str = "stayput-worker:";
@@ -29,7 +29,6 @@ const GIVEN_GPUS: &str = "_STAYPUT_GIVEN_GPUS";
 /// A worker that has been started, and the agent's ends of its channels.
 pub(crate) struct Launched {
     pub child: Child,
-    /// To its process group, which has the programs that it starts.
     pub tether: Tether,
     pub control: Control<FromHead, ToHead>,
     pub stdout: pipe::Receiver,

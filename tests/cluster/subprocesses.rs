@@ -13,8 +13,8 @@ struct Parent;
 #[stayput::actor]
 impl Parent {
     /// Leaves a grandchild that ignores what it can, and gives its pid.
-    fn leave(&self, seconds: u32) -> u32 {
-        let script = format!("trap '' TERM HUP INT; sleep {seconds} >/dev/null 2>&1 & echo $!");
+    fn leave(&self, command: String) -> u32 {
+        let script = format!("trap '' TERM HUP INT; {command} >/dev/null 2>&1 & echo $!");
         let output = Command::new("sh").args(["-c", &script]).output().unwrap();
         String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
     }
@@ -27,7 +27,7 @@ impl Parent {
 program! {
     async fn leaves() {
         let parent = Parent::spawn().await.unwrap();
-        println!("left: {}", parent.leave(600).await.unwrap());
+        println!("left: {}", parent.leave(hear().await).await.unwrap());
         match &*hear().await {
             "kill" => stayput::kill(&parent).await,
             "crash" => drop(parent.crash().await),
@@ -37,34 +37,53 @@ program! {
     }
 }
 
-fn ends_after(driver: &mut Process, act: impl FnOnce(&mut Process)) {
+const LEAVES: &str = "subprocesses::leaves";
+const IN_THE_GROUP: &str = "sleep 600";
+const AS_A_DAEMON: &str = "env -i setsid sleep 600";
+
+fn ends_after(command: &str, driver: &mut Process, act: impl FnOnce(&mut Process)) {
+    driver.send(command);
     let left = driver.value_of("left:").parse().unwrap();
-    assert!(is_running(left));
+    let name = format!("/proc/{left}/comm");
+    until("it sleeps", || (std::fs::read_to_string(&name).unwrap() == "sleep\n").then_some(()));
     act(driver);
     until("the grandchild is gone", || (!is_running(left)).then_some(()));
 }
 
 #[test]
 fn they_end_with_a_kill_a_crash_the_job_and_the_node() {
-    let mut cluster = Cluster::start(&[]);
-    for how in ["kill", "crash", "return"] {
-        ends_after(&mut cluster.run(&[], "subprocesses::leaves"), |driver| driver.send(how));
+    for command in [IN_THE_GROUP, AS_A_DAEMON] {
+        let cluster = Cluster::start(&[]);
+        for how in ["kill", "crash", "return"] {
+            ends_after(command, &mut cluster.run(&[], LEAVES), |driver| driver.send(how));
+        }
+        ends_after(command, &mut cluster.run(&[], LEAVES), |_| drop(cluster.ok(&["stop"])));
     }
-    ends_after(&mut cluster.run(&[], "subprocesses::leaves"), |_| cluster.kill_head());
-    let cluster = Cluster::start(&[]);
-    ends_after(&mut cluster.run(&[], "subprocesses::leaves"), |_| drop(cluster.ok(&["stop"])));
+    let mut cluster = Cluster::start(&[]);
+    ends_after(IN_THE_GROUP, &mut cluster.run(&[], LEAVES), |_| cluster.kill_head());
 }
 
 #[test]
-fn they_end_when_a_program_that_runs_alone_is_killed() {
+fn they_end_when_a_program_that_runs_alone_returns_or_is_killed() {
     let machine = Machine::new();
-    let mut driver = Process::start(&mut machine.alone("subprocesses::leaves"));
-    ends_after(&mut driver, |driver| driver.signal(Signal::KILL));
+    let alone = || Process::start(&mut machine.alone(LEAVES));
+    ends_after(AS_A_DAEMON, &mut alone(), |driver| driver.send("return"));
+    ends_after(IN_THE_GROUP, &mut alone(), |driver| driver.signal(Signal::KILL));
+}
+
+#[stayput::test]
+async fn those_of_another_actor_stay() {
+    let [ended, other] = [Parent::spawn().await.unwrap(), Parent::spawn().await.unwrap()];
+    let gone = ended.leave(AS_A_DAEMON).await.unwrap();
+    let stays = other.leave(AS_A_DAEMON).await.unwrap();
+    stayput::kill(&ended).await;
+    until("the first is gone", || (!is_running(gone)).then_some(()));
+    assert!(is_running(stays));
 }
 
 program! {
     async fn orphans() {
-        let left = Parent::spawn().await.unwrap().leave(0).await.unwrap();
+        let left = Parent::spawn().await.unwrap().leave("true").await.unwrap();
         // A process that has ended has this folder until it is reaped.
         until("it is reaped", || (!std::fs::exists(format!("/proc/{left}")).unwrap()).then_some(()));
     }
