@@ -143,11 +143,8 @@ fn under_a_real_slurm_jobs_keep_apart_have_all_their_gpus_and_outlast_a_warning(
 #[test]
 fn under_a_real_torchrun_two_hosts_make_one_cluster() {
     let python = std::env::var("STAYPUT_TEST_PYTHON").unwrap_or("python3".into());
-    if !Command::new(&python)
-        .args(["-c", "import torch"])
-        .output()
-        .is_ok_and(|it| it.status.success())
-    {
+    let imported = Machine::new().program(&[&python, "-c", "import torch"]).output();
+    if !imported.is_ok_and(|it| it.status.success()) {
         return skip("it needs PyTorch, in python3 or in STAYPUT_TEST_PYTHON");
     }
     let said = on_two_hosts("torchrun", &[python]);
