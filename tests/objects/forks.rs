@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use rustix::process::{Pid, Resource, Rlimit, setpgid, setrlimit};
 use stayput::prelude::*;
 use stayput::{Error, kill};
 
@@ -42,6 +43,14 @@ impl Forker {
 
     fn fork_reader(&self, gate: PathBuf, seeds: Vec<u64>) -> Child {
         Child::fork(gate, || self.keeps(seeds))
+    }
+
+    /// Like a driver's child, it is not ended with its parent: it has neither its mark nor its group.
+    fn fork_survivor(&self, gate: PathBuf, seeds: Vec<u64>) -> Child {
+        setrlimit(Resource::Locks, Rlimit { current: None, maximum: None }).unwrap();
+        let child = self.fork_reader(gate, seeds);
+        setpgid(Pid::from_raw(child.pid as _), None).unwrap();
+        child
     }
 
     fn fork_writer(&mut self, gate: PathBuf) -> Child {
@@ -97,7 +106,7 @@ async fn a_childs_view_outlasts_its_parent() {
     let (parent, producer) = (Forker::spawn().await.unwrap(), Node::spawn().await.unwrap());
     parent.keep(producer.make(1)).await.unwrap();
     let gate = Gate::new();
-    let child = parent.fork_reader(gate.path(), vec![1]).await.unwrap();
+    let child = parent.fork_survivor(gate.path(), vec![1]).await.unwrap();
     kill(&parent).await;
     until_stats(&producer, |s| s.holders.is_empty()).await;
     producer.scribble().await.unwrap();
