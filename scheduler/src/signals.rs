@@ -1,13 +1,20 @@
-//! The signals that a worker outlasts.
+//! The signals that a worker outlasts, and those that a node passes on.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 use std::{io, mem, ptr};
+
+use rustix::process::Signal;
+use tokio::sync::broadcast;
+
+/// A signal that is sent here goes to each submitted program that this process runs.
+pub static FOR_SUBMITTED: LazyLock<broadcast::Sender<Signal>> =
+    LazyLock::new(|| broadcast::Sender::new(16));
 
 pub(crate) fn checked(result: c_int) -> io::Result<()> {
     if result == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }

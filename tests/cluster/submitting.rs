@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{Cluster, assert_has, hear, program_line, until};
@@ -97,6 +98,17 @@ fn wait_exits_as_the_program_has() {
     assert_has(&cluster.error(&["wait", "99"]), "there is no job 99");
     submit(&cluster, &["sleep", "600"]);
     cluster.ok(&["stop"]);
+}
+
+#[test]
+fn a_warning_to_its_node_reaches_the_program() {
+    let mut cluster = Cluster::start(&[]);
+    let script = "trap 'exit 7' USR1; echo ready; sleep 600 & wait";
+    let number = submit(&cluster, &["sh", "-c", script]);
+    let is_ready = || cluster.ok(&["logs", "--job", &number]).contains("ready");
+    until("it is ready", || is_ready().then_some(()));
+    cluster.head.signal(Signal::USR1);
+    assert_eq!(cluster.spawn(&["wait", &number]).wait().code(), Some(7));
 }
 
 program! {

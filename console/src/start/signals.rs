@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
-use stayput_scheduler::signals::is_default;
+use stayput_scheduler::signals::{FOR_SUBMITTED, is_default};
 use tokio::sync::mpsc;
 
 use crate::program;
@@ -28,7 +28,9 @@ impl Signals {
         let (mut signals, (tell, told)) =
             (signal_hook::iterator::Signals::new(caught)?, mpsc::unbounded_channel());
         let relay = move || {
-            signals.forever().filter_map(Signal::from_named_raw).for_each(|it| _ = tell.send(it));
+            for signal in signals.forever().filter_map(Signal::from_named_raw) {
+                let _ = (FOR_SUBMITTED.send(signal), tell.send(signal));
+            }
         };
         std::thread::Builder::new().name("stayput-signals".into()).spawn(relay)?;
         Ok(Self(told))

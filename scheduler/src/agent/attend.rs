@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Agent, DRAIN_GRACE, Site, after, oom};
 use crate::output::Lines;
 use crate::protocol::FromNode;
+use crate::signals::FOR_SUBMITTED;
 use crate::worker::Launched;
 use crate::{Channel, Death, DeathCause, FromHead};
 
@@ -63,6 +64,7 @@ impl Agent {
         let stderr = self.relay(id, name, Channel::Stderr, stderr, Some(last_lines.clone()));
         let (mut has_spoken, mut is_open, mut is_shot) = (false, true, false);
         let mut thaw: Option<Instant> = None;
+        let mut warnings = FOR_SUBMITTED.subscribe();
         let status = loop {
             tokio::select! {
                 status = child.wait() => break status,
@@ -85,6 +87,7 @@ impl Agent {
                     thaw = None;
                     signal(&child, Signal::CONT);
                 }
+                Ok(warning) = warnings.recv(), if !is_worker => signal(&child, warning),
                 message = control.receive(), if is_open => match message {
                     Some(message) => {
                         has_spoken = true;
