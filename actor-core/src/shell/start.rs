@@ -50,8 +50,11 @@ pub fn start(
                 Ok((runtime.clone(), control::run(runtime, mesh, news, start.into())))
             }
             Err(cause) => {
-                head.send(ToHead::Exiting(DeathCause::Crashed(cause.to_string())));
+                let death = DeathCause::Crashed(cause.to_string());
+                head.send(ToHead::Exiting(death.clone()));
                 head.close().await;
+                // A worker ends here, and so does not print what its spawner is told.
+                on_end(death);
                 Err(cause.to_string())
             }
         }

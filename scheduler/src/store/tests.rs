@@ -228,7 +228,7 @@ fn a_store_of_another_format_or_head_is_refused() {
     set_format(&store, 9);
     drop(store);
     assert!(
-        open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1 to 3")
+        open(folder.path()).err().unwrap().contains("has format 9, and this release reads 1 to 4")
     );
 }
 

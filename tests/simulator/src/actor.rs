@@ -110,7 +110,8 @@ impl Actor {
             kernel.tally.retries += u64::from(*runs > 1);
             let is_allowed = runs <= limit;
             kernel.check(is_allowed, Promise::OnceInOrder, || format!("call {number} runs again"));
-            let is_in_order = before < Some(number);
+            // Tasks may share an actor, and have no order.
+            let is_in_order = before < Some(number) || self.identity.spec.key == TASK.key;
             kernel
                 .check(is_in_order, Promise::OnceInOrder, || format!("call {number} is overtaken"));
         }

@@ -6,7 +6,7 @@
 //! Invariants:
 //! 1. A line's tasks are answered in the order in which they came.
 //! 2. While a task waits, the head has a query for its line. It never has more than there are tasks.
-//! 3. A booking has one task at a time, and takes no new one once it is [`SLICE`] old. So what else
+//! 3. A booking has one task at a time, and takes no new one once it is `SLICE` old. So what else
 //!    waits at the head gets its turn.
 //! 4. Every query is ended, once.
 
