@@ -3,5 +3,5 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-#[doc = include_str!("../docs/tutorial.md")]
+#[doc = include_str!("../docs/guide/tutorial.md")]
 struct Tutorial;

@@ -1,6 +1,6 @@
 //! The `stayput` command: it starts and stops clusters, runs programs on them, and looks inside.
 //!
-//! Its interface is its command line and its JSON, which `docs/commands.md` describes.
+//! Its interface is its command line and its JSON, which `docs/reference/commands.md` describes.
 
 mod actors;
 mod cli;

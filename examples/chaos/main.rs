@@ -1,5 +1,5 @@
 //! Runs a seeded workload under a seeded schedule of faults, and checks the five promises of
-//! `docs/failure.md`. It exits with 1 if one is broken.
+//! `docs/reference/failure.md`. It exits with 1 if one is broken.
 //!
 //! ```text
 //! $ cargo run --release --example chaos -- --seed 1 --seconds 30

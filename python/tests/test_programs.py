@@ -38,7 +38,7 @@ def rust_driver():
 
 
 def test_the_manuals_programs_print_what_it_says(run):
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/guide/python.md").read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert programs
     for program in programs:

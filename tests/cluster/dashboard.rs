@@ -139,7 +139,7 @@ fn the_state_and_the_metrics_follow_a_cluster_and_outlast_a_frozen_worker() {
     for sample in metrics.lines().filter(|line| !line.starts_with('#')) {
         let name = sample.split(['{', ' ']).next().unwrap();
         assert_has(&metrics, &format!("# HELP {name} "));
-        assert_has(include_str!("../../docs/dashboard.md"), &format!("`{name}`"));
+        assert_has(include_str!("../../docs/reference/commands.md"), &format!("`{name}`"));
     }
     let log = site.json(&format!("/api/log/{maker}"));
     let line =

@@ -1,10 +1,11 @@
 //! Puts the Rust examples of each page in `docs/` into that page's file in `pages/`.
 //!
 //! There a line `example!(N);` stands for the page's Nth example. So the manual needs no hidden
-//! lines, which only rustdoc would hide, and all its examples are linked once.
+//! lines, which only rustdoc would hide, and all its examples are linked once. The `main` of an
+//! example that is a whole program becomes a test.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// It names the pages whose examples are whole programs, and run as doctests.
@@ -18,19 +19,31 @@ fn main() {
     let doctests = fs::read_to_string(DOCTESTS).unwrap();
     let out = env::var("OUT_DIR").unwrap();
     let mut modules = String::new();
-    for entry in fs::read_dir(DOCS).unwrap() {
-        let file = entry.unwrap().file_name().into_string().unwrap();
-        let Some(page) = file.strip_suffix(".md") else { continue };
-        let examples = examples(&fs::read_to_string(Path::new(DOCS).join(&file)).unwrap());
-        if examples.is_empty() || doctests.contains(&format!("/docs/{file}\"")) {
+    for page in pages(Path::new(DOCS)) {
+        let examples = examples(&fs::read_to_string(&page).unwrap());
+        let name = page.strip_prefix(DOCS).unwrap().display();
+        if examples.is_empty() || doctests.contains(&format!("/docs/{name}\"")) {
             continue;
         }
-        let module = page.replace('-', "_");
+        let module = page.file_stem().unwrap().to_str().unwrap().replace('-', "_");
         let path = format!("{out}/{module}.rs");
         fs::write(&path, fill(&format!("pages/{module}.rs"), &examples)).unwrap();
         writeln!(modules, "#[path = {path:?}] mod {module};").unwrap();
     }
     fs::write(format!("{out}/pages.rs"), modules).unwrap();
+}
+
+fn pages(folder: &Path) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            found.extend(pages(&path));
+        } else if path.extension().is_some_and(|extension| extension == "md") {
+            found.push(path);
+        }
+    }
+    found
 }
 
 fn examples(page: &str) -> Vec<String> {
@@ -48,7 +61,7 @@ fn fill(file: &str, examples: &[String]) -> String {
     for (number, example) in (1..).zip(examples) {
         let place = format!("example!({number});");
         assert!(code.contains(&place), "tests/manual/{file} lacks `{place}`, for:\n{example}");
-        code = code.replace(&place, example);
+        code = code.replace(&place, &example.replace("#[stayput::main]", "#[stayput::test]"));
     }
     code
 }

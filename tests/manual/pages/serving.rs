@@ -64,3 +64,59 @@ async fn two_types_share_a_handle() -> stayput::Result<()> {
     assert!(same == Some(model) && answer.starts_with("a prefix, and more"));
     Ok(())
 }
+
+mod streams {
+    use stayput::Yield;
+
+    type Token = String;
+
+    #[derive(Default)]
+    struct Model {
+        position: usize,
+    }
+
+    impl Model {
+        fn next_token(&mut self, prompt: &str) -> Option<Token> {
+            self.position += 1;
+            prompt.split(' ').nth(self.position - 1).map(Token::from)
+        }
+    }
+
+    example!(6);
+
+    #[stayput::test]
+    async fn the_stream_runs_to_its_end() -> stayput::Result<()> {
+        let model = Model::spawn().await?;
+        example!(7);
+        let model = Model::spawn().await?;
+        let (mut stream, mut words) = (model.generate("Once upon"), Vec::new());
+        while let Some(word) = stream.next().await {
+            words.push(word?.await?);
+        }
+        assert_eq!(words, ["Once", "upon"]);
+        Ok(())
+    }
+}
+
+mod upgrading {
+    struct Decoder(String);
+
+    #[stayput::actor]
+    impl Decoder {
+        fn new(weights: String) -> Self {
+            Self(weights)
+        }
+
+        fn weights(&self) -> String {
+            self.0.clone()
+        }
+    }
+
+    #[stayput::test]
+    async fn the_old_handle_leads_to_the_new_actor() -> stayput::Result<()> {
+        let old = Decoder::spawn("weights-1").replace("decoder").await?;
+        example!(8);
+        assert_eq!(old.weights().await?, "weights-2");
+        Ok(())
+    }
+}
