@@ -37,8 +37,9 @@ def rust_driver():
     return os.environ["STAYPUT_TEST_RUST_DRIVER"]
 
 
-def test_the_manuals_programs_print_what_it_says(run):
-    page = (ROOT / "docs/guide/python.md").read_text()
+@pytest.mark.parametrize("path", ["README.md", "docs/guide/python.md"])
+def test_the_manuals_programs_print_what_it_says(run, path):
+    page = (ROOT / path).read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert programs
     for program in programs:

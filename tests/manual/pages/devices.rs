@@ -4,25 +4,10 @@ use stayput::cuda::cudarc::driver::CudaStream;
 use stayput::device::{DeviceBackend, DeviceContext, DeviceInfo};
 use stayput::{BoxError, ObjectRef, Tensor};
 
-struct Trainer;
-
-#[stayput::actor]
-impl Trainer {
-    fn new(model: String) -> Self {
-        Self
-    }
-}
-
-#[derive(Default)]
-struct Generator;
-
-#[stayput::actor]
-impl Generator {}
-
-/// It needs three GPUs.
-async fn giving_an_actor_devices(model: &str) -> stayput::Result<()> {
+/// It needs a GPU. Inside a function, the program is compiled and not run.
+#[allow(unnameable_test_items)]
+fn program() {
     example!(1);
-    Ok(())
 }
 
 /// It needs a GPU.

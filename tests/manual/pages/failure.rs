@@ -1,15 +1,26 @@
-struct Counter {
-    count: u64,
+mod program {
+    example!(1);
 }
 
-example!(1);
+use std::time::Duration;
+
+use stayput::prelude::*;
+
+#[derive(Default)]
+struct Node;
+
+#[stayput::actor]
+impl Node {
+    fn echo(&self, tensor: Tensor) -> Tensor {
+        tensor
+    }
+}
 
 #[stayput::test]
-async fn the_counter_is_restarted() -> stayput::Result<()> {
+async fn the_victim_dies_as_it_receives() -> stayput::Result<()> {
+    let (trainer, generator) = (Node::spawn().await?, Node::spawn().await?);
     example!(2);
-    counter.set(7).await?;
-    stayput::chaos::Process::of(&counter).crash().await?;
-    counter.set(8).await?;
-    assert_eq!(stayput::store_stats(&counter).await?.incarnation, 1);
+    let received = generator.echo(Tensor::full(&[1 << 20], 1u8)?).await;
+    assert!(matches!(received, Err(stayput::Error::Died { .. })), "{received:?}");
     Ok(())
 }

@@ -1,3 +1,7 @@
+mod program {
+    example!(1);
+}
+
 mod partial_reads {
     use std::collections::BTreeMap;
 
@@ -15,7 +19,7 @@ mod partial_reads {
             layers.insert(name.to_owned(), Tensor::full(&[8], 2f32)?);
         }
         let weights = stayput::put(Weights { layers })?;
-        example!(1);
+        example!(2);
         assert_eq!((biases.len(), columns.shape()), (2, &[4, 256][..]));
         Ok(())
     }
@@ -26,7 +30,7 @@ mod memory {
 
     type Weights = Vec<Tensor>;
 
-    example!(3);
+    example!(4);
 
     impl Default for Trainer {
         fn default() -> Self {
@@ -36,7 +40,7 @@ mod memory {
 
     /// It needs a GPU.
     async fn budgets() -> stayput::Result<()> {
-        example!(2);
+        example!(3);
         Ok(())
     }
 

@@ -3,6 +3,10 @@ use std::sync::Arc;
 use stayput::BoxError;
 use stayput::transport::{Setup, Transport, TransportSpec};
 
+mod program {
+    example!(1);
+}
+
 /// It never starts. `tests/transports` runs transports that do, and the suite on each.
 struct Mine;
 
@@ -12,9 +16,9 @@ impl Mine {
     }
 }
 
-example!(1);
+example!(2);
 
 /// Inside a function, the suite's tests are compiled and not run.
 fn suite() {
-    example!(2);
+    example!(3);
 }
