@@ -8,14 +8,17 @@
 //!
 //! # What is promised
 //!
-//! A program that uses only what this documentation shows keeps working with later releases. Where
-//! a change is worth breaking one for, `CHANGELOG.md` has the upgrade step. That covers the types of
-//! other crates that appear here, and that `main`, methods and tasks run inside a tokio 1 runtime.
+//! 1. **A program that follows the user docs keeps working.** It is broken only where users gain,
+//!    with the upgrade step in `CHANGELOG.md`. Everything else changes freely, and no code is kept
+//!    only so that old programs run.
+//! 2. **Stored data keeps opening,** unchanged or through a tested migration. Every stored format
+//!    carries a version.
+//!
+//! The user docs are this documentation, the README, and the manual's guide and reference. A program
+//! may count on `main`, methods and tasks running inside a tokio 1 runtime.
 //!
 //! A later release may add items, methods and trait implementations, provided methods to any trait,
-//! and variants and fields to whatever is `#[non_exhaustive]`.
-//!
-//! These may change in any release:
+//! and variants and fields to whatever is `#[non_exhaustive]`. These, for example, change freely:
 //!
 //! - items that are hidden from this documentation, and the code that the macros write;
 //! - the crates that this one is made of, such as `stayput-actor-core`;
