@@ -6,7 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from measure import Figure, median
+from measure import Figure, repeat
 
 IDLE_ACTORS = 4
 SETTLE_SECONDS = 3.0
@@ -22,7 +22,7 @@ def idle_rss() -> Figure:
         return sum(map(_pss_kib, _process_tree())) / 1024
 
     time.sleep(SETTLE_SECONDS)
-    return Figure(median(sample), "MiB")
+    return Figure(repeat(sample), "MiB")
 
 
 def idle_cpu() -> Figure:
@@ -37,7 +37,7 @@ def idle_cpu() -> Figure:
         return 100 * used / (time.perf_counter() - start)
 
     time.sleep(SETTLE_SECONDS)
-    return Figure(median(sample), "%")
+    return Figure(repeat(sample), "%")
 
 
 def _process_tree() -> list[int]:

@@ -13,7 +13,9 @@ class Empty:
 
 
 def start_cluster(**options: object) -> None:
-    """Start a new cluster, which Ray stops when this process exits."""
+    """Start a cluster unless there is one. Ray stops it when this process exits."""
+    if ray.is_initialized():
+        return
     ray.init(
         address="local",
         include_dashboard=False,

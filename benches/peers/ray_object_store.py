@@ -97,6 +97,14 @@ def call_async() -> Figure:
     )
 
 
+def tasks() -> Figure:
+    start_nodes("head")
+    empty = ray.remote(enable_task_events=False)(lambda: None)
+    return workloads.tasks(
+        lambda count: ray.get([empty.remote() for _ in range(count)])
+    )
+
+
 def start_crowd() -> list[Any]:
     start_cluster()
     computers = actor_class(Computer)
@@ -174,6 +182,7 @@ if __name__ == "__main__":
             "recover": recover,
             "call_sync": call_sync,
             "call_async": call_async,
+            "tasks": tasks,
             **{
                 name: partial(handoff, elements)
                 for name, elements in workloads.HANDOFF_ELEMENTS.items()

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from measure import Figure, check, main, median
+from measure import Figure, check, main, repeat
 from ray_cluster import actor_class
 
 Weights = dict[str, NDArray[np.uint8]]
@@ -62,7 +62,7 @@ def full_sync() -> Figure:
         return time.perf_counter() - start
 
     seconds()
-    return Figure.millis(median(seconds))
+    return Figure.millis(repeat(seconds))
 
 
 if __name__ == "__main__":

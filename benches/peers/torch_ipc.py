@@ -8,6 +8,7 @@ processes, since importing PyTorch takes longer than they do.
 import argparse
 import json
 import os
+import statistics
 import sys
 import threading
 from functools import partial
@@ -116,7 +117,7 @@ def main() -> None:
             "system": "torch",
             "version": torch.__version__,
             "workload": f"{workload}_{device}",
-            "value": round(seconds * 1e6, 4),
+            "value": round(statistics.median(seconds) * 1e6, 4),
             "unit": "us",
             "device": name,
         }

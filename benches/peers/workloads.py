@@ -13,13 +13,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from measure import Figure, check, median, seconds_per_round
+from measure import BRIEF, Figure, check, repeat, seconds_per_round, settle
 
 Actor = TypeVar("Actor")
 
-SPAWNS_IN_A_ROW = 20
+SPAWNS_IN_A_ROW = 5 if BRIEF else 20
 WARM_UP_SPAWNS = 4
 ASYNC_CALLS = 1000
+TASKS = 20_000
+WARM_UP_TASKS = 1000
 ELEMENT_BYTES = 4
 STRIDE_ELEMENTS = 4096 // ELEMENT_BYTES
 HANDOFF_ELEMENTS = {
@@ -64,7 +66,7 @@ def startup(program: str) -> Figure:
         return seconds
 
     sample()
-    return Figure.millis(median(sample))
+    return Figure.millis(repeat(sample))
 
 
 def spawn(start: Callable[[], Actor], stop: Callable[[list[Actor]], None]) -> Figure:
@@ -78,7 +80,7 @@ def spawn(start: Callable[[], Actor], stop: Callable[[list[Actor]], None]) -> Fi
         return seconds / count
 
     sample(WARM_UP_SPAWNS)
-    return Figure.millis(median(lambda: sample(SPAWNS_IN_A_ROW)))
+    return Figure.millis(repeat(lambda: sample(SPAWNS_IN_A_ROW)))
 
 
 def recover(
@@ -100,7 +102,7 @@ def recover(
         return seconds
 
     sample()
-    return Figure.millis(median(sample))
+    return Figure.millis(repeat(sample))
 
 
 def call_sync(call: Callable[[], object]) -> Figure:
@@ -112,14 +114,27 @@ def call_async(call_many: Callable[[int], Sequence[object]]) -> Figure:
     """Time `call_many`, which makes that many calls and then waits for all."""
     replies = [None] * ASYNC_CALLS
     seconds = seconds_per_round(lambda _: check(call_many(ASYNC_CALLS), replies))
-    return Figure.micros(seconds / ASYNC_CALLS)
+    return Figure.micros(seconds).per(ASYNC_CALLS)
+
+
+def tasks(run_many: Callable[[int], Sequence[object]]) -> Figure:
+    """Time `run_many`, which submits that many empty tasks and then waits for all."""
+
+    def sample(count: int) -> float:
+        start = time.perf_counter()
+        check(run_many(count), [None] * count)
+        return (time.perf_counter() - start) / count
+
+    sample(WARM_UP_TASKS)
+    settle()
+    return Figure.micros(repeat(lambda: sample(TASKS)))
 
 
 def crowd_work(call_all: Callable[[float], Sequence[object]]) -> Figure:
     """Time `call_all`, which has each of a crowd compute for so long, and waits."""
     replies = [None] * CROWD
     seconds = seconds_per_round(lambda _: check(call_all(CROWD_WORK_SECONDS), replies))
-    return Figure.micros(seconds / CROWD)
+    return Figure.micros(seconds).per(CROWD)
 
 
 def handoff(elements: int, hand_over: Callable[[int], float]) -> Figure:

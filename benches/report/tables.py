@@ -17,7 +17,6 @@ SETTINGS = {
     "stayput": "As it comes",
     "stayput-nospin": "No spinning",
     "stayput-quic": "QUIC alone",
-    "limit-relayed": "Bare quinn, relayed",
     "stayput-nixl": "NIXL",
     "limit-nixl": "Bare NIXL",
 }
@@ -77,13 +76,12 @@ def targets(figures: Figures) -> str:
         measure = ratio(*(figures.get(workload, system) for system in pair))
         return Target(workload, f"times {of}", measure, bound, is_floor=False)
 
-    quic, limit = ("stayput-quic", "limit-relayed"), ("stayput", "limit")
+    limit = ("stayput", "limit")
     large = ("handoff_64m", "handoff_512m", "weight_sync")
     idle = figures.get("idle_cpu")
     every = [
         ahead("call_sync", 30, "Ray", RAY),
         ahead("call_sync", 10, "Monarch", ["monarch"]),
-        near("call_sync", 1.5, "relayed bare quinn, on QUIC alone", quic),
         ahead_of_all("call_async", 100),
         ahead_of_all("handoff_4k", 30),
         *(near(workload, 1.2, "the limit", limit) for workload in large),

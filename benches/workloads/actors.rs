@@ -1,6 +1,6 @@
 //! The actors of the workloads.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use stayput::Result;
@@ -55,6 +55,13 @@ impl Worker {
 
     pub fn produce(&self, len_bytes: usize, value: f32) -> Result<Tensor> {
         Ok(Tensor::full(&[len_bytes / 4], value)?)
+    }
+
+    /// The seconds that `produce` takes, and what `consume` makes of its tensor.
+    pub fn time_produce(&self, len_bytes: usize, value: f32) -> Result<(f64, f64)> {
+        let start = Instant::now();
+        let tensor = self.produce(len_bytes, value)?;
+        Ok((start.elapsed().as_secs_f64(), self.consume(tensor)?))
     }
 
     /// The sum of one element in every page.

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use stayput::prelude::*;
 
 use crate::actors::{PAGE_BYTES, Worker, WorkerHandle};
-use crate::measure::warm_median;
+use crate::measure::warm_repeat;
 use crate::wire::Wire;
 
 const LEN_BYTES: usize = 256 << 20;
@@ -29,15 +29,15 @@ pub async fn run() -> Result<()> {
     let (producer, consumers) = (&workers[0], &workers[1..]);
     let meter = Wire::spawn().on_node(&nodes[0].name).await?;
 
-    let one = warm_median(async || seconds(producer, &consumers[..1]).await).await?;
+    let one = warm_repeat(async || seconds(producer, &consumers[..1]).await).await?.median();
     let mut most_bytes = 0;
-    let all = warm_median(async || {
+    let all = warm_repeat(async || {
         let before = meter.bytes().await?.sent;
         let seconds = seconds(producer, consumers).await?;
         most_bytes = most_bytes.max(meter.bytes().await?.sent - before);
         Ok(seconds)
     });
-    let all = all.await?;
+    let all = all.await?.median();
     let (version, sent) = (env!("CARGO_PKG_VERSION"), most_bytes as f64 / LEN_BYTES as f64);
     for (workload, value, unit) in [
         ("one_copy_256m", one, "s"),

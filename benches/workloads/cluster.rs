@@ -10,13 +10,18 @@ use tempfile::TempDir;
 
 use crate::actors::{Worker, WorkerHandle};
 use crate::footprint;
-use crate::measure::warm_median;
+use crate::measure::{Samples, warm_repeat};
+use crate::ranks::Collective;
 
 const SCALE_NODES: u8 = 50;
 
 /// How many nodes a workload needs, if it needs any.
 pub fn nodes_needed(workload: &str) -> Option<u8> {
-    match workload.split_once('_')?.0 {
+    if let Some(collective) = Collective::named(workload) {
+        return collective.is_across_nodes.then_some(collective.ranks);
+    }
+    match workload.split('_').next()? {
+        "tasks" => Some(1),
         "crossnode" => Some(2),
         "actors" | "packed" | "scale" => Some(SCALE_NODES),
         _ => None,
@@ -48,19 +53,15 @@ pub fn run_on_nodes(workload: &str, count: u8) -> Result<()> {
     for number in 1..=count {
         let (name, host) = (format!("node-{number}"), format!("127.0.0.{number}"));
         let mut start = command(env!("CARGO_BIN_EXE_stayput").as_ref(), &address);
-        start.args([
-            "start",
-            "--block",
-            "--json",
-            "--node-name",
-            &name,
-            "--memory-domain",
-            &name,
-            "--host",
-            &host,
-        ]);
+        start.args(["start", "--block", "--json", "--node-name", &name, "--host", &host]);
+        // A lone head shares memory with the driver, as on a user's machine.
+        if count > 1 {
+            start.args(["--memory-domain", &name]);
+        }
         match &address {
-            None => start.args(["--head", "--port", "0", "--dashboard", "off"]),
+            None => start
+                .args(["--head", "--port", "0", "--dashboard", "off"])
+                .env("STAYPUT_STORE", "true"),
             Some(address) => start.args(["--address", address]),
         };
         nodes.0.push(start.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
@@ -101,8 +102,8 @@ async fn kill_all(actors: &[WorkerHandle]) {
 }
 
 /// The time to start this many actor processes, spread over the nodes.
-pub async fn actors(count: usize) -> Result<f64> {
-    warm_median(async || {
+pub async fn actors(count: usize) -> Result<Samples> {
+    warm_repeat(async || {
         let begun = Instant::now();
         let actors = processes(count).await?;
         let seconds = begun.elapsed().as_secs_f64();
@@ -113,8 +114,8 @@ pub async fn actors(count: usize) -> Result<f64> {
 }
 
 /// The time to start this many packed actors, in one process on each node.
-pub async fn packed(count: usize) -> Result<f64> {
-    warm_median(async || {
+pub async fn packed(count: usize) -> Result<Samples> {
+    warm_repeat(async || {
         let hosts = processes(SCALE_NODES.into()).await?;
         let begun = Instant::now();
         let _actors =

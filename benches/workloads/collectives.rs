@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use stayput::collective::{Group, ReduceOp};
 use stayput::prelude::*;
 
-use crate::measure::seconds_per_round;
+use crate::measure::{Samples, seconds_per_round};
 
 /// In the first element, it tells rank 1 to stop.
 const STOP: f32 = -1.0;
@@ -32,7 +32,7 @@ impl Rank {
         Ok(Self { tensor: Tensor::full(&[len_bytes / 4], 1f32)? })
     }
 
-    async fn ping(&self, group: Group) -> Result<f64> {
+    async fn ping(&self, group: Group) -> Result<Samples> {
         let mut buffer = Some(self.tensor.copy()?);
         let round = async |_| {
             let mut target = buffer.take().expect("it was put back");
@@ -57,7 +57,7 @@ impl Rank {
         }
     }
 
-    async fn lead_sums(&mut self, group: Group) -> Result<f64> {
+    async fn lead_sums(&mut self, group: Group) -> Result<Samples> {
         let round = async |number| {
             mark(&mut self.tensor, number as f32)?;
             let sum = group.all_reduce(&self.tensor, ReduceOp::Sum).await?;
@@ -81,13 +81,13 @@ async fn pair(len_bytes: usize) -> Result<([RankHandle; 2], Group)> {
     Ok((ranks, group))
 }
 
-pub async fn sendrecv(len_bytes: usize) -> Result<f64> {
+pub async fn sendrecv(len_bytes: usize) -> Result<Samples> {
     let ([first, second], group) = pair(len_bytes).await?;
     let (timed, other) = (first.ping(&group), second.pong(&group));
     Ok(tokio::try_join!(timed.into_future(), other.into_future())?.0)
 }
 
-pub async fn allreduce(len_bytes: usize) -> Result<f64> {
+pub async fn allreduce(len_bytes: usize) -> Result<Samples> {
     let ([first, second], group) = pair(len_bytes).await?;
     let (timed, other) = (first.lead_sums(&group), second.follow_sums(&group));
     Ok(tokio::try_join!(timed.into_future(), other.into_future())?.0)

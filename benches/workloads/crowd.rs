@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures::future::try_join_all;
 
 use crate::actors::{Worker, WorkerHandle};
-use crate::measure::seconds_per_round;
+use crate::measure::{Samples, seconds_per_round};
 
 const ACTORS: usize = 16;
 const WORK: Duration = Duration::from_micros(100);
@@ -16,7 +16,7 @@ async fn start() -> Result<Vec<WorkerHandle>> {
 }
 
 /// The time for each call, when every actor has one that computes for a moment.
-pub async fn short_calls() -> Result<f64> {
+pub async fn short_calls() -> Result<Samples> {
     let crowd = start().await?;
     let round = async |_| {
         try_join_all(crowd.iter().map(|actor| actor.compute(WORK).into_future())).await?;
@@ -26,7 +26,7 @@ pub async fn short_calls() -> Result<f64> {
 }
 
 /// A call to an idle actor, while all the others compute without a break.
-pub async fn call_beside() -> Result<f64> {
+pub async fn call_beside() -> Result<Samples> {
     let (crowd, idle) = (start().await?, Worker::spawn().await?);
     let _busy: Vec<_> = crowd.iter().map(|actor| actor.compute(Duration::from_secs(600))).collect();
     let seconds = seconds_per_round(async |_| Ok(idle.nothing().await?)).await?;

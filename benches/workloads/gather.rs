@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use stayput::UnifiedTensor;
 use stayput::prelude::*;
 
-use crate::measure::seconds_per_round;
+use crate::measure::{Samples, seconds_per_round};
 
 const ROWS: usize = 2_400_000;
 const WIDTH: usize = 100;
@@ -29,7 +29,7 @@ impl Sampler {
         Ok(UnifiedTensor::from_tensors(&[rows], &[Device::CPU])?)
     }
 
-    async fn time(&self, table: UnifiedTensor, count: usize) -> Result<f64> {
+    async fn time(&self, table: UnifiedTensor, count: usize) -> Result<Samples> {
         let all = Vec::from_iter((0..IDS as u64).map(id));
         let round = async |number: u32| {
             let ids = &all[number as usize * count % IDS..][..count];
@@ -43,7 +43,7 @@ impl Sampler {
     }
 }
 
-pub async fn gather(count: usize) -> Result<f64> {
+pub async fn gather(count: usize) -> Result<Samples> {
     let (builder, sampler) = (Sampler::spawn().await?, Sampler::spawn().await?);
     Ok(sampler.time(builder.build(), count).await?)
 }

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 
 use crate::actors::Worker;
-use crate::measure::seconds_per_round;
+use crate::measure::{Samples, seconds_per_round};
 
 /// One object of this many tensors is made, handed over and freed.
-pub async fn tensors(count: usize) -> Result<f64> {
+pub async fn tensors(count: usize) -> Result<Samples> {
     let (producer, consumer) = (Worker::spawn().await?, Worker::spawn().await?);
     seconds_per_round(async |round| {
         let sum = consumer.consume_many(producer.produce_many(count, round as f32)).await?;
@@ -17,7 +17,7 @@ pub async fn tensors(count: usize) -> Result<f64> {
 }
 
 /// This many objects are made, and live until a second actor has fetched each.
-pub async fn refs(count: usize) -> Result<f64> {
+pub async fn refs(count: usize) -> Result<Samples> {
     let (producer, consumer) =
         (Worker::spawn().mailbox_limit(count).await?, Worker::spawn().await?);
     seconds_per_round(async |round| {
@@ -32,7 +32,7 @@ pub async fn refs(count: usize) -> Result<f64> {
 }
 
 /// This many calls queue up behind one that lacks its argument, and then run.
-pub async fn queued(count: usize) -> Result<f64> {
+pub async fn queued(count: usize) -> Result<Samples> {
     let (slow, actor) = (Worker::spawn().await?, Worker::spawn().mailbox_limit(count + 1).await?);
     seconds_per_round(async |_| {
         let holdup = slow.wait_for_ever();

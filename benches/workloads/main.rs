@@ -15,7 +15,9 @@ mod growth;
 mod kernels;
 mod measure;
 mod pipeline;
+mod ranks;
 mod sync;
+mod tasks;
 mod wire;
 
 use std::io::{BufRead, BufReader};
@@ -24,7 +26,8 @@ use std::time::{Duration, Instant};
 
 use actors::{PAGE_BYTES, Worker, WorkerHandle};
 use anyhow::{Context, Result, bail, ensure};
-use measure::{median, print_figure, seconds_per_round, warm_median};
+use measure::{Samples, is_brief, repeat, seconds_per_round, warm_repeat};
+use ranks::Collective;
 use rustix::process::{Pid, Signal, kill_process};
 use stayput::pipeline::Backend;
 use stayput_scheduler::config::Config;
@@ -60,7 +63,7 @@ async fn main() -> Result<()> {
         if workload.ends_with("_cuda") {
             return cuda::run(workload).await.with_context(|| format!("{workload} failed"));
         }
-        let (value, unit) = run(workload).await.with_context(|| format!("{workload} failed"))?;
+        let (samples, unit) = run(workload).await.with_context(|| format!("{workload} failed"))?;
         let config = Config::load(&[]).map_err(anyhow::Error::msg)?.process;
         let system = match config.transport {
             Some(name) if name.eq_ignore_ascii_case("nixl") => "stayput-nixl",
@@ -68,27 +71,38 @@ async fn main() -> Result<()> {
             _ if !config.spin => "stayput-nospin",
             _ => "stayput",
         };
-        print_figure(system, workload, value, unit, None);
+        samples.print(system, workload, unit);
         return Ok(());
     }
+    let mut failed = Vec::new();
     for workload in &args {
-        ensure!(
-            Command::new(std::env::current_exe()?).arg(workload).status()?.success(),
-            "{workload} failed"
-        );
+        if !Command::new(std::env::current_exe()?).arg(workload).status()?.success() {
+            failed.push(workload.as_str());
+        }
     }
+    ensure!(failed.is_empty(), "failed: {}", failed.join(" "));
     Ok(())
 }
 
-async fn run(workload: &str) -> Result<(f64, &'static str)> {
-    let (ms, us) = (|seconds: f64| (seconds * 1e3, "ms"), |seconds: f64| (seconds * 1e6, "us"));
+async fn run(workload: &str) -> Result<(Samples, &'static str)> {
+    let ms = |seconds: Samples| (seconds * 1e3, "ms");
+    let us = |seconds: Samples| (seconds * 1e6, "us");
+    if let Some(collective) = Collective::named(workload) {
+        return Ok(if collective.counts_bytes {
+            (collective.copies().await?, "copies")
+        } else {
+            us(collective.seconds().await?)
+        });
+    }
     Ok(match workload {
-        "startup" => ms(warm_median(async || startup()).await?),
-        "spawn" => ms(warm_median(spawn).await?),
-        "recover" => ms(warm_median(recover).await?),
+        "startup" => ms(warm_repeat(async || startup()).await?),
+        "spawn" => ms(warm_repeat(spawn).await?),
+        "recover" => ms(warm_repeat(recover).await?),
         "call_sync" => us(calls(1).await?),
         "spawned_call" => us(spawned_calls().await?),
         "call_async" => us(calls(1000).await?),
+        "tasks" => us(tasks::flood().await?),
+        "first_512m" => ms(warm_repeat(async || first_tensor(512 << 20).await).await?),
         "handoff_4k" => us(handoff(4 << 10).await?),
         "handoff_1m" => us(handoff(1 << 20).await?),
         "handoff_64m" => us(handoff(64 << 20).await?),
@@ -109,7 +123,7 @@ async fn run(workload: &str) -> Result<(f64, &'static str)> {
         "actors_500" => ms(cluster::actors(500).await?),
         "packed_10k" => ms(cluster::packed(10_000).await?),
         "packed_100k" => ms(cluster::packed(100_000).await?),
-        "scale_rss" => (cluster::scale_memory_mib().await?, "MiB"),
+        "scale_rss" => (Samples::one(cluster::scale_memory_mib().await?), "MiB"),
         "sendrecv_4k" => us(collectives::sendrecv(4 << 10).await?),
         "sendrecv_64m" => us(collectives::sendrecv(64 << 20).await?),
         "allreduce_4k" => us(collectives::allreduce(4 << 10).await?),
@@ -137,7 +151,7 @@ fn startup() -> Result<f64> {
 
 async fn spawn() -> Result<f64> {
     let (start, mut workers) = (Instant::now(), Vec::new());
-    for _ in 0..20 {
+    for _ in 0..if is_brief() { 5 } else { 20 } {
         let worker = Worker::spawn().await?;
         worker.nothing().await?;
         workers.push(worker);
@@ -162,7 +176,7 @@ async fn recover() -> Result<f64> {
     Ok(seconds)
 }
 
-async fn calls(at_once: u32) -> Result<f64> {
+async fn calls(at_once: u32) -> Result<Samples> {
     let worker = Worker::spawn().await?;
     let round = async |_| {
         for call in (0..at_once).map(|_| worker.nothing()).collect::<Vec<_>>() {
@@ -174,7 +188,7 @@ async fn calls(at_once: u32) -> Result<f64> {
 }
 
 /// Calls from a tokio task, which leaves the system lane's turns to that lane's own thread.
-async fn spawned_calls() -> Result<f64> {
+async fn spawned_calls() -> Result<Samples> {
     const CALLS: u32 = 1000;
     let worker = Worker::spawn().await?;
     let round = async |_| {
@@ -190,14 +204,23 @@ async fn spawned_calls() -> Result<f64> {
     Ok(seconds_per_round(round).await? / f64::from(CALLS))
 }
 
-async fn handoff(len_bytes: usize) -> Result<f64> {
+/// A new actor allocates and fills a tensor, with no warm memory to take.
+async fn first_tensor(len_bytes: usize) -> Result<f64> {
+    let worker = Worker::spawn().await?;
+    let (seconds, sum) = worker.time_produce(len_bytes, 1.0).await?;
+    ensure!(sum == (len_bytes / PAGE_BYTES) as f64, "wrong sum {sum}");
+    stayput::kill(&worker).await;
+    Ok(seconds)
+}
+
+async fn handoff(len_bytes: usize) -> Result<Samples> {
     hand_over((Worker::spawn().await?, Worker::spawn().await?), len_bytes).await
 }
 
 async fn hand_over(
     (producer, consumer): (WorkerHandle, WorkerHandle),
     len_bytes: usize,
-) -> Result<f64> {
+) -> Result<Samples> {
     seconds_per_round(async |round| {
         let sum = consumer.consume(producer.produce(len_bytes, round as f32)).await?;
         ensure!(sum == f64::from(round) * (len_bytes / PAGE_BYTES) as f64, "wrong sum {sum}");
@@ -206,7 +229,7 @@ async fn hand_over(
     .await
 }
 
-async fn weight_sync() -> Result<f64> {
+async fn weight_sync() -> Result<Samples> {
     let (trainer, consumers) =
         (Worker::spawn().await?, [Worker::spawn().await?, Worker::spawn().await?]);
     let tensors = trainer.make_weights(1.0).await?;
@@ -225,7 +248,7 @@ async fn weight_sync() -> Result<f64> {
 }
 
 /// Samples a driver and four idle actors.
-async fn idle(sample: impl AsyncFn(&[u32]) -> Result<f64>) -> Result<f64> {
+async fn idle(sample: impl AsyncFn(&[u32]) -> Result<f64>) -> Result<Samples> {
     let (mut workers, mut pids) = (Vec::new(), vec![std::process::id()]);
     for _ in 0..4 {
         let worker = Worker::spawn().await?;
@@ -234,7 +257,7 @@ async fn idle(sample: impl AsyncFn(&[u32]) -> Result<f64>) -> Result<f64> {
         workers.push(worker);
     }
     sleep(Duration::from_secs(3)).await;
-    median(async || sample(&pids).await).await
+    repeat(async || sample(&pids).await).await
 }
 
 async fn cpu_percent(pids: &[u32]) -> Result<f64> {

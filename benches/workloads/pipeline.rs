@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use stayput::pipeline::{Backend, Message, Pipeline};
 use stayput::prelude::*;
 
-use crate::measure::seconds_per_round;
+use crate::measure::{Samples, seconds_per_round};
 
 /// The tag that tells rank 1 to stop.
 const STOP: u64 = 0;
@@ -14,7 +14,7 @@ struct Stage;
 
 #[stayput::actor]
 impl Stage {
-    async fn ping(&self, pipeline: Pipeline, len_bytes: usize) -> Result<f64> {
+    async fn ping(&self, pipeline: Pipeline, len_bytes: usize) -> Result<Samples> {
         let mut tensor = Tensor::full(&[len_bytes / 4], 0f32)?;
         let last = tensor.numel() - 1;
         let round = async |number: u32| {
@@ -45,7 +45,7 @@ impl Stage {
 }
 
 /// Half of a round trip.
-pub async fn hop(backend: Backend, len_bytes: usize) -> Result<f64> {
+pub async fn hop(backend: Backend, len_bytes: usize) -> Result<Samples> {
     let stages = [Stage::spawn().await?, Stage::spawn().await?];
     let pipeline = Pipeline::of(&stages).backend(backend).await?;
     let (timed, other) = (stages[0].ping(&pipeline, len_bytes), stages[1].pong(&pipeline));

@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use anyhow::{Context, Result};
 use stayput::prelude::*;
 
-/// What the kernel has counted, with headers.
+/// What has been counted, with headers.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Bytes {
     pub received: u64,

@@ -1,101 +1,112 @@
-//! `sendrecv_*` and `allreduce_*`: two ranks that map each other's tensors, and signal by pipe.
+//! `sendrecv_*` and `allreduce*`: ranks that map each other's tensors.
 //!
-//! Each tensor is two regions, its halves, so that both ranks can write at once in a sum. A round
-//! sets the first and the last element of its input, and checks those of its result.
+//! A round sets the first and the last element of its input, and checks those of its result.
 
-use std::io;
-use std::os::fd::AsFd;
+use std::fs::File;
 
 use anyhow::{Result, ensure};
 
 use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
-use crate::process::{Child, Inherited, Role, expect, send, serve};
+use crate::process::{Child, Inherited, Role};
+use crate::signals::{End, create_queue, serve};
 
-/// The signals to the second rank.
-const ECHO: f64 = -1.0;
-const SUM: f64 = -2.0;
+/// So many elements of each rank stay in the nearest cache.
+const BLOCK: usize = 1024;
 
-/// One rank's tensor.
-struct Halves([Mapping; 2]);
-
-impl Halves {
-    fn copy_from(&mut self, other: &Self) {
-        for (to, from) in self.0.iter_mut().zip(&other.0) {
-            to.elements_mut().copy_from_slice(from.elements());
-        }
-    }
-
-    fn mark(&mut self, value: f32) {
-        self.0[0].elements_mut()[0] = value;
-        *self.0[1].elements_mut().last_mut().expect("it is not empty") = value;
-    }
-
-    fn check(&self, value: f32) -> Result<()> {
-        let marks = [self.0[0].elements().first(), self.0[1].elements().last()];
-        ensure!(marks == [Some(&value); 2], "expected {value}, got {marks:?}");
-        Ok(())
-    }
-
-    /// Leaves the sum of one half in both tensors.
-    fn sum_with(&mut self, other: &mut Self, half: usize) {
-        for (a, b) in self.0[half].elements_mut().iter_mut().zip(other.0[half].elements_mut()) {
-            *a += *b;
-            *b = *a;
-        }
-    }
+/// Starts a rank that has these regions, and returns it with the queues to it and from it.
+fn start(role: Role, regions: &[&File], ranks: usize) -> Result<(Child, End, End)> {
+    let (signals, answers) = (create_queue()?, create_queue()?);
+    let child = Child::start(role, &[regions, &[&signals, &answers]].concat())?;
+    Ok((child, End::new(&signals, ranks)?, End::new(&answers, ranks)?))
 }
 
-/// Times the first rank's rounds. It gets both tensors, and the pipes to and from the second rank.
-fn run(
-    size_bytes: usize,
-    mut round: impl FnMut(f32, &mut [Halves; 2], &io::PipeWriter, &io::PipeReader) -> Result<()>,
-) -> Result<Figure> {
-    let regions = (0..4).map(|_| create_region(size_bytes / 2)).collect::<Result<Vec<_>>>()?;
-    let (input, signals) = io::pipe()?;
-    let files: Vec<_> = regions.iter().map(AsFd::as_fd).collect();
-    let (_rank, answers) = Child::start(Role::Rank, input, &files)?;
-    let tensor = |at: usize| {
-        anyhow::Ok(Halves([Mapping::new(&regions[at])?, Mapping::new(&regions[at + 1])?]))
-    };
-    let mut tensors = [tensor(0)?, tensor(2)?];
-    seconds_per_round(|number| round(number as f32, &mut tensors, &signals, &answers))
-        .map(Figure::micros)
+fn mark(tensor: &mut [f32], value: f32) {
+    (tensor[0], tensor[tensor.len() - 1]) = (value, value);
+}
+
+fn check(tensor: &[f32], value: f32) -> Result<()> {
+    let marks = [tensor[0], tensor[tensor.len() - 1]];
+    ensure!(marks == [value; 2], "expected {value}, got {marks:?}");
+    Ok(())
 }
 
 /// Each way, the receiver makes one copy.
 pub fn sendrecv(size_bytes: usize) -> Result<Figure> {
-    run(size_bytes, |number, [ours, theirs], signals, answers| {
-        ours.mark(number);
-        send(signals, ECHO)?;
-        expect(answers, ECHO)?;
-        ours.mark(0.0);
-        ours.copy_from(theirs);
-        ours.check(number)
+    let (ours, theirs) = (create_region(size_bytes)?, create_region(size_bytes)?);
+    let (mut our_tensor, their_tensor) = (Mapping::new(&ours)?, Mapping::new(&theirs)?);
+    let (_rank, mut signals, mut answers) = start(Role::Echo, &[&ours, &theirs], 2)?;
+    seconds_per_round(|round| {
+        mark(our_tensor.elements_mut(), round as f32);
+        signals.send(round.into())?;
+        answers.expect(round.into())?;
+        mark(our_tensor.elements_mut(), 0.0);
+        our_tensor.elements_mut().copy_from_slice(their_tensor.elements());
+        check(our_tensor.elements(), round as f32)
+    })
+    .map(Figure::micros)
+}
+
+pub fn echo(mut files: Inherited) -> Result<()> {
+    let (theirs, mut ours) = (Mapping::new(&files.take()?)?, Mapping::new(&files.take()?)?);
+    serve(files.take_ends(2)?, |round| {
+        ours.elements_mut().copy_from_slice(theirs.elements());
+        Ok(round)
     })
 }
 
-/// Each rank sums one half. The second rank's input is set for it, which spares a signal.
-pub fn allreduce(size_bytes: usize) -> Result<Figure> {
-    run(size_bytes, |number, [ours, theirs], signals, answers| {
-        ours.mark(number);
-        theirs.mark(1.0);
-        send(signals, SUM)?;
-        ours.sum_with(theirs, 0);
-        expect(answers, SUM)?;
-        ours.check(number + 1.0).and(theirs.check(number + 1.0))
-    })
-}
-
-pub fn second_rank(mut files: Inherited) -> Result<()> {
-    let mut half = || Mapping::new(&files.take()?);
-    let (mut theirs, mut ours) = (Halves([half()?, half()?]), Halves([half()?, half()?]));
-    serve(|signal| {
-        if signal == ECHO {
-            ours.copy_from(&theirs);
-        } else {
-            ours.sum_with(&mut theirs, 1);
+/// Each rank sums one share of all the tensors, in place. A region has that share of each, one after
+/// another. The first rank sets the others' inputs for them, which spares a signal.
+pub fn allreduce(ranks: usize, size_bytes: usize) -> Result<Figure> {
+    let regions = (0..ranks).map(|_| create_region(size_bytes)).collect::<Result<Vec<_>>>()?;
+    let mut shares = regions.iter().map(Mapping::new).collect::<Result<Vec<_>>>()?;
+    let others = regions[1..].iter().map(|region| start(Role::Summer, &[region], ranks));
+    let mut others = others.collect::<Result<Vec<_>>>()?;
+    let len = size_bytes / size_of::<f32>() / ranks;
+    seconds_per_round(|round| {
+        // Small enough for every sum to be exact.
+        let input = (round % 1000) as f32;
+        for at in [0, ranks - 1] {
+            for (rank, part) in shares[at].elements_mut().chunks_mut(len).enumerate() {
+                mark(part, if rank == 0 { input } else { 1.0 });
+            }
         }
+        others.iter_mut().try_for_each(|(_, signals, _)| signals.send(ranks as f64))?;
+        sum_in_place(shares[0].elements_mut(), ranks);
+        others.iter_mut().try_for_each(|(_, _, answers)| answers.expect(ranks as f64))?;
+        let mut parts = [0, ranks - 1].into_iter().flat_map(|at| shares[at].elements().chunks(len));
+        parts.try_for_each(|part| check(part, input + (ranks - 1) as f32))
+    })
+    .map(Figure::micros)
+}
+
+/// Each signal is the number of ranks.
+pub fn summer(mut files: Inherited) -> Result<()> {
+    let mut share = Mapping::new(&files.take()?)?;
+    let (signals, answers) = (files.take()?, files.take()?);
+    let ranks = End::new(&signals, usize::MAX)?.receive()? as usize;
+    // A new end starts again at the first signal.
+    serve([End::new(&signals, ranks)?, End::new(&answers, ranks)?], |signal| {
+        sum_in_place(share.elements_mut(), ranks);
         Ok(signal)
     })
+}
+
+/// Leaves the sum of the ranks' parts in each of them.
+fn sum_in_place(share: &mut [f32], ranks: usize) {
+    let len = share.len() / ranks;
+    let (first, rest) = share.split_at_mut(len);
+    let (middle, last) = rest.split_at_mut(rest.len() - len);
+    for (index, (sums, last)) in first.chunks_mut(BLOCK).zip(last.chunks_mut(BLOCK)).enumerate() {
+        for part in middle.chunks(len) {
+            sums.iter_mut().zip(&part[index * BLOCK..]).for_each(|(sum, it)| *sum += it);
+        }
+        for (sum, it) in sums.iter_mut().zip(last) {
+            *sum += *it;
+            *it = *sum;
+        }
+        for part in middle.chunks_mut(len) {
+            part[index * BLOCK..][..sums.len()].copy_from_slice(sums);
+        }
+    }
 }

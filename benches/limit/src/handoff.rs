@@ -2,15 +2,16 @@
 //!
 //! A round is three hops: driver to producer, to consumer, to driver.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::fs::File;
 
 use anyhow::Result;
 
 use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
-use crate::process::{Child, Inherited, Role, expect, send, serve};
+use crate::process::{Child, Inherited, Role};
+use crate::signals::{End, create_queue, serve};
 
+pub const PROCESSES: usize = 3;
 pub const STRIDE_BYTES: usize = 4096;
 
 /// The size of the tensor, if the workload is a hand-off.
@@ -26,22 +27,25 @@ pub fn size_bytes(workload: &str) -> Option<usize> {
 
 pub fn run(size_bytes: usize) -> Result<Figure> {
     let region = create_region(size_bytes)?;
-    between((Role::Producer, &[region.as_fd()]), (Role::Consumer, &[region.as_fd()]), size_bytes)
+    // Two processes that ask for huge pages at once would get in each other's way.
+    drop(Mapping::new(&region)?);
+    between((Role::Producer, &[&region]), (Role::Consumer, &[&region]), size_bytes)
 }
 
-/// Times the rounds of a producer and a consumer, each with the files that it inherits.
+/// Times the rounds of a producer and a consumer. Each inherits its files, and then its two queues.
 pub fn between(
-    producer: (Role, &[BorrowedFd<'_>]),
-    consumer: (Role, &[BorrowedFd<'_>]),
+    producer: (Role, &[&File]),
+    consumer: (Role, &[&File]),
     size_bytes: usize,
 ) -> Result<Figure> {
-    let (input, rounds) = io::pipe()?;
-    let (_producer, filled) = Child::start(producer.0, input, producer.1)?;
-    let (_consumer, sums) = Child::start(consumer.0, filled, consumer.1)?;
+    let (rounds, filled, sums) = (create_queue()?, create_queue()?, create_queue()?);
+    let _producer = Child::start(producer.0, &[producer.1, &[&rounds, &filled]].concat())?;
+    let _consumer = Child::start(consumer.0, &[consumer.1, &[&filled, &sums]].concat())?;
+    let (mut rounds, mut sums) = (End::new(&rounds, PROCESSES)?, End::new(&sums, PROCESSES)?);
     let reads = size_bytes.div_ceil(STRIDE_BYTES) as f64;
     seconds_per_round(|round| {
-        send(&rounds, round.into())?;
-        expect(&sums, f64::from(round) * reads)
+        rounds.send(round.into())?;
+        sums.expect(f64::from(round) * reads)
     })
     .map(Figure::micros)
 }
@@ -49,7 +53,7 @@ pub fn between(
 /// Fills the region with each round's number.
 pub fn producer(mut files: Inherited) -> Result<()> {
     let mut tensor = Mapping::new(&files.take()?)?;
-    serve(|round| {
+    serve(files.take_ends(PROCESSES)?, |round| {
         tensor.elements_mut().fill(round as f32);
         Ok(round)
     })
@@ -57,10 +61,10 @@ pub fn producer(mut files: Inherited) -> Result<()> {
 
 pub fn consumer(mut files: Inherited) -> Result<()> {
     let tensor = Mapping::new(&files.take()?)?;
-    serve(|_| Ok(strided_sum(&tensor)))
+    serve(files.take_ends(PROCESSES)?, |_| Ok(strided_sum(tensor.elements())))
 }
 
 /// Sums one element in every stride.
-pub fn strided_sum(tensor: &Mapping) -> f64 {
-    tensor.elements().iter().step_by(STRIDE_BYTES / size_of::<f32>()).copied().map(f64::from).sum()
+pub fn strided_sum(elements: &[f32]) -> f64 {
+    elements.iter().step_by(STRIDE_BYTES / size_of::<f32>()).copied().map(f64::from).sum()
 }

@@ -1,33 +1,39 @@
 //! `startup` and `spawn`: a bare `exec` and a first reply over a pipe.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::thread;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::measure::{Figure, median_sample};
-use crate::process::{Child, Role, expect, send, serve};
+use crate::measure::{Figure, is_brief, warm_repeat};
+use crate::process::{Child, Inherited, Role};
 
-const SPAWNS_IN_A_ROW: u32 = 20;
-const GREETING: f64 = 1.0;
+const GREETING: [u8; 1] = [1];
 
 pub fn startup() -> Result<Figure> {
-    median_sample(|| seconds_per_launch(Role::Program, 1)).map(Figure::millis)
+    warm_repeat(|| seconds_per_launch(Role::Program, 1)).map(Figure::millis)
 }
 
 pub fn spawn() -> Result<Figure> {
-    median_sample(|| seconds_per_launch(Role::Actor, SPAWNS_IN_A_ROW)).map(Figure::millis)
+    let in_a_row = if is_brief() { 5 } else { 20 };
+    warm_repeat(|| seconds_per_launch(Role::Actor, in_a_row)).map(Figure::millis)
 }
 
 /// Starts an actor and replies once that has.
-pub fn program() -> Result<()> {
+pub fn program(files: Inherited) -> Result<()> {
     let _actor = launch(Role::Actor)?;
-    serve(Ok)
+    actor(files)
 }
 
-/// Echoes its signals.
-pub fn actor() -> Result<()> {
-    serve(Ok)
+/// Replies, and waits to be killed.
+pub fn actor(mut files: Inherited) -> Result<()> {
+    files.take()?.write_all(&GREETING)?;
+    loop {
+        thread::park();
+    }
 }
 
 fn seconds_per_launch(role: Role, count: u32) -> Result<f64> {
@@ -36,11 +42,11 @@ fn seconds_per_launch(role: Role, count: u32) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64() / f64::from(count))
 }
 
-/// Returns the child's input too, because the child exits when that closes.
-fn launch(role: Role) -> Result<(Child, io::PipeWriter)> {
-    let (input, requests) = io::pipe()?;
-    let (child, replies) = Child::start(role, input, &[])?;
-    send(&requests, GREETING)?;
-    expect(&replies, GREETING)?;
-    Ok((child, requests))
+fn launch(role: Role) -> Result<Child> {
+    let (mut replies, output) = io::pipe()?;
+    let child = Child::start(role, &[&File::from(OwnedFd::from(output))])?;
+    let mut reply = [0];
+    replies.read_exact(&mut reply)?;
+    ensure!(reply == GREETING, "wrong reply {reply:?}");
+    Ok(child)
 }

@@ -1,4 +1,4 @@
-//! Maps memory that several processes share, as `f32` elements.
+//! Maps memory that several processes share, as `f32` elements or as a queue.
 //!
 //! Invariants:
 //!
@@ -15,7 +15,12 @@ use std::{ptr, slice};
 
 use anyhow::{Result, ensure};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use crate::signals::Queue;
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+const MADV_COLLAPSE: i32 = 25;
 
 /// Creates a zeroed region for other processes to map.
 pub fn create_region(size_bytes: usize) -> Result<File> {
@@ -26,8 +31,10 @@ pub fn create_region(size_bytes: usize) -> Result<File> {
     Ok(region)
 }
 
-/// A whole region with its pages faulted in, unmapped on drop.
+/// A whole region with its pages faulted in, and huge if the kernel allows. It is unmapped on drop.
 pub struct Mapping {
+    /// The addresses that were set aside, so that `start` could be on a huge page's edge.
+    reserved: *mut c_void,
     start: *mut c_void,
     size_bytes: usize,
 }
@@ -38,12 +45,28 @@ impl Mapping {
             fcntl_get_seals(region)?.contains(SealFlags::SHRINK),
             "the region may shrink (invariant 1)"
         );
-        let size_bytes = region.metadata()?.len().try_into()?;
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        let size_bytes: usize = region.metadata()?.len().try_into()?;
+        let (room, none) = (size_bytes + HUGE_PAGE_BYTES, ProtFlags::empty());
         // SAFETY: the kernel picks the address, so no memory in use is replaced.
-        let start = unsafe { mmap(ptr::null_mut(), size_bytes, protection, flags, region, 0) }?;
-        Ok(Self { start, size_bytes })
+        let reserved = unsafe { mmap_anonymous(ptr::null_mut(), room, none, MapFlags::PRIVATE) }?;
+        let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES));
+        let mapping = Self { reserved, start, size_bytes };
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::SHARED | MapFlags::POPULATE | MapFlags::FIXED;
+        // SAFETY: the range lies in what was just reserved. Collapsing keeps its contents, and
+        // if that fails, its pages too.
+        unsafe {
+            mmap(start, size_bytes, protection, flags, region, 0)?;
+            libc::madvise(start, size_bytes - size_bytes % HUGE_PAGE_BYTES, MADV_COLLAPSE);
+        }
+        Ok(mapping)
+    }
+
+    pub fn queue(&self) -> &Queue {
+        assert_eq!(self.size_bytes, size_of::<Queue>());
+        // SAFETY: the range is page-aligned, of that size, and stays mapped (invariant 1). A queue
+        // is all atomics, valid as zeros, and its region is never borrowed as elements.
+        unsafe { &*self.start.cast() }
     }
 
     pub fn elements(&self) -> &[f32] {
@@ -61,8 +84,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and no borrow outlives `self`.
-        let unmapped = unsafe { munmap(self.start, self.size_bytes) };
+        // SAFETY: this is the range that `new` reserved, and no borrow outlives `self`.
+        let unmapped = unsafe { munmap(self.reserved, self.size_bytes + HUGE_PAGE_BYTES) };
         debug_assert!(unmapped.is_ok());
     }
 }

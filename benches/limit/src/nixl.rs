@@ -5,8 +5,8 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::AsFd;
 
 use anyhow::{Result, ensure};
 use nixl_sys::{
@@ -18,15 +18,16 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::handoff;
 use crate::measure::Figure;
 use crate::memory::{Mapping, create_region};
-use crate::process::{Inherited, Role, serve};
+use crate::process::{Inherited, Role};
+use crate::signals::serve;
 
 pub fn run(workload: &str) -> Result<Option<Figure>> {
     let Some(size_bytes) = handoff::size_bytes(workload) else { return Ok(None) };
     ensure!(!nixl_sys::is_stub(), "libnixl_capi.so is not on LD_LIBRARY_PATH");
     let (source, target) = (create_region(size_bytes)?, create_region(size_bytes)?);
-    let contact = memfd_create("stayput-limit", MemfdFlags::CLOEXEC)?;
-    let producer = (Role::NixlProducer, &[source.as_fd(), contact.as_fd()][..]);
-    let consumer = (Role::NixlConsumer, &[target.as_fd(), contact.as_fd()][..]);
+    let contact = File::from(memfd_create("stayput-limit", MemfdFlags::CLOEXEC)?);
+    let producer = (Role::NixlProducer, &[&source, &contact][..]);
+    let consumer = (Role::NixlConsumer, &[&target, &contact][..]);
     handoff::between(producer, consumer, size_bytes).map(Some)
 }
 
@@ -37,7 +38,7 @@ pub fn producer(mut files: Inherited) -> Result<()> {
     files
         .take()?
         .write_all(&[&place.address.to_ne_bytes()[..], &agent.get_local_md()?].concat())?;
-    serve(|round| {
+    serve(files.take_ends(handoff::PROCESSES)?, |round| {
         tensor.elements_mut().fill(round as f32);
         Ok(round)
     })
@@ -48,7 +49,7 @@ pub fn consumer(mut files: Inherited) -> Result<()> {
     let place = Place::of(&mut tensor);
     let (agent, _registration) = start("consumer", &place)?;
     let (mut contact, mut request) = (files.take()?, None);
-    serve(|_| {
+    serve(files.take_ends(handoff::PROCESSES)?, |_| {
         // The first signal says that the file is written.
         let request = match &mut request {
             Some(request) => request,
@@ -56,7 +57,7 @@ pub fn consumer(mut files: Inherited) -> Result<()> {
         };
         agent.post_xfer_req(request, None)?;
         while !agent.get_xfer_status(request)?.is_success() {}
-        Ok(handoff::strided_sum(&tensor))
+        Ok(handoff::strided_sum(tensor.elements()))
     })
 }
 

@@ -1,15 +1,13 @@
-//! Starts this program again in a role, and signals between such processes.
-//!
-//! A child reads signals from its standard input and writes them to its
-//! standard output. It is killed when its handle drops or its parent dies.
+//! Starts this program again in a role. A child is killed when its handle drops or its parent dies.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, PipeReader, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::signals::End;
 
 const ROLE_FLAG: &str = "--role";
 
@@ -19,12 +17,12 @@ pub enum Role {
     Program,
     Actor,
     Server,
-    RelayedServer,
     Producer,
     Consumer,
     Trainer,
     Replica,
-    Rank,
+    Echo,
+    Summer,
     #[cfg(feature = "nixl")]
     NixlProducer,
     #[cfg(feature = "nixl")]
@@ -36,12 +34,12 @@ impl Role {
         Self::Program,
         Self::Actor,
         Self::Server,
-        Self::RelayedServer,
         Self::Producer,
         Self::Consumer,
         Self::Trainer,
         Self::Replica,
-        Self::Rank,
+        Self::Echo,
+        Self::Summer,
         #[cfg(feature = "nixl")]
         Self::NixlProducer,
         #[cfg(feature = "nixl")]
@@ -57,23 +55,17 @@ impl Role {
 pub struct Child(std::process::Child);
 
 impl Child {
-    /// Starts a child that inherits `files`, and returns it with its output.
-    pub fn start(
-        role: Role,
-        input: impl Into<Stdio>,
-        files: &[BorrowedFd<'_>],
-    ) -> Result<(Self, PipeReader)> {
-        let (reader, writer) = io::pipe()?;
+    /// Starts a child that inherits `files`.
+    pub fn start(role: Role, files: &[&File]) -> Result<Self> {
         // Unlike their originals, these duplicates stay open across `exec`.
         let files = files.iter().map(rustix::io::dup).collect::<Result<Vec<_>, _>>()?;
         let child = Command::new("/proc/self/exe")
             .args([ROLE_FLAG, &role.name(), &std::process::id().to_string()])
             .args(files.iter().map(|file| file.as_raw_fd().to_string()))
-            .stdin(input)
-            .stdout(writer)
+            .stdin(Stdio::null())
             .spawn()
             .with_context(|| format!("cannot start the {role:?} process"))?;
-        Ok((Self(child), reader))
+        Ok(Self(child))
     }
 }
 
@@ -94,6 +86,11 @@ impl Inherited {
         let number = self.0.next().context("too few inherited files")?;
         let path = format!("/proc/self/fd/{number}");
         File::options().read(true).write(true).open(&path).context(path)
+    }
+
+    /// Opens the next two files as queues, in a workload of so many processes.
+    pub fn take_ends(&mut self, processes: usize) -> Result<[End; 2]> {
+        Ok([End::new(&self.take()?, processes)?, End::new(&self.take()?, processes)?])
     }
 }
 
@@ -117,37 +114,4 @@ pub fn assume_role(args: &[String]) -> Result<Option<(Role, Inherited)>> {
         .find(|role| role.name() == *name)
         .with_context(|| format!("unknown role {name}"))?;
     Ok(Some((role, Inherited(Vec::from(files).into_iter()))))
-}
-
-/// Writes one signal.
-pub fn send(mut pipe: impl Write, value: f64) -> io::Result<()> {
-    pipe.write_all(&value.to_ne_bytes())
-}
-
-/// Reads one signal and checks its value.
-pub fn expect(pipe: impl Read, expected: f64) -> Result<()> {
-    let value = receive(pipe)?.context("a child exited without replying")?;
-    ensure!(value == expected, "expected {expected}, got {value}");
-    Ok(())
-}
-
-/// Answers each signal on standard input with one on standard output, until
-/// the input closes.
-pub fn serve(mut answer: impl FnMut(f64) -> Result<f64>) -> Result<()> {
-    // `Stdout` would hold a signal back until it saw a newline.
-    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let mut input = io::stdin().lock();
-    while let Some(value) = receive(&mut input)? {
-        send(&output, answer(value)?)?;
-    }
-    Ok(())
-}
-
-fn receive(mut pipe: impl Read) -> io::Result<Option<f64>> {
-    let mut bytes = [0; size_of::<f64>()];
-    match pipe.read_exact(&mut bytes) {
-        Ok(()) => Ok(Some(f64::from_ne_bytes(bytes))),
-        Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
-        Err(error) => Err(error),
-    }
 }

@@ -3,34 +3,35 @@
 //! The trainer updates the parameters in place. A round is three hops: driver
 //! to trainer, to both replicas at once, to driver.
 
-use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
 
 use anyhow::Result;
 
 use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
-use crate::process::{Child, Inherited, Role, expect, send, serve};
+use crate::process::{Child, Inherited, Role};
+use crate::signals::{End, create_queue, serve};
 
+const PROCESSES: usize = 4;
 const TENSORS: usize = 148;
 const ELEMENTS: usize = 124_439_808;
 
 pub fn run() -> Result<Figure> {
     let region = create_region(ELEMENTS * size_of::<f32>())?;
-    let (input, rounds) = io::pipe()?;
-    let (second_input, second_signals) = io::pipe()?;
-    let (_trainer, first_input) =
-        Child::start(Role::Trainer, input, &[region.as_fd(), second_signals.as_fd()])?;
-    drop(second_signals);
-    let (_first, first_sums) = Child::start(Role::Replica, first_input, &[region.as_fd()])?;
-    let (_second, second_sums) = Child::start(Role::Replica, second_input, &[region.as_fd()])?;
+    // Processes that ask for huge pages at once would get in each other's way.
+    drop(Mapping::new(&region)?);
+    let (rounds, first, second) = (create_queue()?, create_queue()?, create_queue()?);
+    let (first_sums, second_sums) = (create_queue()?, create_queue()?);
+    let _trainer = Child::start(Role::Trainer, &[&region, &second, &rounds, &first])?;
+    let _first = Child::start(Role::Replica, &[&region, &first, &first_sums])?;
+    let _second = Child::start(Role::Replica, &[&region, &second, &second_sums])?;
+    let end = |queue| End::new(queue, PROCESSES);
+    let (mut rounds, mut sums) = (end(&rounds)?, [end(&first_sums)?, end(&second_sums)?]);
     seconds_per_round(|round| {
-        send(&rounds, round.into())?;
+        rounds.send(round.into())?;
         // Every element starts at 1, and each tensor's first gains 1 a round.
         let checksum = TENSORS as f64 * f64::from(round + 2);
-        expect(&first_sums, checksum)?;
-        expect(&second_sums, checksum)
+        sums.iter_mut().try_for_each(|sums| sums.expect(checksum))
     })
     .map(Figure::millis)
 }
@@ -38,14 +39,14 @@ pub fn run() -> Result<Figure> {
 /// Adds 1 to the first element of each tensor and signals both replicas.
 pub fn trainer(mut files: Inherited) -> Result<()> {
     let mut weights = Mapping::new(&files.take()?)?;
-    let second_replica = files.take()?;
+    let mut second_replica = End::new(&files.take()?, PROCESSES)?;
     let layout = layout();
     weights.elements_mut().fill(1.0);
-    serve(|round| {
+    serve(files.take_ends(PROCESSES)?, |round| {
         for tensor in &layout {
             weights.elements_mut()[tensor.start] += 1.0;
         }
-        send(&second_replica, round)?;
+        second_replica.send(round)?;
         Ok(round)
     })
 }
@@ -54,12 +55,13 @@ pub fn trainer(mut files: Inherited) -> Result<()> {
 pub fn replica(mut files: Inherited) -> Result<()> {
     let weights = Mapping::new(&files.take()?)?;
     let layout = layout();
-    let mut own: Vec<_> = layout.iter().map(|tensor| vec![0.0; tensor.len()]).collect();
-    serve(|_| {
-        for (copy, tensor) in own.iter_mut().zip(&layout) {
-            copy.copy_from_slice(&weights.elements()[tensor.clone()]);
+    let mut own = Mapping::new(&create_region(ELEMENTS * size_of::<f32>())?)?;
+    serve(files.take_ends(PROCESSES)?, |_| {
+        let own = own.elements_mut();
+        for tensor in &layout {
+            own[tensor.clone()].copy_from_slice(&weights.elements()[tensor.clone()]);
         }
-        Ok(own.iter().map(|copy| f64::from(copy[0] + copy[copy.len() - 1])).sum())
+        Ok(layout.iter().map(|tensor| f64::from(own[tensor.start] + own[tensor.end - 1])).sum())
     })
 }
 

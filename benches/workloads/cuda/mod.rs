@@ -57,7 +57,7 @@ fn scaled(size: usize) -> Result<usize> {
 
 async fn time(round: impl AsyncFnMut(u32) -> Result<()>) -> Result<f64> {
     let repeat = Duration::from_millis(if is_double()? { 1 } else { 100 });
-    seconds_per_round_over(2 * repeat, repeat, round).await
+    Ok(seconds_per_round_over(2 * repeat, repeat, round).await?.median())
 }
 
 /// Element `index` of the pattern. Most of its values need rounding in `bf16` and `f16`.

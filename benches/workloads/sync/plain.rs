@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use stayput::prelude::*;
 
-use crate::measure::warm_median;
+use crate::measure::warm_repeat;
 use crate::wire::Wire;
 
 type Weights = BTreeMap<String, Tensor>;
@@ -61,7 +61,7 @@ pub async fn measure(model: &Path) -> Result<Plain> {
         black_box(to.make_mut_bytes()?).copy_from_slice(from.as_bytes()?);
         Ok(())
     };
-    let memcpy_ms = warm_median(async || ms(copy()).await).await?;
+    let memcpy_ms = warm_repeat(async || ms(copy()).await).await?.median();
 
     let (sender, receiver) =
         (Wire::spawn().on_node("node1").await?, Wire::spawn().on_node("node2").await?);
@@ -71,13 +71,13 @@ pub async fn measure(model: &Path) -> Result<Plain> {
         ensure!(last.await?.context("the model is empty")? == 1, "the bytes did not arrive");
         Ok(sent.await?)
     };
-    let tcp_ms = warm_median(async || ms(send()).await).await?;
+    let tcp_ms = warm_repeat(async || ms(send()).await).await?.median();
 
     let holder = |node| Holder::spawn(model.to_owned()).on_node(node);
     let (trainer, generator) = (holder("node1").await?, holder("node2").await?);
     generator.erase().await?;
     let transfer = async || Ok(generator.load(trainer.weights()).await?);
-    let transfer_ms = warm_median(async || ms(transfer()).await).await?;
+    let transfer_ms = warm_repeat(async || ms(transfer()).await).await?.median();
     ensure!(generator.has(model.to_owned()).await?, "the generator has other weights");
     Ok(Plain { len_bytes, memcpy_ms, tcp_ms, transfer_ms })
 }
