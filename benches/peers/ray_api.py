@@ -1,7 +1,7 @@
-"""The script that `benches/python` runs on both systems. It prints a line of JSON."""
+"""The `python_*` workloads: one script, for Ray and for Stayput."""
 
-import json
-import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 
@@ -9,9 +9,14 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-BATCH = 1000
+import ray_either
+import workloads
+from measure import Figure, check, repeat, seconds_per_round
+
 HANDOFF_BYTES = 64 << 20
 PAGE_BYTES = 4096
+# The argument that makes this the program whose start `python_startup` times.
+FIRST_REPLY = "--first-reply"
 
 
 class Peer:
@@ -30,40 +35,71 @@ class Idle:
         pass
 
 
-def median_us(work: Callable[[], object], times: int, each: int = 1) -> float:
-    """Run `work` twice so many times, and give the median of the second half."""
-    spans = []
-    for _ in range(2 * times):
-        start = time.perf_counter()
-        work()
-        spans.append(time.perf_counter() - start)
-    return statistics.median(spans[times:]) / each * 1e6
+def start() -> None:
+    if not ray.is_initialized():
+        ray.init(num_cpus=2, include_dashboard=False)
 
 
-def main() -> None:
-    start = time.perf_counter()
-    ray.init(num_cpus=2, include_dashboard=False)
+def first_reply() -> None:
+    begin = time.perf_counter()
+    start()
     idle = ray.remote(Idle).remote()
-    ray.get(idle.nothing.remote())
-    figures = {"startup": (time.perf_counter() - start) * 1e6}
+    check(ray.get(idle.nothing.remote()), None)
+    print("replied", time.perf_counter() - begin)
+    ray.shutdown()
 
-    def batch(call: Callable[[], object]) -> float:
-        return median_us(lambda: ray.get([call() for _ in range(BATCH)]), 4, BATCH)
 
-    figures["call_sync"] = median_us(lambda: ray.get(idle.nothing.remote()), 2000)
-    figures["call_async"] = batch(idle.nothing.remote)
-    figures["tasks"] = batch(ray.remote(lambda: None).remote)
+def startup() -> Figure:
+    def sample() -> float:
+        command = [sys.executable, __file__, FIRST_REPLY]
+        words = subprocess.check_output(command, text=True).split()
+        return float(words[words.index("replied") + 1])
+
+    return Figure.millis(repeat(sample))
+
+
+def call_sync() -> Figure:
+    start()
+    idle = ray.remote(Idle).remote()
+    return workloads.call_sync(lambda: ray.get(idle.nothing.remote()))
+
+
+def batches(call: Callable[[], object]) -> Figure:
+    return workloads.call_async(lambda count: ray.get([call() for _ in range(count)]))
+
+
+def call_async() -> Figure:
+    start()
+    idle = ray.remote(Idle).remote()
+    return batches(idle.nothing.remote)
+
+
+def tasks() -> Figure:
+    start()
+    return batches(ray.remote(lambda: None).remote)
+
+
+def handoff() -> Figure:
+    start()
     producer, consumer = (ray.remote(Peer).remote() for _ in range(2))
 
-    def hand_off() -> None:
+    def hand_over(_: int) -> None:
         pages = ray.get(consumer.touch.remote(producer.make.remote()))
-        if pages != HANDOFF_BYTES // PAGE_BYTES:
-            raise SystemExit("the array did not arrive")
+        check(pages, HANDOFF_BYTES // PAGE_BYTES)
 
-    figures["handoff_64m"] = median_us(hand_off, 20)
-    ray.shutdown()
-    print(json.dumps({"system": ray.__name__, **figures}))
+    return Figure.micros(seconds_per_round(hand_over))
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == [FIRST_REPLY]:
+        first_reply()
+    else:
+        ray_either.main(
+            {
+                "python_startup": startup,
+                "python_call_sync": call_sync,
+                "python_call_async": call_async,
+                "python_tasks": tasks,
+                "python_handoff_64m": handoff,
+            }
+        )

@@ -14,6 +14,7 @@ mod growth;
 #[path = "../../tests/gpu/kernels.rs"]
 mod kernels;
 mod measure;
+mod micro;
 mod pipeline;
 mod ranks;
 mod sync;
@@ -87,6 +88,9 @@ async fn main() -> Result<()> {
 async fn run(workload: &str) -> Result<(Samples, &'static str)> {
     let ms = |seconds: Samples| (seconds * 1e3, "ms");
     let us = |seconds: Samples| (seconds * 1e6, "us");
+    if let Some(row) = workload.strip_prefix("micro_") {
+        return Ok(us(micro::run(row).await?));
+    }
     if let Some(collective) = Collective::named(workload) {
         return Ok(if collective.counts_bytes {
             (collective.copies().await?, "copies")
