@@ -10,6 +10,7 @@ use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
 use crate::process::{Child, Inherited, Role};
 use crate::signals::{End, create_queue, serve};
+use crate::writes::copy;
 
 /// So many elements of each rank stay in the nearest cache.
 const BLOCK: usize = 1024;
@@ -41,7 +42,7 @@ pub fn sendrecv(size_bytes: usize) -> Result<Figure> {
         signals.send(round.into())?;
         answers.expect(round.into())?;
         mark(our_tensor.elements_mut(), 0.0);
-        our_tensor.elements_mut().copy_from_slice(their_tensor.elements());
+        copy(their_tensor.elements(), our_tensor.elements_mut());
         check(our_tensor.elements(), round as f32)
     })
     .map(Figure::micros)
@@ -50,7 +51,7 @@ pub fn sendrecv(size_bytes: usize) -> Result<Figure> {
 pub fn echo(mut files: Inherited) -> Result<()> {
     let (theirs, mut ours) = (Mapping::new(&files.take()?)?, Mapping::new(&files.take()?)?);
     serve(files.take_ends(2)?, |round| {
-        ours.elements_mut().copy_from_slice(theirs.elements());
+        copy(theirs.elements(), ours.elements_mut());
         Ok(round)
     })
 }

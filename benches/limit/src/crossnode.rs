@@ -12,6 +12,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use crate::handoff::{STRIDE_BYTES, strided_sum};
 use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
+use crate::writes::fill;
 
 const CONNECTIONS_LIMIT: usize = 4;
 
@@ -29,7 +30,7 @@ fn over(connections: usize, source: &mut Mapping, target: &mut Mapping) -> Resul
     let size_bytes = size_of_val(source.elements());
     let part_bytes = size_bytes.div_ceil(connections);
     seconds_per_round(|round| {
-        source.elements_mut().fill(round as f32);
+        fill(source.elements_mut(), round as f32);
         let from = cast_slice(source.elements()).chunks(part_bytes);
         let to = cast_slice_mut(target.elements_mut()).chunks_mut(part_bytes);
         thread::scope(|scope| {

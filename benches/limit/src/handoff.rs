@@ -10,6 +10,7 @@ use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
 use crate::process::{Child, Inherited, Role};
 use crate::signals::{End, create_queue, serve};
+use crate::writes::fill;
 
 pub const PROCESSES: usize = 3;
 pub const STRIDE_BYTES: usize = 4096;
@@ -54,7 +55,7 @@ pub fn between(
 pub fn producer(mut files: Inherited) -> Result<()> {
     let mut tensor = Mapping::new(&files.take()?)?;
     serve(files.take_ends(PROCESSES)?, |round| {
-        tensor.elements_mut().fill(round as f32);
+        fill(tensor.elements_mut(), round as f32);
         Ok(round)
     })
 }

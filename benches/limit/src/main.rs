@@ -19,6 +19,7 @@ mod nixl;
 mod process;
 mod signals;
 mod weight_sync;
+mod writes;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -57,7 +58,7 @@ fn run(workload: &str) -> Result<Option<Figure>> {
         "call_async" => calls::run(1000),
         "first_512m" => first::run(512 << 20),
         "weight_sync" => weight_sync::run(),
-        "crossnode_512m" => crossnode::run(512 << 20),
+        "crossnode_512m" | "crossnode_512m_tls" => crossnode::run(512 << 20),
         "sendrecv_4k" => collectives::sendrecv(4 << 10),
         "sendrecv_64m" => collectives::sendrecv(64 << 20),
         "allreduce_4k" => collectives::allreduce(2, 4 << 10),

@@ -20,6 +20,7 @@ use crate::measure::Figure;
 use crate::memory::{Mapping, create_region};
 use crate::process::{Inherited, Role};
 use crate::signals::serve;
+use crate::writes::fill;
 
 pub fn run(workload: &str) -> Result<Option<Figure>> {
     let Some(size_bytes) = handoff::size_bytes(workload) else { return Ok(None) };
@@ -39,7 +40,7 @@ pub fn producer(mut files: Inherited) -> Result<()> {
         .take()?
         .write_all(&[&place.address.to_ne_bytes()[..], &agent.get_local_md()?].concat())?;
     serve(files.take_ends(handoff::PROCESSES)?, |round| {
-        tensor.elements_mut().fill(round as f32);
+        fill(tensor.elements_mut(), round as f32);
         Ok(round)
     })
 }

@@ -11,6 +11,7 @@ use crate::measure::{Figure, seconds_per_round};
 use crate::memory::{Mapping, create_region};
 use crate::process::{Child, Inherited, Role};
 use crate::signals::{End, create_queue, serve};
+use crate::writes::copy;
 
 const PROCESSES: usize = 4;
 const TENSORS: usize = 148;
@@ -59,7 +60,7 @@ pub fn replica(mut files: Inherited) -> Result<()> {
     serve(files.take_ends(PROCESSES)?, |_| {
         let own = own.elements_mut();
         for tensor in &layout {
-            own[tensor.clone()].copy_from_slice(&weights.elements()[tensor.clone()]);
+            copy(&weights.elements()[tensor.clone()], &mut own[tensor.clone()]);
         }
         Ok(layout.iter().map(|tensor| f64::from(own[tensor.start] + own[tensor.end - 1])).sum())
     })
