@@ -22,6 +22,7 @@ from measure import (
     repeat,
     seconds_per_round,
     settle,
+    warm_mean_seconds,
 )
 
 REPLY = b"ok"
@@ -50,7 +51,7 @@ def timed(play: Callable[[int], int], size: int) -> Figure:
     settle()
     mean_seconds(lambda: play(tenth), WARM_UP_SECONDS)
     seconds = repeat(
-        lambda: mean_seconds(lambda: check(play(size), operations), REPEAT_SECONDS)
+        lambda: warm_mean_seconds(lambda: check(play(size), operations), REPEAT_SECONDS)
     )
     return Figure.micros(seconds).per(operations)
 

@@ -4,7 +4,8 @@ A round sets the first and the last element of its input, and checks those of
 its result. The first rank times the rounds. The others play along until the
 number that they find in their tensor is not a round's.
 
-Gloo goes over TCP on one host too, so a workload across nodes is the same here.
+Gloo goes over TCP on one host too, so a workload across nodes is the same here, and
+is measured once.
 """
 
 import itertools
@@ -14,7 +15,7 @@ import struct
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -124,6 +125,7 @@ def counted(rank: Rank, play: Round) -> Figure:
     return Figure(repeat(sample), "copies")
 
 
+@cache
 def run(part: Part, play: Round, ranks: int, size_bytes: int) -> Figure:
     def take_part(rank: int) -> None:
         figure = part(Rank(rank, ranks, f"{folder}/store", size_bytes), play)

@@ -65,7 +65,9 @@ def startup(program: str) -> Figure:
         check((replied, child.returncode), (True, 0))
         return seconds
 
-    sample()
+    # A round has no time for a warm-up, and the median leaves one cold start out.
+    if not BRIEF:
+        sample()
     return Figure.millis(repeat(sample))
 
 

@@ -4,9 +4,10 @@ import math
 from html import escape
 
 from figures import PEERS, Figures, number
+from tables import main_workloads
 
 WIDTH = 720
-NAMES_WIDTH = 130
+NAMES_WIDTH = 160
 LABELS_WIDTH = 130
 TOP = 54
 ROW = 20
@@ -20,7 +21,7 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 def chart(figures: Figures) -> str:
     leads = [
         (workload, lead, PEERS[best.system])
-        for workload in figures.values
+        for workload in main_workloads(figures)
         if (lead := figures.lead(workload)) and (best := figures.best(workload))
     ]
     logs = [0.0, *(math.log10(lead) for _, lead, _ in leads)]

@@ -3,7 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
 # The peers' systems, and what a reader knows each as.
 PEERS = {
@@ -26,21 +27,64 @@ class Best(NamedTuple):
 
 
 class Figures:
-    """Values by workload and system. Workloads are in the order first seen."""
+    """Samples by workload and system. Workloads are in the order first seen."""
 
     def __init__(self, lines: Iterable[str]) -> None:
-        self.values: dict[str, dict[str, float]] = defaultdict(dict)
         self.units: dict[str, str] = {}
-        for figure in map(json.loads, lines):
-            self.values[figure["workload"]][figure["system"]] = figure["value"]
-            self.units[figure["workload"]] = figure["unit"]
+        self.machine_notes: list[dict[str, Any]] = []
+        # The samples of each round.
+        self._rounds: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
+        # Figures that come as a median of repeats, without those.
+        self._bare: set[tuple[str, str]] = set()
+        for position, line in enumerate(lines, 1):
+            try:
+                self._add(json.loads(line))
+            except (ValueError, LookupError, TypeError) as error:
+                raise ValueError(f"line {position} is no figure: {line!r}") from error
+
+    def _add(self, line: dict[str, Any]) -> None:
+        if "machine" in line:
+            self.machine_notes.append(line)
+            return
+        key = line["workload"], line["system"]
+        self.units[line["workload"]] = line["unit"]
+        self._rounds[key].append(line.get("samples") or [line["value"]])
+        if "samples" not in line:
+            self._bare.add(key)
+
+    def drop_scarce(self, least: int) -> list[tuple[str, str]]:
+        """Forget the figures with fewer samples. Return their workloads and systems."""
+        scarce = [
+            key
+            for key in self._rounds
+            if key not in self._bare and len(self.samples(*key)) < least
+        ]
+        for key in scarce:
+            del self._rounds[key]
+        return scarce
+
+    def samples(self, workload: str, system: str) -> list[float]:
+        return [it for one in self._rounds.get((workload, system), []) for it in one]
+
+    def round_medians(self, workload: str, system: str) -> list[float]:
+        return [median(one) for one in self._rounds.get((workload, system), [])]
 
     def get(self, workload: str, system: str = "stayput") -> float | None:
-        return self.values.get(workload, {}).get(system)
+        samples = self.samples(workload, system)
+        return median(samples) if samples else None
+
+    def cell(self, workload: str, system: str = "stayput", divisor: float = 1) -> str:
+        """Write the median and the range, or nothing."""
+        samples = self.samples(workload, system)
+        if not samples:
+            return ""
+        low, middle, high = (number(it(samples), divisor) for it in (min, median, max))
+        return middle if low == high else f"{middle} ({low}\N{EN DASH}{high})"
 
     def best(self, workload: str, systems: Iterable[str] = PEERS) -> Best | None:
-        of = self.values.get(workload, {})
-        return min((Best(of[it], it) for it in systems if it in of), default=None)
+        values = ((self.get(workload, system), system) for system in systems)
+        found = (Best(value, system) for value, system in values if value is not None)
+        return min(found, default=None)
 
     def lead(self, workload: str, systems: Iterable[str] = PEERS) -> float | None:
         """Return how many times Stayput's figure the best of `systems` has."""
@@ -50,7 +94,8 @@ class Figures:
     def scale(self, workload: str) -> tuple[str, float]:
         """Return a unit that suits Stayput's figure, and what to divide by for it."""
         unit = self.units[workload]
-        if unit == "us" and (self.get(workload) or 0) >= 1000:
+        ours = self.get(workload) or self.get(workload, "stayput-python") or 0
+        if unit == "us" and ours >= 1000:
             return "ms", 1000
         return UNITS.get(unit, unit), 1
 
@@ -64,4 +109,4 @@ def number(value: float | None, divisor: float = 1) -> str:
     if value is None:
         return ""
     value /= divisor
-    return f"{value:,.0f}" if value >= 10 else f"{value:#.2g}".removesuffix(".")
+    return f"{value:,.0f}" if value >= 9.95 else f"{value:#.2g}".removesuffix(".")

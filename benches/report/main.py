@@ -1,56 +1,78 @@
 """Reads the benchmarks' JSON lines and prints them as tables.
 
 With `--publish` it writes them into the manual instead, between the marks
-`<!-- benches/run: NAME -->` and `<!-- end -->`, and draws the chart.
+`<!-- benches/run: NAME -->` and `<!-- end -->`, and draws the chart. With `--noise`
+it says only how quiet the machine has been.
 """
 
-import os
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import tables
 from chart import chart
 from figures import Figures
+from noise import noise
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ("README.md", "docs/performance.md")
 CHART = "docs/performance.svg"
 MARKED = re.compile(r"(<!-- benches/run: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+LEAST_SAMPLES = 5
 
 
-def machine(_: Figures) -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    cores = f"{len(os.sched_getaffinity(0))} cores"
-    of = f" ({model[1]})" if model else ""
-    return f"The machine has {cores}{of} and {memory_gib:.0f} GiB.\n"
+def has_rows(table: str) -> bool:
+    return table.count("\n") > 2
 
 
-def publish(figures: Figures) -> None:
-    parts: dict[str, Callable[[Figures], str]] = {**tables.ALL, "machine": machine}
+def refusal(figures: Figures) -> str | None:
+    """Return why the run must not be published, if it must not."""
+    found = noise(figures)
+    if found is None:
+        return "These figures are not from `benches/run --publish`."
+    if complaints := found.complaints():
+        return f"The machine was too noisy: {', and '.join(complaints)}. {found}"
+    return None
+
+
+def publish(figures: Figures, root: Path = ROOT) -> None:
+    if reason := refusal(figures):
+        sys.exit(f"Nothing was published. {reason}")
+    for workload, system in figures.drop_scarce(LEAST_SAMPLES):
+        print(
+            f"left out, with too few samples: {workload} on {system}", file=sys.stderr
+        )
+    blocks = {name: table(figures) for name, table in tables.ALL.items()}
+    machine = figures.machine_notes[0]["machine"]
+    blocks["machine"] = f"The machine has {machine}. {noise(figures)}\n"
 
     def fill(marked: re.Match[str]) -> str:
-        return f"{marked[1]}\n{parts[marked[2]](figures)}\n{marked[3]}"
+        # It has a run of its own, whose lines may or may not have been added.
+        if marked[2] == "growth" and not has_rows(blocks["growth"]):
+            return marked[0]
+        return f"{marked[1]}\n{blocks[marked[2]]}\n{marked[3]}"
 
     for page in PAGES:
-        text = (ROOT / page).read_text(encoding="utf-8")
-        (ROOT / page).write_text(MARKED.sub(fill, text), encoding="utf-8")
-    (ROOT / CHART).write_text(chart(figures), encoding="utf-8")
+        text = (root / page).read_text(encoding="utf-8")
+        (root / page).write_text(MARKED.sub(fill, text), encoding="utf-8")
+    (root / CHART).write_text(chart(figures), encoding="utf-8")
 
 
 def main() -> None:
-    if sys.argv[1:] not in ([], ["--publish"]):
-        sys.exit(f"usage: {sys.argv[0]} [--publish] < FIGURES")
-    figures = Figures(sys.stdin)
-    if sys.argv[1:]:
+    if sys.argv[1:] not in ([], ["--publish"], ["--noise"]):
+        sys.exit(f"usage: {sys.argv[0]} [--publish | --noise] < FIGURES")
+    try:
+        figures = Figures(sys.stdin)
+    except ValueError as error:
+        sys.exit(str(error))
+    if sys.argv[1:] == ["--publish"]:
         publish(figures)
-        return
-    for table in (tables.peers, tables.targets, tables.settings, tables.growth):
-        # A table with only its header has nothing to say of this run.
-        if (text := table(figures)).count("\n") > 2:
-            print(text)
+    elif sys.argv[1:]:
+        print("So far:", refusal(figures) or noise(figures))
+    else:
+        for name, table in tables.ALL.items():
+            if name != "headline" and has_rows(text := table(figures)):
+                print(text)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The tables of the performance page, as Markdown."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
-from figures import PEERS, RAY, Figures, number, ratio
+import targets
+from figures import PEERS, RAY, Figures, number
+from targets import PYTHON
 
 GROWTH = {
     "Tensors in one object": ("tensors_10k", "tensors_100k"),
@@ -15,21 +16,50 @@ GROWTH = {
 }
 SETTINGS = {
     "stayput": "As it comes",
-    "stayput-nospin": "No spinning",
+    "stayput-nospin": "No polling",
     "stayput-quic": "QUIC alone",
     "stayput-nixl": "NIXL",
     "limit-nixl": "Bare NIXL",
 }
-
-
-class Target(NamedTuple):
-    """A bound on a measure. `text` has a place for the one or the other."""
-
-    workload: str
-    text: str
-    measure: float | None
-    bound: float
-    is_floor: bool
+# What one operation is, in each of Ray's microbenchmarks.
+MICRO = {
+    "get": "get a small value",
+    "put": "put a small value",
+    "put_multi": "the same, from 10 tasks",
+    "put_large": "put 800 MiB",
+    "put_large_multi": "put 80 MiB, from 10 tasks",
+    "get_refs": "get a list of 10,000 refs",
+    "wait": "wait for 1,000 tasks, one by one",
+    "task_sync": "run a task and wait",
+    "task_async": "a task, of 1,000 at once",
+    "task_batch": "all of those 1,000",
+    "task_multi": "a task, of 10,000 from each of 4 actors",
+    "call_sync": "call an actor and wait",
+    "call_async": "a call, of 1,000 at once",
+    "call_threads": "the same, on 16 threads",
+    "call_1_n": "a call, of 5,000 from an actor",
+    "call_n_n": "a call, of 5,000 from each of 4 tasks",
+    "call_n_n_arg": "a call with a ref, of 1,000 from an actor",
+    "async_sync": "call an async actor and wait",
+    "async_async": "such a call, of 1,000 at once",
+    "async_arg": "the same, with an argument",
+    "async_1_n": "such a call, of 5,000 from an actor",
+    "async_n_n": "such a call, of 5,000 from each of 4 tasks",
+    "groups": "reserve and free a placement group, of 100",
+}
+# The collectives whose bytes are counted, with a place for the number of ranks.
+COUNTED = {
+    "allreduce{}_4k": "All-reduce of 4 KiB",
+    "allreduce{}_64m": "All-reduce of 64 MiB",
+    "broadcast{}_64m": "Broadcast of 64 MiB",
+}
+RANKS = (2, 4, 8)
+# The first word of the workloads in the main table, in its order.
+FAMILIES = (
+    *("startup", "spawn", "recover", "call", "spawned", "tasks", "first", "handoff"),
+    *("crossnode", "weight", "sendrecv", "allreduce", "allreduce8", "allgather8"),
+    *("broadcast8", "hop", "gather", "crowd", "idle", "scale"),
+)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
@@ -37,78 +67,106 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
+def main_workloads(figures: Figures) -> list[str]:
+    """Return the workloads that have no table of their own."""
+    return [
+        workload
+        for family in FAMILIES
+        for workload in sorted(figures.units, key=lambda it: it.endswith("_tls"))
+        if workload.partition("_")[0] == family and not workload.endswith("_bytes")
+    ]
+
+
 def peers(figures: Figures) -> str:
     def row(workload: str) -> list[str]:
         unit, divisor = figures.scale(workload)
-        ray = figures.best(workload, RAY)
-        best = figures.best(workload)
-        values = [
-            figures.get(workload),
-            figures.get(workload, "limit"),
-            ray and ray.value,
-            figures.get(workload, "monarch"),
-            figures.get(workload, "gloo") or figures.get(workload, "torch"),
-        ]
-        return [
-            f"`{workload}`",
-            unit,
-            *(number(value, divisor) for value in values),
-            PEERS[best.system] if best else "",
-            number(figures.lead(workload)),
-        ]
+        columns = (["stayput"], ["limit"], RAY, ["monarch"], ["gloo", "torch"])
+        bests = (figures.best(workload, systems) for systems in columns)
+        cells = (
+            figures.cell(workload, it.system, divisor) if it else "" for it in bests
+        )
+        best, lead = figures.best(workload), number(figures.lead(workload))
+        lead += f" ({PEERS[best.system]})" if best and lead else ""
+        return [f"`{workload}`", unit, *cells, lead]
 
-    sized = {workload for pair in GROWTH.values() for workload in pair}
     systems = ["Stayput", "Limit", "Ray", "Monarch", "PyTorch"]
-    header = ["Workload", "Unit", *systems, "Best peer", "It / Stayput"]
-    rows = (row(workload) for workload in figures.values if workload not in sized)
-    return markdown(header, rows, "<<>>>>><>")
+    header = ["Workload", "Unit", *systems, "Best peer / Stayput"]
+    return markdown(header, map(row, main_workloads(figures)), "<<>>>>>>")
 
 
-def targets(figures: Figures) -> str:
-    def ahead(workload: str, bound: float, of: str, systems: Iterable[str]) -> Target:
-        lead = figures.lead(workload, systems)
-        return Target(workload, f"times better than {of}", lead, bound, is_floor=True)
-
-    def ahead_of_all(workload: str, bound: float) -> Target:
-        return ahead(workload, bound, "the best peer", PEERS)
-
-    def near(workload: str, bound: float, of: str, pair: tuple[str, str]) -> Target:
-        measure = ratio(*(figures.get(workload, system) for system in pair))
-        return Target(workload, f"times {of}", measure, bound, is_floor=False)
-
-    limit = ("stayput", "limit")
-    large = ("handoff_64m", "handoff_512m", "weight_sync")
-    idle = figures.get("idle_cpu")
-    every = [
-        ahead("call_sync", 30, "Ray", RAY),
-        ahead("call_sync", 10, "Monarch", ["monarch"]),
-        ahead_of_all("call_async", 100),
-        ahead_of_all("handoff_4k", 30),
-        *(near(workload, 1.2, "the limit", limit) for workload in large),
-        *(ahead_of_all(workload, 50) for workload in ("startup", "spawn", "recover")),
-        ahead_of_all("idle_rss", 10),
-        Target("idle_cpu", "% of a core", idle, 0.2, is_floor=False),
-    ]
-    rows = []
-    for workload, text, measure, bound, is_floor in every:
-        if measure is not None:
-            is_met = measure >= bound if is_floor else measure <= bound
-            aim = f"at {'least' if is_floor else 'most'} {bound:g} {text}"
-            verdict = "met" if is_met else "**missed**"
-            shown = number(measure)
-            if shown == number(bound):
-                shown = f"{measure:.4g}"
-            rows.append([f"`{workload}`", aim, shown, verdict])
+def rust_targets(figures: Figures) -> str:
+    rows = (
+        [f"`{it.workload}`", it.aim(), it.shown(), it.verdict()]
+        for it in targets.of_rust(figures)
+        # A run that is published has notes on the machine, and hides no target.
+        if it.workload in figures.units or figures.machine_notes
+    )
     return markdown(["Workload", "Target", "Measured", ""], rows, "<<><")
+
+
+def judged(target: targets.Target) -> str:
+    return (
+        target.shown()
+        if target.is_met()
+        else f"{target.shown()} {target.verdict()}".strip()
+    )
+
+
+def micro(figures: Figures) -> str:
+    rows = []
+    for name, what in MICRO.items():
+        if (workload := f"micro_{name}") in figures.units:
+            unit, divisor = figures.scale(workload)
+            cells = (
+                figures.cell(workload, it, divisor) for it in ("ray", PYTHON, "stayput")
+            )
+            leads = map(judged, targets.of_micro(figures, workload))
+            rows.append([f"`{name}`: {what}", unit, *cells, *leads])
+    systems = ["Ray", "Stayput, Python", "Stayput, Rust"]
+    header = ["One operation", "Unit", *systems, "Ray / Python", "Ray / Rust"]
+    return markdown(header, rows, "<<>>>>>")
+
+
+def python(figures: Figures) -> str:
+    rows = []
+    for workload, bound in targets.PYTHON_LEADS.items():
+        if workload in figures.units:
+            unit, divisor = figures.scale(workload)
+            cells = (figures.cell(workload, it, divisor) for it in (PYTHON, "ray"))
+            lead = judged(targets.over_ray(figures, workload, PYTHON, bound))
+            rows.append([f"`{workload}`", unit, *cells, lead, str(bound)])
+    header = ["Workload", "Unit", "Stayput", "Ray", "Ray / Stayput", "Target"]
+    return markdown(header, rows, "<<>>>>")
+
+
+def counted_bytes(figures: Figures) -> str:
+    def copies(workloads: Sequence[str], system: str) -> str:
+        values = [figures.get(workload, system) for workload in workloads]
+        return ", ".join(f"{it:.2f}" if it else "?" for it in values) * any(values)
+
+    rows = []
+    for name, what in COUNTED.items():
+        host, nodes = (
+            [f"{name.format(ranks)}{where}_bytes" for ranks in RANKS]
+            for where in ("", "_nodes")
+        )
+        if figures.units.keys() & {*host, *nodes}:
+            row = [what]
+            for workloads in (host, nodes):
+                verdict = targets.of_bytes(figures, workloads[-1]).verdict()
+                row += [copies(workloads, "stayput"), verdict]
+            rows.append([*row, copies(nodes, "gloo")])
+    header = ["With 2, 4 and 8 ranks", "On one host", "", "Across nodes", "", "Gloo"]
+    return markdown(header, rows, "<><><>")
 
 
 def settings(figures: Figures) -> str:
     rows = []
-    for workload, of in figures.values.items():
-        if of.keys() & SETTINGS.keys() - {"stayput"}:
-            unit, divisor = figures.scale(workload)
-            values = (number(of.get(system), divisor) for system in SETTINGS)
-            rows.append([f"`{workload}`", unit, *values])
+    for workload in figures.units:
+        unit, divisor = figures.scale(workload)
+        cells = [figures.cell(workload, system, divisor) for system in SETTINGS]
+        if any(cells[1:]):
+            rows.append([f"`{workload}`", unit, *cells])
     header = ["Workload", "Unit", *SETTINGS.values()]
     return markdown(header, rows, "<<" + ">" * len(SETTINGS))
 
@@ -119,7 +177,7 @@ def growth(figures: Figures) -> str:
         small, large = map(figures.get, pair)
         if small and large:
             names = ", ".join(f"`{workload}`" for workload in pair)
-            rows.append([what, names, *map(number, (small, large, large / small))])
+            rows.append([what, names, *map(figures.cell, pair), number(large / small)])
     header = ["Ten times the", "Workloads", "Before, ms", "After, ms", "Ratio"]
     return markdown(header, rows, "<<>>>")
 
@@ -146,7 +204,10 @@ def headline(figures: Figures) -> str:
 
 ALL: dict[str, Callable[[Figures], str]] = {
     "peers": peers,
-    "targets": targets,
+    "targets": rust_targets,
+    "python": python,
+    "micro": micro,
+    "bytes": counted_bytes,
     "settings": settings,
     "growth": growth,
     "headline": headline,

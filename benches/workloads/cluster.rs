@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::actors::{Worker, WorkerHandle};
 use crate::footprint;
-use crate::measure::{Samples, warm_repeat};
+use crate::measure::{Samples, repeat, warm_repeat};
 use crate::ranks::Collective;
 
 const SCALE_NODES: u8 = 50;
@@ -128,7 +128,7 @@ pub async fn packed(count: usize) -> Result<Samples> {
 }
 
 /// The memory of the driver, and of 500 processes that have 100,000 packed actors, all at once.
-pub async fn scale_memory_mib() -> Result<f64> {
+pub async fn scale_memory_mib() -> Result<Samples> {
     let hosts = processes(500).await?;
     let _actors =
         start(100_000, |number| Worker::spawn().beside(&hosts[number % hosts.len()])).await?;
@@ -136,5 +136,5 @@ pub async fn scale_memory_mib() -> Result<f64> {
     let nodes: std::collections::BTreeSet<_> = stats.iter().map(|stats| &stats.node).collect();
     ensure!(nodes.len() == usize::from(SCALE_NODES), "the actors are on {} nodes", nodes.len());
     let pids: Vec<_> = stats.iter().map(|stats| stats.pid).chain([std::process::id()]).collect();
-    footprint::memory_mib(&pids)
+    repeat(async || footprint::memory_mib(&pids)).await
 }

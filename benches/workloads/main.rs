@@ -127,7 +127,7 @@ async fn run(workload: &str) -> Result<(Samples, &'static str)> {
         "actors_500" => ms(cluster::actors(500).await?),
         "packed_10k" => ms(cluster::packed(10_000).await?),
         "packed_100k" => ms(cluster::packed(100_000).await?),
-        "scale_rss" => (Samples::one(cluster::scale_memory_mib().await?), "MiB"),
+        "scale_rss" => (cluster::scale_memory_mib().await?, "MiB"),
         "sendrecv_4k" => us(collectives::sendrecv(4 << 10).await?),
         "sendrecv_64m" => us(collectives::sendrecv(64 << 20).await?),
         "allreduce_4k" => us(collectives::allreduce(4 << 10).await?),

@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use stayput::prelude::*;
 
 pub const REPEATS: usize = 5;
+/// One round of this length is warm-up enough.
+const LONG_ROUND_SECONDS: f64 = 1.5;
 /// Set in a round of a longer run, to the number of short repeats that the round takes.
 const BRIEF: &str = "STAYPUT_BENCH_BRIEF";
 
@@ -15,10 +17,6 @@ const BRIEF: &str = "STAYPUT_BENCH_BRIEF";
 pub struct Samples(Vec<f64>);
 
 impl Samples {
-    pub fn one(value: f64) -> Self {
-        Self(vec![value])
-    }
-
     pub fn median(&self) -> f64 {
         middle(self.0.clone())
     }
@@ -73,7 +71,7 @@ pub async fn warm_repeat(mut sample: impl AsyncFnMut() -> Result<f64>) -> Result
 }
 
 /// The least time for the warm-up, and for each repeat.
-pub fn least_times() -> (Duration, Duration) {
+fn least_times() -> (Duration, Duration) {
     let (warm_up, each) = if is_brief() { (150, 150) } else { (500, 300) };
     (Duration::from_millis(warm_up), Duration::from_millis(each))
 }
@@ -95,12 +93,14 @@ pub async fn seconds_per_round_over(
         number += 1;
         round(number).await
     };
-    mean_seconds(warm_up, 3, &mut next).await?;
+    if mean_seconds(warm_up, 1, &mut next).await? < LONG_ROUND_SECONDS {
+        mean_seconds(Duration::ZERO, 2, &mut next).await?;
+    }
     repeat(async || mean_seconds(each, 1, &mut next).await).await
 }
 
 /// Plays rounds for at least so long and so many times, and gives their mean time.
-pub async fn mean_seconds(
+async fn mean_seconds(
     at_least: Duration,
     min_rounds: u32,
     mut round: impl AsyncFnMut() -> Result<()>,
