@@ -152,7 +152,19 @@ impl Arena {
     }
 
     /// Backs whole pages with memory now, so that a lack of it is an error and not a signal later.
+    ///
+    /// Few systems give a memory file huge pages unasked, and small ones take ten times as long to get.
     pub(super) fn commit(&self, range: Range<usize>) -> io::Result<()> {
+        let whole = huge_pages_in(&range);
+        for start in whole.clone().step_by(HUGE_PAGE_BYTES) {
+            // The kernel fills a huge page's holes, but does not make one of nothing.
+            self.populate(start..start + 1)?;
+        }
+        self.collapse(whole);
+        self.populate(range)
+    }
+
+    fn populate(&self, range: Range<usize>) -> io::Result<()> {
         let start = self.pointer(&range).cast();
         // SAFETY: the range is mapped, and populating it leaves its contents as they are.
         match unsafe { mm::madvise(start, range.len(), Advice::LinuxPopulateWrite) } {
@@ -166,8 +178,7 @@ impl Arena {
     /// every process that maps them. It takes about as long as a copy, and needs Linux 6.1.
     pub(crate) fn collapse(&self, range: Range<usize>) {
         const MADV_COLLAPSE: i32 = 25;
-        let start = range.start.next_multiple_of(HUGE_PAGE_BYTES);
-        let whole = start..range.end - range.end % HUGE_PAGE_BYTES;
+        let whole = huge_pages_in(&range);
         if !whole.is_empty() {
             // SAFETY: the range is mapped, and its contents stay. If this fails, so do its pages.
             unsafe { libc::madvise(self.pointer(&whole).cast(), whole.len(), MADV_COLLAPSE) };
@@ -183,6 +194,10 @@ impl Arena {
     fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
         fs::fallocate(&self.file, flags, range.start as u64, range.len() as u64)
     }
+}
+
+fn huge_pages_in(range: &Range<usize>) -> Range<usize> {
+    range.start.next_multiple_of(HUGE_PAGE_BYTES)..range.end - range.end % HUGE_PAGE_BYTES
 }
 
 fn reopen(file: BorrowedFd<'_>, access: OFlags) -> io::Result<OwnedFd> {
