@@ -1,7 +1,7 @@
 # The image of a head or a node. From the repository's root:
 #
-#   docker build --file deploy/Dockerfile --tag stayput:0.1.0 .
-#   docker build --file deploy/Dockerfile --tag stayput:0.1.0-gpu --target gpu .
+#   docker build --file deploy/Dockerfile --tag stayput:0.2.0 .
+#   docker build --file deploy/Dockerfile --tag stayput:0.2.0-gpu --target gpu .
 #
 # The first holds only the `stayput` command, and the second NCCL and NIXL too. A job's program reaches
 # the nodes by itself, and must be able to run with this image's C library.

@@ -23,7 +23,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: stayput
-          image: stayput:0.1.0-gpu
+          image: stayput:0.2.0-gpu
           command: [stayput]
           args: [start, --address, "stayput-head:7463", --block]
           env:

@@ -34,7 +34,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
         - name: stayput
-          image: stayput:0.1.0
+          image: stayput:0.2.0
           command: [stayput]
           args: [start, --head, --block]
           ports:
@@ -90,7 +90,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
         - name: stayput
-          image: stayput:0.1.0
+          image: stayput:0.2.0
           command: [stayput]
           args: [start, --address, "stayput-head:7463", --block]
           env:

@@ -6,7 +6,7 @@ const LINE_BYTES: usize = 64;
 
 /// Runs `work` with 256-bit vectors if there are any. That holds for what is inlined into it.
 #[inline(always)]
-pub(crate) fn with_vectors<R>(work: impl FnOnce() -> R) -> R {
+pub fn with_vectors<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1") {
         #[target_feature(enable = "avx2,bmi1")]

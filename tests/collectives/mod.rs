@@ -13,6 +13,7 @@ macro_rules! collective_suite {
             $module, $rig;
             results::every_collective_is_right_for_any_length_and_group_size
             results::every_reduction_is_right_for_every_type
+            results::a_large_sum_of_two_is_right_to_its_last_element
             results::a_strided_view_gives_the_right_results
             results::all_reduce_on_floats_gives_the_same_bits_on_every_rank
             results::an_actor_in_several_groups_may_issue_them_in_any_order

@@ -41,6 +41,17 @@ pub async fn every_collective_is_right_for_any_length_and_group_size(rig: Rig) {
     }
 }
 
+/// Such a sum is made in blocks, on several threads.
+pub async fn a_large_sum_of_two_is_right_to_its_last_element(rig: Rig) {
+    const LEN: usize = (2 << 20) + 4099;
+    let (ranks, group) = rig.group(2).await;
+    let steps = |rank| vec![Step::AllReduce(ramp(LEN, rank), ReduceOp::Sum), Step::Barrier];
+    let total = Tensor::from_fn(&[LEN], |i| (2 * (i % 97) + 100) as f32).unwrap();
+    for got in all_ok(&ranks, &group, steps).await {
+        assert!(got[0].as_slice::<f32>().unwrap() == total.as_slice::<f32>().unwrap());
+    }
+}
+
 async fn reduce_as<T: Element>(
     ranks: &[RankHandle],
     group: &Group,

@@ -21,6 +21,10 @@ const QUICK_BYTES: usize = 128 << 10;
 /// share, then reads the others'. That moves twice the tensor, not once for each rank.
 const ONE_ROUND_BYTES: usize = 64 << 10;
 
+/// An all-reduce of more than this ends only once the other ranks have let go of the input. Its owner
+/// would otherwise have to copy it, to write the next one.
+const LET_GO_BYTES: usize = 1 << 20;
+
 fn is_in_shares(group: &Membership, input: &Tensor) -> bool {
     group.size() > 2 && input.len_bytes() > ONE_ROUND_BYTES
 }
@@ -79,6 +83,13 @@ pub(super) async fn finish(
                 Ok::<_, TensorError>(vec![whole.reshape(input.shape())?])
             };
             group.blocking(join).await
+        }
+        Action::AllReduce(op) if input.len_bytes() > LET_GO_BYTES => {
+            let sum = reduce_onto(group, op, parts, device).await?;
+            for rank in group.others() {
+                group.post(rank, Body::Word(second, Word::Done), None)?;
+            }
+            group.hear(&group.others(), second, wait).await.map(|_| vec![sum])
         }
         Action::AllReduce(op) | Action::Reduce { op, .. } | Action::ReduceScatter(op)
             if !parts.is_empty() =>

@@ -1,6 +1,9 @@
 //! Reductions on the host. Ranks are combined in their order, so every rank gets the same bits.
 
+use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
+use smallvec::SmallVec;
+use stayput_cpu_kernels::{fill_in_blocks, with_vectors};
 use stayput_gpu_objects::{DType, Device, Element, ReduceOp, Tensor, TensorError};
 
 use crate::TransportError;
@@ -8,7 +11,7 @@ use crate::TransportError;
 /// How many elements are combined at a time. They stay in the first cache.
 const BLOCK: usize = 1024;
 
-trait Number: Element {
+trait Number: Element + Pod {
     /// What partial results are kept in.
     type Wide: Copy + Default;
 
@@ -17,6 +20,7 @@ trait Number: Element {
     fn reduce(op: ReduceOp, parts: &[&[Self]], target: &mut [Self]);
 }
 
+#[inline(always)]
 fn fold<T: Number>(
     parts: &[&[T]],
     target: &mut [T],
@@ -55,6 +59,7 @@ macro_rules! numbers {
             fn widen(self) -> Self { self }
             fn narrow(wide: Self) -> Self { wide }
 
+            #[inline(always)]
             fn reduce(op: ReduceOp, parts: &[&[Self]], target: &mut [Self]) {
                 match op {
                     ReduceOp::Sum => fold(parts, target, Self::wrapping_add, |x| x),
@@ -72,6 +77,7 @@ macro_rules! numbers {
             fn widen(self) -> $wide { self.into() }
             fn narrow(wide: $wide) -> Self { $narrow(wide) }
 
+            #[inline(always)]
             fn reduce(op: ReduceOp, parts: &[&[Self]], target: &mut [Self]) {
                 let count = parts.len() as $wide;
                 match op {
@@ -117,7 +123,15 @@ numbers! {
 fn typed<T: Number>(op: ReduceOp, parts: &[Tensor]) -> Result<Tensor, TensorError> {
     let mut result = Tensor::allocate(Device::CPU, T::DTYPE, parts[0].shape())?;
     let parts = parts.iter().map(Tensor::as_slice).collect::<Result<Vec<_>, _>>()?;
-    T::reduce(op, &parts, result.make_mut()?);
+    fill_in_blocks(cast_slice_mut(result.make_mut::<T>()?), |offset_bytes, block| {
+        let (start, block) = (offset_bytes / size_of::<T>(), cast_slice_mut(block));
+        let parts =
+            SmallVec::<[_; 8]>::from_iter(parts.iter().map(|it| &it[start..][..block.len()]));
+        with_vectors(
+            #[inline(always)]
+            || T::reduce(op, &parts, block),
+        );
+    });
     Ok(result)
 }
 
