@@ -121,6 +121,16 @@ impl Network {
         label.split(':').next().map(str::to_owned)
     }
 
+    /// The addresses of the interfaces that `net_devices` names, besides the advertised one.
+    pub(crate) fn other_addresses(&self) -> Vec<IpAddr> {
+        let names = self.net_devices.names();
+        let all = if names.is_empty() { None } else { if_addrs::get_if_addrs().ok() };
+        let named =
+            all.into_iter().flatten().filter(|it| names.contains(&it.name)).map(|it| it.ip());
+        let is_other = |it: &IpAddr| ![self.host, self.advertised].contains(it);
+        named.filter(|it| it.is_ipv4() == self.host.is_ipv4()).filter(is_other).collect()
+    }
+
     /// The address to give others for a listener.
     pub fn advertise(&self, bound: SocketAddr) -> SocketAddr {
         (self.advertised, bound.port()).into()

@@ -30,7 +30,7 @@ use crate::transport::Starter;
 use crate::trust::Withheld;
 use crate::{Consent, Network, Presence, Setup, TransferId, TransportSpec, shm, stream};
 
-const THREADS_LIMIT: usize = 4;
+const THREADS_LIMIT: usize = 8;
 
 /// The bytes that one transport has moved for a process. A mapped byte counts as moved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

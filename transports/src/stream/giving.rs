@@ -2,6 +2,7 @@
 
 use std::io;
 use std::io::ErrorKind::{InvalidData, TimedOut};
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -12,24 +13,24 @@ use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{BoxError, ProcessId, Region};
 use tokio::io::{AsyncWriteExt, BufWriter};
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::SetOnce;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::wire::{CHUNK_BYTES, GATHER_BYTES, Handshake, Wanted, Wire, is_broken};
 use crate::door::{Door, Refusals};
 use crate::{Transfer, TransferId};
 
-/// Where a described transfer's connection and its send meet, whichever comes first.
-struct Meeting {
-    connected: Option<oneshot::Sender<(Wire, Wanted)>>,
-    connection: Option<oneshot::Receiver<(Wire, Wanted)>>,
+/// A described transfer. It serves connections until it is released, since one can break after its
+/// last byte was written.
+struct Offer {
     sources: Arc<[Region]>,
-    /// They serve later connections, since one can break after the send has written its last byte.
-    resends: JoinSet<Result<(), BoxError>>,
+    writes: JoinSet<()>,
+    /// Set once the last piece has been written, or any has failed.
+    ended: Arc<SetOnce<Result<(), String>>>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Giver(Arc<Mutex<FxHashMap<(ProcessId, TransferId), Meeting>>>);
+pub(super) struct Giver(Arc<Mutex<FxHashMap<(ProcessId, TransferId), Offer>>>);
 
 fn key(transfer: &Transfer) -> (ProcessId, TransferId) {
     (transfer.remote().process(), transfer.id())
@@ -57,40 +58,38 @@ impl Giver {
     }
 
     pub fn expect(&self, transfer: &Transfer, sources: &[Region]) {
-        let (connected, connection) = oneshot::channel();
-        let (connected, connection) = (Some(connected), Some(connection));
-        let meeting =
-            Meeting { connected, connection, sources: sources.into(), resends: JoinSet::new() };
-        self.0.lock().insert(key(transfer), meeting);
+        let offer =
+            Offer { sources: sources.into(), writes: JoinSet::new(), ended: Arc::default() };
+        self.0.lock().insert(key(transfer), offer);
     }
 
     pub fn release(&self, transfer: &Transfer) {
-        let meeting = self.0.lock().remove(&key(transfer));
-        drop(meeting);
+        let offer = self.0.lock().remove(&key(transfer));
+        offer.inspect(|it| drop(it.ended.set(Err("the transfer was given up".into()))));
     }
 
-    /// A connection that breaks is no failure, since the consumer asks again.
-    pub async fn send(&self, transfer: &Transfer, sources: &[Region]) -> Result<(), BoxError> {
-        let meeting = self.0.lock().get_mut(&key(transfer)).and_then(|it| it.connection.take());
-        let (socket, wanted) = meeting.ok_or("the transfer was not described")?.await?;
-        let written = self.write(socket, wanted, sources).await;
-        written.or_else(|cause| if is_broken(&cause) { Ok(()) } else { Err(cause) })
+    pub async fn send(&self, transfer: &Transfer) -> Result<(), BoxError> {
+        let ended = self.0.lock().get(&key(transfer)).map(|offer| offer.ended.clone());
+        Ok(ended.ok_or("the transfer was not described")?.wait().await.clone()?)
     }
 
     /// Hands a connection to the next transfer that is named on it.
     fn attend(self, mut socket: Wire) -> BoxFuture<'static, io::Result<()>> {
         async move {
             let wanted = Wanted::read(&mut socket).await?;
-            if let Some(meeting) = self.0.lock().get_mut(&(wanted.consumer, wanted.transfer)) {
-                if let Some(connected) = meeting.connected.take() {
-                    let _ = connected.send((socket, wanted));
-                } else {
-                    let (giver, sources) = (self.clone(), meeting.sources.clone());
-                    while meeting.resends.try_join_next().is_some() {}
-                    meeting
-                        .resends
-                        .spawn(async move { giver.write(socket, wanted, &sources).await });
-                }
+            if let Some(offer) = self.0.lock().get_mut(&(wanted.consumer, wanted.transfer)) {
+                let (giver, sources, ended) =
+                    (self.clone(), offer.sources.clone(), offer.ended.clone());
+                while offer.writes.try_join_next().is_some() {}
+                offer.writes.spawn(async move {
+                    let is_last = wanted.to_byte >= sources.iter().map(Region::len_bytes).sum();
+                    let written = giver.write(socket, wanted, sources).await;
+                    // A connection that breaks is no failure, since the consumer asks again.
+                    let failure = written.err().filter(|cause| !is_broken(cause));
+                    if is_last || failure.is_some() {
+                        let _ = ended.set(failure.map_or(Ok(()), |cause| Err(cause.to_string())));
+                    }
+                });
                 return Ok(());
             }
             if wanted.is_resumed {
@@ -105,20 +104,21 @@ impl Giver {
         &self,
         socket: Wire,
         wanted: Wanted,
-        sources: &[Region],
+        sources: Arc<[Region]>,
     ) -> Result<(), BoxError> {
         let mut socket = BufWriter::with_capacity(GATHER_BYTES, socket);
         if wanted.is_resumed {
             socket.write_u8(true.into()).await?;
         }
-        let mut skipped = wanted.from_byte;
-        for source in sources {
-            let start = skipped.min(source.len_bytes());
-            skipped -= start;
+        let mut at = 0;
+        for source in sources.iter() {
+            let [start, end] = [wanted.from_byte, wanted.to_byte]
+                .map(|byte| byte.saturating_sub(at).min(source.len_bytes()));
+            at += source.len_bytes();
             match source.as_host() {
-                Some(bytes) => socket.write_all(&bytes[start..]).await?,
-                None if start == source.len_bytes() => {}
-                None => write_staged(source, start, &mut socket).await?,
+                _ if start >= end => {}
+                Some(bytes) => socket.write_all(&bytes[start..end]).await?,
+                None => write_staged(source, start..end, &mut socket).await?,
             }
         }
         socket.flush().await?;
@@ -130,18 +130,18 @@ impl Giver {
 /// Sends device memory in chunks, each while the next is being copied to the host.
 async fn write_staged(
     source: &Region,
-    start: usize,
+    Range { start, end }: Range<usize>,
     socket: &mut BufWriter<Wire>,
 ) -> Result<(), BoxError> {
     let stage = |offset: usize, mut chunk: Vec<u8>| {
         let source = source.clone();
         spawn_blocking(move || {
-            chunk.resize(CHUNK_BYTES.min(source.len_bytes() - offset), 0);
+            chunk.resize(CHUNK_BYTES.min(end - offset), 0);
             source.read(offset, &mut chunk).map(|()| chunk)
         })
     };
     let (mut staged, mut spare) = (stage(start, Vec::new()).await??, Vec::new());
-    for offset in (start + CHUNK_BYTES..source.len_bytes()).step_by(CHUNK_BYTES) {
+    for offset in (start + CHUNK_BYTES..end).step_by(CHUNK_BYTES) {
         let next = stage(offset, spare);
         socket.write_all(&staged).await?;
         spare = std::mem::replace(&mut staged, next.await??);

@@ -1,16 +1,19 @@
 //! The `stream` transport: TCP between the two processes. It works wherever the link does.
 //!
-//! The consumer keeps a few connections to each producer. It names a transfer on one, and the
-//! producer's send writes that transfer's bytes there. A connection that is dropped halfway is
-//! closed, never reused, so a pair cannot get out of step. When one breaks, the consumer asks for
-//! the rest on a new one.
+//! The consumer keeps a few connections to each producer. It names a piece of a transfer on one, and
+//! the producer writes those bytes there. A connection that is dropped halfway is closed, never
+//! reused, so a pair cannot get out of step. When one breaks, the consumer asks for the rest on a new
+//! one.
 
 mod giving;
+mod pieces;
+mod taking;
 mod wire;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZero;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use giving::Giver;
@@ -18,118 +21,74 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{BoxError, ProcessId, Region, RegionMut};
-use tokio::io::{AsyncReadExt, BufReader};
+use taking::{CONNECTIONS_PER_PRODUCER, Taker};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
-use tokio::task::block_in_place;
-use wire::{CHUNK_BYTES, GATHER_BYTES, Handshake, Wanted, Wire, is_broken};
+use wire::{Handshake, Wanted};
 
 use crate::transport::{decode_description, encode_description};
-use crate::{Remote, Setup, Transfer, Transport, TransportSpec};
+use crate::{Network, Remote, Setup, Transfer, Transport, TransportSpec};
 
 const NAME: &str = "stream";
-/// How many transfers from one producer run at once. The rest wait their turn.
-const CONNECTIONS_PER_PRODUCER: usize = 4;
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) const SPEC: TransportSpec = TransportSpec::two_sided(NAME, Stream::start).rank(0);
 
-struct Connections {
-    turns: Semaphore,
-    idle: Mutex<Vec<Wire>>,
-}
+/// The advertised address, and those on the interfaces that the user has named.
+type Contact = (SocketAddr, Vec<SocketAddr>);
 
 struct Stream {
     me: ProcessId,
-    address: SocketAddr,
-    /// How long connections may go on breaking. Past the stall timeout, the cause would be lost.
-    patience: Duration,
+    contact: Contact,
+    stall_timeout: Duration,
+    /// How many connections one transfer may use.
+    readers: usize,
     handshake: Arc<Handshake>,
     giver: Giver,
-    pools: Mutex<FxHashMap<ProcessId, Arc<Connections>>>,
+    takers: Mutex<FxHashMap<ProcessId, Arc<Taker>>>,
 }
 
 impl Stream {
     fn start(setup: &Setup) -> Result<Arc<dyn Transport>, BoxError> {
-        let listener = setup.network.bind(std::net::TcpListener::bind).inspect(withhold)?;
-        listener.set_nonblocking(true)?;
-        let address = setup.network.advertise(listener.local_addr()?);
         let (handshake, giver) = (Arc::new(Handshake::new(setup)?), Giver::default());
-        tokio::spawn(giver.clone().listen(TcpListener::from_std(listener)?, handshake.clone()));
-        let (me, patience) = (setup.process(), setup.stall_timeout / 3);
-        Ok(Arc::new(Self { me, address, patience, handshake, giver, pools: Mutex::default() }))
+        let listen = |host: IpAddr| {
+            let network = Network { host, ..setup.network.clone() };
+            let listener = network.bind(std::net::TcpListener::bind).inspect(withhold)?;
+            listener.set_nonblocking(true)?;
+            let address = listener.local_addr()?;
+            tokio::spawn(giver.clone().listen(TcpListener::from_std(listener)?, handshake.clone()));
+            std::io::Result::Ok(address)
+        };
+        let first = listen(setup.network.host)?;
+        let other = |host| match first.ip().is_unspecified() {
+            true => Some(SocketAddr::new(host, first.port())),
+            false => listen(host).ok(),
+        };
+        let others = setup.network.other_addresses().into_iter().filter_map(other).collect();
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Ok(Arc::new(Self {
+            me: setup.process(),
+            contact: (setup.network.advertise(first), others),
+            stall_timeout: setup.stall_timeout,
+            readers: cores.min(CONNECTIONS_PER_PRODUCER),
+            handshake,
+            giver,
+            takers: Mutex::default(),
+        }))
     }
-
-    /// `trouble` is when connections began to break.
-    async fn connect(
-        &self,
-        producer: &Remote,
-        trouble: &mut Option<Instant>,
-    ) -> Result<Wire, BoxError> {
-        let address = postcard::from_bytes(producer.contact())?;
-        loop {
-            match self.handshake.dial(address, producer.process()).await {
-                Ok(wire) => return Ok(wire),
-                Err(cause) => (self.bear(cause, trouble).await)
-                    .map_err(|cause| format!("cannot connect to TCP {address}: {cause}"))?,
-            }
-        }
-    }
-
-    /// Waits until it is time to try again, or gives the cause back.
-    async fn bear(&self, cause: BoxError, trouble: &mut Option<Instant>) -> Result<(), BoxError> {
-        let lasted = trouble.get_or_insert_with(Instant::now).elapsed();
-        if !is_broken(&cause) || lasted > self.patience {
-            return Err(cause);
-        }
-        tokio::time::sleep(lasted.min(LONGEST_PAUSE)).await;
-        Ok(())
-    }
-}
-
-/// Fills the targets from the byte that is wanted, which it advances by whole chunks.
-async fn read_rest(
-    mut socket: Wire,
-    wanted: &mut Wanted,
-    transfer: &Transfer,
-    targets: &mut [RegionMut],
-) -> Result<Wire, BoxError> {
-    wanted.write(&mut socket).await?;
-    let mut socket = BufReader::with_capacity(GATHER_BYTES, socket);
-    if wanted.is_resumed && socket.read_u8().await? == 0 {
-        return Err("the connection closed before the last byte".into());
-    }
-    let (mut staged, mut skipped) = (Vec::new(), wanted.from_byte);
-    for target in targets {
-        let start = skipped.min(target.len_bytes());
-        skipped -= start;
-        for offset in (start..target.len_bytes()).step_by(CHUNK_BYTES) {
-            let len = CHUNK_BYTES.min(target.len_bytes() - offset);
-            if let Some(bytes) = target.as_host_mut() {
-                socket.read_exact(&mut bytes[offset..][..len]).await?;
-            } else {
-                staged.resize(len, 0);
-                socket.read_exact(&mut staged).await?;
-                // Meanwhile the next chunk fills the socket's buffer.
-                block_in_place(|| target.write(offset, &staged))?;
-            }
-            wanted.from_byte += len;
-            transfer.report_progress();
-        }
-    }
-    Ok(socket.into_inner())
 }
 
 #[async_trait]
 impl Transport for Stream {
     fn contact(&self) -> Vec<u8> {
-        postcard::to_stdvec(&self.address).expect("a contact encodes")
+        postcard::to_stdvec(&self.contact).expect("a contact encodes")
     }
 
     async fn probe(&self, producer: &Remote) -> Result<(), BoxError> {
-        let idle = Mutex::new(vec![self.connect(producer, &mut None).await?]);
-        let pool = Connections { turns: Semaphore::new(CONNECTIONS_PER_PRODUCER), idle };
-        self.pools.lock().insert(producer.process(), Arc::new(pool));
+        let (first, others): Contact = postcard::from_bytes(producer.contact())?;
+        let (addresses, handshake) = ([first].into_iter().chain(others), self.handshake.clone());
+        let taker =
+            Taker::connect(producer.process(), addresses, handshake, self.stall_timeout / 3);
+        let taker = Arc::new(taker.await?);
+        self.takers.lock().insert(producer.process(), taker);
         Ok(())
     }
 
@@ -138,8 +97,8 @@ impl Transport for Stream {
         encode_description(NAME, &sources.iter().map(Region::len_bytes).collect::<Vec<_>>())
     }
 
-    async fn send(&self, transfer: &Transfer, sources: &[Region]) -> Result<(), BoxError> {
-        self.giver.send(transfer, sources).await
+    async fn send(&self, transfer: &Transfer, _: &[Region]) -> Result<(), BoxError> {
+        self.giver.send(transfer).await
     }
 
     async fn receive(
@@ -152,30 +111,18 @@ impl Transport for Stream {
         if !lens.into_iter().eq(targets.iter().map(RegionMut::len_bytes)) {
             return Err("the sources and the targets differ in size".into());
         }
-        let producer = transfer.remote();
-        let pool =
-            self.pools.lock().get(&producer.process()).cloned().ok_or("the producer is gone")?;
-        let _turn = pool.turns.acquire().await?;
-        let mut wanted =
-            Wanted { consumer: self.me, transfer: transfer.id(), from_byte: 0, is_resumed: false };
-        let (mut idle, mut trouble) = (pool.idle.lock().pop(), None);
-        let socket = loop {
-            let socket = match idle.take() {
-                Some(socket) => socket,
-                None => self.connect(producer, &mut trouble).await?,
-            };
-            let before = wanted.from_byte;
-            match read_rest(socket, &mut wanted, transfer, targets).await {
-                Ok(socket) => break socket,
-                Err(cause) => {
-                    trouble = trouble.filter(|_| wanted.from_byte == before);
-                    self.bear(cause, &mut trouble).await?;
-                }
-            }
-            wanted.is_resumed = true;
+        let taker = self.takers.lock().get(&transfer.remote().process()).cloned();
+        let nothing = Wanted {
+            consumer: self.me,
+            transfer: transfer.id(),
+            from_byte: 0,
+            to_byte: 0,
+            is_resumed: false,
         };
-        pool.idle.lock().push(socket);
-        Ok(())
+        taker
+            .ok_or("the producer is gone")?
+            .receive((transfer, nothing), targets, self.readers)
+            .await
     }
 
     fn release(&self, transfer: &Transfer) {
@@ -183,6 +130,6 @@ impl Transport for Stream {
     }
 
     fn forget(&self, process: ProcessId) {
-        self.pools.lock().remove(&process);
+        self.takers.lock().remove(&process);
     }
 }

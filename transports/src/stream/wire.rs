@@ -19,11 +19,12 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use crate::link::SERVER_NAME;
 use crate::{Setup, TransferId};
 
-const PROTOCOL: &[u8] = b"stayput-stream/2";
+const PROTOCOL: &[u8] = b"stayput-stream/3";
 /// How much ciphertext one system call reads. rustls alone would ask for 4 KiB.
 const READ_BYTES: usize = 256 << 10;
-/// How much one system call writes.
-const WRITE_BYTES: usize = 512 << 10;
+/// How much one system call writes. rustls allocates that much and frees it again, and from 128 KiB
+/// on glibc would give it back to the kernel each time.
+const WRITE_BYTES: usize = 112 << 10;
 /// The unit of progress, and of staging for device memory.
 pub(super) const CHUNK_BYTES: usize = 2 << 20;
 /// Small regions are gathered up to this size, to spare system calls.
@@ -50,33 +51,36 @@ pub(super) fn is_broken(cause: &BoxError) -> bool {
     })
 }
 
-/// What a consumer asks for: a transfer's sources, laid end to end, from one byte on.
+/// What a consumer asks for: a transfer's sources, or a piece of them, laid end to end.
 #[derive(Clone, Copy)]
 pub(super) struct Wanted {
     pub consumer: ProcessId,
     pub transfer: TransferId,
     pub from_byte: usize,
+    pub to_byte: usize,
     /// Then the answer starts with a byte that is 0 if the transfer is over.
     pub is_resumed: bool,
 }
 
 impl Wanted {
     pub async fn write(self, wire: &mut Wire) -> Result<(), BoxError> {
-        let numbers = [self.transfer.0, self.from_byte as u64].map(u64::to_le_bytes);
+        let numbers =
+            [self.transfer.0, self.from_byte as u64, self.to_byte as u64].map(u64::to_le_bytes);
         wire.write_all(&postcard::to_stdvec(&(self.consumer, numbers, self.is_resumed))?).await?;
         Ok(wire.flush().await?)
     }
 
     pub async fn read(wire: &mut Wire) -> io::Result<Self> {
-        let mut bytes = [0; 25];
+        let mut bytes = [0; 33];
         wire.read_exact(&mut bytes).await?;
-        let (consumer, numbers, is_resumed): (_, [[u8; 8]; 2], _) =
+        let (consumer, numbers, is_resumed): (_, [[u8; 8]; 3], _) =
             postcard::from_bytes(&bytes).map_err(io::Error::other)?;
-        let [transfer, from_byte] = numbers.map(u64::from_le_bytes);
+        let [transfer, from_byte, to_byte] = numbers.map(u64::from_le_bytes);
         Ok(Self {
             consumer,
             transfer: TransferId(transfer),
             from_byte: from_byte as usize,
+            to_byte: to_byte as usize,
             is_resumed,
         })
     }

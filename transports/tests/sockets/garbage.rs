@@ -216,7 +216,7 @@ fn the_stream_listener_outlasts_garbage_and_a_silent_crowd() {
         let (paths, contents) = (pair.paths("stream").await, [noise(1000, 1)]);
         let address: SocketAddr = postcard::from_bytes(&pair.contact("stream").await).unwrap();
         let knock = || async { TcpStream::connect(address).await.unwrap() };
-        let member = Arc::new(secret().tls(b"stayput-stream/2").unwrap().1);
+        let member = Arc::new(secret().tls(b"stayput-stream/3").unwrap().1);
         let member = tokio_rustls::TlsConnector::from(member);
         for bytes in junk() {
             offer(knock().await, &bytes).await;

@@ -26,6 +26,10 @@ fn end(host: [u8; 4], encrypt: bool) -> End {
     End::new(Network { host, advertised: host, encrypt, ..Network::LOOPBACK }, secret())
 }
 
+fn contact_of(first: SocketAddr, others: &[SocketAddr]) -> Vec<u8> {
+    postcard::to_stdvec(&(first, others)).unwrap()
+}
+
 type Recording = Arc<Mutex<Vec<u8>>>;
 
 /// Stands between a pair, and records what passes.
@@ -59,7 +63,7 @@ impl Relay {
     async fn between(pair: &Pair, flipped: Option<usize>) -> Self {
         let producer: SocketAddr = postcard::from_bytes(&pair.contact("stream").await).unwrap();
         let listener = TcpListener::bind((producer.ip(), 0)).await.unwrap();
-        let contact = postcard::to_stdvec(&listener.local_addr().unwrap()).unwrap();
+        let contact = contact_of(listener.local_addr().unwrap(), &[]);
         let (from_consumer, from_producer) = (Recording::default(), Recording::default());
         let (up, down) = (from_consumer.clone(), from_producer.clone());
         tokio::spawn(async move {
@@ -83,7 +87,7 @@ async fn exact_bytes_go_both_ways_with_and_without_encryption() {
         for _ in 0..2 {
             let paths = pair.paths("stream").await;
             // More at once than there are connections, so those are both made and used again.
-            let all = (0..sizes.len()).map(|first| pair.carry(&paths, &contents[first..]));
+            let all = (0..2 * sizes.len()).map(|first| pair.carry(&paths, &contents[first / 2..]));
             futures::future::try_join_all(all).await.unwrap();
             pair = Pair { producer: pair.consumer, consumer: pair.producer };
         }
@@ -98,7 +102,7 @@ async fn breaking_relay(
 ) -> (Vec<u8>, Arc<AtomicUsize>) {
     let producer: SocketAddr = postcard::from_bytes(&pair.contact("stream").await).unwrap();
     let listener = TcpListener::bind((producer.ip(), 0)).await.unwrap();
-    let contact = postcard::to_stdvec(&listener.local_addr().unwrap()).unwrap();
+    let contact = contact_of(listener.local_addr().unwrap(), &[]);
     let broken = Arc::new(AtomicUsize::new(0));
     let count = broken.clone();
     tokio::spawn(async move {
@@ -107,14 +111,17 @@ async fn breaking_relay(
             let mut far = TcpStream::connect(producer).await.unwrap();
             let linger = (budget % 2 == 0).then_some(Duration::ZERO);
             [&near, &far].into_iter().for_each(|it| set_socket_linger(it, linger).unwrap());
-            let ((mut asked, mut to_consumer), (given, mut to_producer)) =
-                (near.split(), far.split());
-            let mut given = given.take(budget);
-            tokio::select! {
-                _ = tokio::io::copy(&mut asked, &mut to_producer) => {}
-                _ = tokio::io::copy(&mut given, &mut to_consumer) => {}
-            }
-            count.fetch_add(1, Ordering::Relaxed);
+            let count = count.clone();
+            tokio::spawn(async move {
+                let ((mut asked, mut to_consumer), (given, mut to_producer)) =
+                    (near.split(), far.split());
+                let mut given = given.take(budget);
+                tokio::select! {
+                    _ = tokio::io::copy(&mut asked, &mut to_producer) => {}
+                    _ = tokio::io::copy(&mut given, &mut to_consumer) => {}
+                }
+                count.fetch_add(1, Ordering::Relaxed);
+            });
         }
     });
     (contact, broken)
@@ -153,6 +160,69 @@ async fn a_transfer_from_a_gpu_goes_on_where_its_connection_broke() {
     let paths = pair.paths_by("stream", contact).await.unwrap();
     pair.carry_from(&sources, &paths, &contents).await.unwrap();
     assert!(broken.load(Ordering::Relaxed) >= 2);
+}
+
+/// Enough for several connections, with regions that end inside a piece and ones that span two.
+fn large_contents() -> Vec<Vec<u8>> {
+    let block = noise(1_000_003, 5);
+    let repeated = |len: usize| block.repeat(len / block.len() + 1)[..len].to_vec();
+    [5, (20 << 20) + 1, 16 << 20, 70_000, (13 << 20) - 3].map(repeated).into()
+}
+
+fn has_two_cores() -> bool {
+    let has_two = std::thread::available_parallelism().unwrap().get() > 1;
+    if !has_two {
+        let _ = writeln!(std::io::stderr(), "skipped: one core gets one connection");
+    }
+    has_two
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_transfer_takes_several_routes_and_outlasts_those_that_fail() {
+    if !has_two_cores() {
+        return;
+    }
+    let contents = large_contents();
+    let pair = Pair { producer: end(AWAY, false), consumer: end(HERE, false) };
+    let address = |contact: &[u8]| postcard::from_bytes::<SocketAddr>(contact).unwrap();
+    let (first, first_breaks) = breaking_relay(&pair, std::iter::repeat(5_000_001)).await;
+    let (second, second_breaks) = breaking_relay(&pair, std::iter::repeat(3_000_000)).await;
+    let contact = contact_of(address(&first), &[address(&second)]);
+    let paths = pair.paths_by("stream", contact).await.unwrap();
+    // Which route takes a piece is a race, that the second must win at some time.
+    for _ in 0..20 {
+        pair.carry(&paths, &contents).await.unwrap();
+        if second_breaks.load(Ordering::Relaxed) > 1 {
+            break;
+        }
+    }
+    assert!(first_breaks.load(Ordering::Relaxed) > 1 && second_breaks.load(Ordering::Relaxed) > 1);
+
+    let silent = TcpListener::bind((IpAddr::from(AWAY), 0)).await.unwrap();
+    let other = address(&Pair::new().contact("stream").await);
+    for useless in [silent.local_addr().unwrap(), other] {
+        let pair = Pair { producer: end(AWAY, true), consumer: end(HERE, true) };
+        let contact = contact_of(address(&pair.contact("stream").await), &[useless]);
+        pair.carry(&pair.paths_by("stream", contact).await.unwrap(), &contents).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_stream_also_listens_on_the_interfaces_that_are_named() {
+    let host = IpAddr::from(AWAY);
+    for (names, expected) in [("lo", vec![IpAddr::from(HERE)]), ("", Vec::new())] {
+        let net_devices = names.parse().unwrap();
+        let network = Network { host, advertised: host, net_devices, ..Network::LOOPBACK };
+        let pair = Pair { producer: End::new(network, secret()), consumer: end(HERE, true) };
+        let (_, others): (SocketAddr, Vec<SocketAddr>) =
+            postcard::from_bytes(&pair.contact("stream").await).unwrap();
+        let on_loopback = others.iter().map(SocketAddr::ip).filter(IpAddr::is_loopback);
+        assert_eq!(Vec::from_iter(on_loopback), expected);
+        if let Some(&other) = others.first() {
+            let paths = pair.paths_by("stream", contact_of(other, &[])).await.unwrap();
+            pair.carry(&paths, &[noise(1000, 1)]).await.unwrap();
+        }
+    }
 }
 
 #[tokio::test]
