@@ -248,6 +248,11 @@ pub enum Query {
     Discover(String),
     /// Make a job, and have this node or any run its program. The reply is `Submitted`.
     Submit(Box<JobSpec>, Option<String>),
+    /// Like `Booking`, for an async task. Its worker may have like tasks that wait.
+    SharedBooking(Claim),
+    /// Whether the asker, of whose bookings this many wait, may keep those that it has. It is refused
+    /// if anything else waits, or one of them is on a node that is closing.
+    KeepBookings(u32),
 }
 
 /// How the actors of a node, or of the cluster, have stopped.
@@ -329,8 +334,8 @@ pub enum ToHead {
     Unregister(Name, ObjectId),
     /// How many tasks wait behind each of these bookings, with none of their own. It replaces the last.
     Backlog(Vec<(QueryId, u32)>),
-    /// Whether this worker's task waits for others, and so needs no CPU.
-    Blocked(bool),
+    /// How many of this worker's tasks wait for others, and so need no CPU.
+    Blocked(u32),
     /// This worker runs nothing any more, though it may stay for its objects.
     Idle,
     /// This driver's program has ended. The answer is `Finished`.

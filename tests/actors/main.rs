@@ -29,4 +29,5 @@ mod spawning;
 mod tasks;
 mod traces;
 mod traits;
+mod waiting;
 mod waking;

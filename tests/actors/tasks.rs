@@ -1,5 +1,6 @@
 //! Functions that run on warm workers.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -113,6 +114,59 @@ async fn a_task_runs_near_its_largest_input() {
 async fn tasks_that_wait_for_their_own_tasks_do_not_deadlock_a_full_node() {
     LocalNode::new("tiny").cpus(1.0).start().unwrap();
     assert_eq!(promptly(fibonacci::call_with(on_one_cpu(), 5)).await, Ok(5));
+}
+
+/// The number, and the processes that have had a part in it.
+#[stayput::task]
+async fn nested(n: u64, fatal: Option<PathBuf>) -> Result<(u64, BTreeSet<u32>)> {
+    let mut pids = BTreeSet::from([std::process::id()]);
+    if n < 2 {
+        if fatal.is_some_and(|file| std::fs::remove_file(file).is_ok()) {
+            std::process::exit(7);
+        }
+        return Ok((n, pids));
+    }
+    let [a, b] = [1, 2].map(|less| nested::call_with(on_one_cpu(), n - less, &fatal));
+    let (a, b) = (a.await?, b.await?);
+    pids.extend(a.1.into_iter().chain(b.1));
+    Ok((a.0 + b.0, pids))
+}
+
+#[stayput::test]
+async fn async_tasks_that_wait_share_as_many_processes_as_there_are_cpus() {
+    LocalNode::new("tiny").cpus(2.0).start().unwrap();
+    let root = nested::call_with(on_one_cpu(), 12, None::<PathBuf>);
+    let (number, pids) = promptly(root).await.unwrap();
+    assert_eq!(number, 144);
+    // A task that wakes while a worker is being chosen can add one.
+    assert!((2..=8).contains(&pids.len()), "{pids:?}");
+    eventually("the CPUs are given back", async || used("cpu").await == 0.0).await;
+}
+
+#[stayput::test]
+async fn the_tasks_of_a_shared_worker_are_retried_when_one_ends_it() {
+    LocalNode::new("tiny").cpus(1.0).start().unwrap();
+    let fatal = tempfile::NamedTempFile::new().unwrap();
+    let root = nested::call_with(on_one_cpu(), 6, Some(fatal.path().to_owned()));
+    assert_eq!(promptly(root).await.unwrap().0, 8);
+    assert!(!fatal.path().exists());
+    eventually("the CPUs are given back", async || used("cpu").await == 0.0).await;
+}
+
+#[stayput::task(retries = 0)]
+async fn chain(depth: u64) -> Result<BTreeSet<u32>> {
+    let mut pids = match depth {
+        0 => BTreeSet::new(),
+        _ => chain::call_with(on_one_cpu(), depth - 1).await?,
+    };
+    pids.insert(std::process::id());
+    Ok(pids)
+}
+
+#[stayput::test]
+async fn a_task_with_no_retries_shares_its_process_with_none() {
+    LocalNode::new("tiny").cpus(1.0).start().unwrap();
+    assert_eq!(promptly(chain::call_with(on_one_cpu(), 3)).await.unwrap().len(), 4);
 }
 
 /// How many such tasks its worker has run before it.

@@ -71,6 +71,23 @@ async fn threads_that_call_at_once_each_keep_their_order() {
 }
 
 #[stayput::test]
+async fn a_loop_of_calls_in_a_task_lets_the_other_tasks_of_its_thread_run() {
+    let log = Log::spawn().await.unwrap();
+    let tasks = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build().unwrap();
+    let calling = tasks.spawn(async move {
+        let other = tokio::spawn(async {});
+        let mut calls = 0;
+        while !other.is_finished() && calls < FLOOD {
+            assert_eq!(log.push(calls).await, Ok(calls));
+            calls += 1;
+        }
+        calls
+    });
+    assert!(promptly(calling).await.unwrap() < FLOOD);
+    tasks.shutdown_background();
+}
+
+#[stayput::test]
 async fn a_task_that_calls_and_never_yields_holds_up_no_other_tasks_reply() {
     let (log, other) = (Log::spawn().await.unwrap(), Log::spawn().await.unwrap());
     let tasks = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();

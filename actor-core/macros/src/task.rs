@@ -75,6 +75,7 @@ pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<
     let (spec, dispatch, method) = (spec(&actor), dispatch(&actor), &actor.methods[0]);
     let ((parameters, arguments), value) = (sending(&method.parameters), value(method));
     let check = check_not_aliased_result(method);
+    let run = if asyncness.is_some() { quote!(run_async_task) } else { quote!(run_task) };
     let doc = format!("Runs the function `{name}` as a task.");
     Ok(quote! {
         #[doc = #doc]
@@ -99,12 +100,12 @@ pub fn expand(options: TokenStream, ItemFn { vis, sig, .. }: &ItemFn) -> Result<
 
                 /// Starts the task, and returns a ref to its result.
                 #vis fn call(#parameters) -> ::stayput::ObjectRef<#value> {
-                    __rt::run_task(&__SPEC, Self::needs(), #arguments)
+                    __rt::#run(&__SPEC, Self::needs(), #arguments)
                 }
 
                 /// Like `call`, with other needs.
                 #vis fn call_with(__needs: ::stayput::Needs, #parameters) -> ::stayput::ObjectRef<#value> {
-                    __rt::run_task(&__SPEC, __needs, #arguments)
+                    __rt::#run(&__SPEC, __needs, #arguments)
                 }
             }
         };

@@ -9,7 +9,7 @@ pub use super::entry::{STAYPUT_ACTORS, STAYPUT_START_HOOKS, run_main, run_test, 
 pub use super::handle::RawHandle;
 pub use super::spawn::spawn;
 pub use super::stream::Yields;
-pub use super::task::run_task;
+pub use super::task::{run_async_task, run_task};
 pub use crate::__register as register;
 pub use crate::host::actor::{ActorType, Dispatch, Serves, Share, State, construct, shared};
 pub use crate::host::failure::{

@@ -35,7 +35,7 @@ pub async fn named<H: ActorHandle>(name: &str) -> Result<Option<H>> {
 /// Like [`named`], in any namespace. Cancel safe.
 pub async fn named_in<H: ActorHandle>(namespace: &str, name: &str) -> Result<Option<H>> {
     let (runtime, name) = (Runtime::current()?, checked(namespace, name).map_err(Error::usage)?);
-    let _blocked = note_blocked(&runtime);
+    let _blocked = note_blocked(&runtime, crate::host::running_call());
     match look_up(&runtime, H::__spec(), &name, Purpose::Use).await? {
         Found::Actor(raw) => Ok(Some(H::__from_raw(raw))),
         _ => Ok(None),

@@ -25,7 +25,7 @@ macro_rules! needs_options {
 
         /// Reserves some of a resource that nodes declare with `--resources`.
         pub fn resource(mut self, name: impl Into<String>, amount: f64) -> Self {
-            self.needs_mut().resources.insert(name.into(), amount);
+            self.needs_mut().resources.push((name.into(), amount));
             self
         }
 

@@ -46,7 +46,7 @@ impl PlacementGroup {
         }
         let (runtime, id) =
             (Runtime::current()?, ReservationId(u64::from_le_bytes(random_bytes())));
-        let _blocked = note_blocked(&runtime);
+        let _blocked = note_blocked(&runtime, crate::host::running_call());
         let mut query = crate::shell::query::reservation(&runtime, id, demands, packing);
         let nodes = query.reply().await?;
         let token = ObjectRef::new(Slot::publish(&runtime, Envelope::encode(&())));

@@ -133,7 +133,7 @@ impl<H> Spawn<H> {
     pub(super) async fn start(mut self, runtime: Runtime) -> Result<H> {
         let name = self.check(&runtime).map_err(|it| self.failed(it))?;
         let arguments = std::mem::take(&mut self.arguments).prepare(&runtime)?;
-        let _blocked = note_blocked(&runtime);
+        let _blocked = note_blocked(&runtime, crate::host::running_call());
         let mut _claim_on_name = None;
         if let Some(name) = &name {
             match self.settle_name(&runtime, name, &arguments).await? {

@@ -6,6 +6,16 @@ use crate::shell::proxy_call::task;
 use crate::shell::runtime::Runtime;
 use crate::{Needs, ObjectRef, host};
 
+/// Like [`run_task`], for an `async fn`.
+pub fn run_async_task<T>(
+    spec: &'static ActorSpec,
+    mut needs: Needs,
+    arguments: Arguments,
+) -> ObjectRef<T> {
+    needs.0.is_async = true;
+    run_task(spec, needs, arguments)
+}
+
 /// The body of a task's generated `call_with`.
 pub fn run_task<T>(
     spec: &'static ActorSpec,

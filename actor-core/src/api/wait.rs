@@ -24,7 +24,9 @@ pub async fn wait<T>(
     // Unless it needs them all, the wait may end without any one of them.
     let needed = if count >= refs.len() { &refs[..] } else { &[] };
     let _waits: Vec<_> = needed.iter().filter_map(|object| note_wait(&object.slot)).collect();
-    let _blocked = refs.first().and_then(|object| note_blocked(&object.slot.runtime));
+    let _blocked = refs
+        .first()
+        .and_then(|object| note_blocked(&object.slot.runtime, crate::host::running_call()));
     let finishing: FuturesUnordered<_> = refs.iter().map(|object| object.slot.finished()).collect();
     tokio::select! {
         biased;

@@ -121,7 +121,8 @@ pub(crate) fn note_wait(slot: &Arc<Slot>) -> Option<(Option<Wait>, Option<Blocke
             }
         });
     }
-    Some((wait.ok(), note_blocked(&slot.runtime)))
+    let blocked = note_blocked(&slot.runtime, wait.as_ref().ok().map(|wait| wait.call));
+    Some((wait.ok(), blocked))
 }
 
 fn watch_for_circles(host: &Arc<Host>) {

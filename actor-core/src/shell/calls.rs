@@ -68,7 +68,7 @@ pub fn call_actor(
     };
     let sent = follower.send_directly((call, arguments, permit), method.retries > 0, send);
     sent.or_else(|(call, arguments, permit)| {
-        let callee = Callee { runner: Runner::Actor(actor.clone()), method, call };
+        let callee = Callee { runner: Runner::Actor(actor.clone()), method, call: Arc::new(call) };
         proxy_call::start(runtime, callee, arguments, Some(permit))
     })
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use stayput_gpu_objects::{Device, Envelope, HoldersReply, ObjectId, ProcessId, Subject};
-use stayput_scheduler::{Claim, DeathCause, Query, QueryId, Refusal, Reply, SpawnSpec, ToHead};
+use stayput_scheduler::{DeathCause, Query, QueryId, Refusal, Reply, SpawnSpec, ToHead};
 use stayput_transports::group::Note;
 use stayput_transports::link::Peer;
 use tokio::sync::oneshot;
@@ -16,7 +16,7 @@ use super::proxy_call::task::Worker;
 use super::query::Queried;
 use super::slot::{Promise, Slot};
 use super::spill::Relief;
-use crate::proto::bookings::Ticket;
+use crate::proto::bookings::{self, Ticket, Want};
 use crate::proto::faults::Point;
 use crate::proto::message::{ActorOptions, CallHeader, Ending};
 use crate::proto::objects::Victim;
@@ -134,7 +134,7 @@ pub enum Command {
     /// Find a worker for a task.
     Book {
         ticket: Ticket,
-        claim: Box<Claim>,
+        want: Box<Want>,
         reply: oneshot::Sender<Result<Worker, Refusal>>,
     },
     /// The task is done with it. It may be fit for another.
@@ -147,8 +147,8 @@ pub enum Command {
         token: ObjectId,
         query: Queried<Vec<String>>,
     },
-    /// One more, or one fewer, wait of this process's task.
-    Blocked(bool),
+    /// One more, or one fewer, wait of a task of this process's: by this call, if that is known.
+    Blocked(Option<ObjectId>, bool),
     /// The worker can take actors: first the one that `spawner` will make, or else tasks.
     Ready {
         spawner: Option<ProcessId>,
@@ -190,8 +190,7 @@ pub enum Timer {
     Kill(ProcessId),
     /// The head has refused this query about a supervisor.
     FollowAgain(QueryId),
-    /// The head is due to hear how many tasks wait here.
-    Backlog,
+    Bookings(bookings::Timer),
     /// A retired incarnation looks whether its calls have ceased.
     Span,
     /// It looks whether the calls that it has are stuck.

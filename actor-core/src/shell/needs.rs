@@ -1,5 +1,6 @@
 //! What an actor, a task or a bundle needs, as the head is asked for it.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -12,12 +13,15 @@ use super::slot::Slot;
 pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Requirements {
-    pub resources: BTreeMap<String, f64>,
+    /// The last amount of each counts.
+    pub resources: Vec<(String, f64)>,
     pub accelerators: Vec<(String, f64)>,
     pub labels: BTreeMap<String, String>,
     pub placement: Option<Placement>,
+    /// Whether a task leaves its thread free while it waits.
+    pub is_async: bool,
 }
 
 #[derive(Clone)]
@@ -28,10 +32,37 @@ pub enum Placement {
     Bundle((ReservationId, Arc<Slot>), Option<usize>),
 }
 
+/// Those that hold an object are equal to none.
+impl PartialEq for Placement {
+    fn eq(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Fixed(a), Self::Fixed(b)) if a == b)
+    }
+}
+
 impl Requirements {
+    /// The tasks of a run mostly need the same, and then have one copy of it.
+    pub fn shared(self) -> Arc<Self> {
+        thread_local!(static LAST: RefCell<Arc<Requirements>> = RefCell::default());
+        if self.holds_object() {
+            return Arc::new(self);
+        }
+        LAST.with_borrow_mut(|last| {
+            if **last != self {
+                *last = Arc::new(self);
+            }
+            last.clone()
+        })
+    }
+
+    fn holds_object(&self) -> bool {
+        matches!(self.placement, Some(Placement::Near(_) | Placement::Bundle(..)))
+    }
+
     /// Lets go of the object or the placement group that it is placed by.
-    pub fn loosen(&mut self) {
-        self.placement.take_if(|placement| !matches!(placement, Placement::Fixed(_)));
+    pub fn loosen(self: &mut Arc<Self>) {
+        if self.holds_object() {
+            Arc::make_mut(self).placement = None;
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,8 +86,8 @@ impl Requirements {
                 format!("it asked for both {a} and {b}; an actor has one kind of device").into()
             );
         }
-        let demand =
-            Demand { resources: self.resources.clone(), accelerator, labels: self.labels.clone() };
+        let resources = self.resources.iter().cloned().collect();
+        let demand = Demand { resources, accelerator, labels: self.labels.clone() };
         demand.check().map(|()| demand)
     }
 

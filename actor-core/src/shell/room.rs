@@ -100,6 +100,7 @@ impl Drop for Permit {
         if room.taken[self.spec.methods[self.method as usize].lane].fetch_sub(1, Ordering::SeqCst)
             == room.limit
         {
+            super::turns::note_wake();
             room.freed.notify_waiters();
         }
     }

@@ -22,6 +22,7 @@ use super::proxy_call::ProxyCall;
 use super::room::{Permit, Rooms};
 use super::runtime::Runtime;
 use super::supervision::Follower;
+use super::turns;
 use crate::proto::message::Ending;
 use crate::{Error, Result};
 
@@ -70,6 +71,8 @@ pub struct Slot {
     subscribed: AtomicBool,
     /// Whether it stands for an actor, so that its value is not worth saving.
     pub is_token: AtomicBool,
+    /// Whether anything has waited to be told.
+    is_awaited: AtomicBool,
     /// The outcome as it was told, or `None` if that was a value or an error.
     told: SetOnce<Option<Outcome>>,
     contents: Mutex<Contents>,
@@ -96,6 +99,7 @@ impl Slot {
             runtime: runtime.clone(),
             subscribed: AtomicBool::new(false),
             is_token: AtomicBool::new(false),
+            is_awaited: AtomicBool::new(false),
             told: SetOnce::new(),
             contents: Mutex::default(),
             fetching: Mutex::new(None),
@@ -174,7 +178,7 @@ impl Slot {
         let value = match outcome {
             Outcome::Here(envelope) => Ok(envelope),
             Outcome::Failed(error) => Err(error),
-            other => return drop(self.told.set(Some(other))),
+            other => return self.tell(Some(other)),
         };
         let spares = {
             let mut contents = self.contents.lock();
@@ -182,7 +186,15 @@ impl Slot {
             std::mem::take(&mut contents.spares)
         };
         drop(spares);
-        let _ = self.told.set(None);
+        self.tell(None);
+    }
+
+    fn tell(&self, outcome: Option<Outcome>) {
+        let _ = self.told.set(outcome);
+        // A waiter that it has woken had said so before it took the lock in there.
+        if self.is_awaited.load(Ordering::Relaxed) {
+            turns::note_wake();
+        }
     }
 
     /// Keeps a fetched value, and gives whatever is kept by then.
@@ -211,7 +223,7 @@ impl Slot {
         let revoked = Contents { value: Some(Err(Box::new(error))), ..Contents::default() };
         let earlier = std::mem::replace(&mut *self.contents.lock(), revoked);
         drop(earlier);
-        let _ = self.told.set(None);
+        self.tell(None);
     }
 
     pub fn add_spare(&self, spare: Arc<Slot>) {
@@ -264,8 +276,14 @@ impl Slot {
             let subscribe = Command::Subscribe { object: self.object, promise: self.promise(None) };
             self.runtime.helping(|| self.runtime.submit(subscribe));
         }
-        super::turns::end_batch(&self.runtime);
-        self.told.wait().await;
+        turns::end_batch(&self.runtime);
+        if turns::poll_in_task(&self.runtime, || self.told.initialized()) {
+            // A loop of quick calls must still let the thread's other tasks run.
+            tokio::task::coop::consume_budget().await;
+        } else {
+            self.is_awaited.store(true, Ordering::Relaxed);
+            self.told.wait().await;
+        }
         self.outcome().expect("it has been told")
     }
 

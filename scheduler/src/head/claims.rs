@@ -86,6 +86,11 @@ impl Claims {
         self.placer.handle_unreserve(id);
     }
 
+    /// How many claims and placement groups have no room yet.
+    pub fn count_waiting(&self) -> usize {
+        self.waiting.len() + self.reservations.values().filter(|it| it.nodes.is_none()).count()
+    }
+
     pub fn why_waiting(&self, subject: Subject) -> String {
         let why = self.placer.why_waiting(subject);
         why.unwrap_or_else(|| "the nodes are looking for their accelerators".into())

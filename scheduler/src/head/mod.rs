@@ -27,6 +27,7 @@ mod report;
 mod restarts;
 mod runs;
 mod saving;
+mod sharing;
 mod stopping;
 mod stuck;
 mod supervisors;
@@ -130,6 +131,7 @@ pub(crate) struct Head {
     grants: Sorted<Asker, Grant>,
     /// What each process has last said of its [backlog](ToHead::Backlog).
     backlogs: BTreeMap<ProcessId, BTreeMap<QueryId, u32>>,
+    sharing: sharing::Sharing,
     logs: logs::Logs,
     actions: VecDeque<Action>,
 }
@@ -183,7 +185,7 @@ impl Head {
             ToHead::Register(name, named) => self.register(from, name, named),
             ToHead::Unregister(name, actor) => self.names.unregister(&name, actor),
             ToHead::Backlog(lines) => drop(self.backlogs.insert(from, lines.into_iter().collect())),
-            ToHead::Blocked(is_blocked) => self.note_blocked(from, is_blocked),
+            ToHead::Blocked(count) => self.note_blocked(from, count as usize),
             ToHead::Advise(advice) => self.advise(from, advice),
             ToHead::Cleanups(cleanup) => self.note_cleanup(from, cleanup),
             ToHead::Idle => {
@@ -238,7 +240,11 @@ impl Head {
             Query::Reserve(id, bundles, packing) => {
                 return self.reserve(asker, id, bundles, packing);
             }
-            Query::Booking(claim) => return self.booking(asker, claim),
+            Query::Booking(claim) => return self.booking(asker, claim, false),
+            Query::SharedBooking(claim) => return self.booking(asker, claim, true),
+            Query::KeepBookings(waiting) => {
+                self.check_keeping(asker.0, waiting as usize).map(|()| Reply::Done)
+            }
             Query::Discover(kind) => return self.await_discovery(asker, kind),
             Query::Snapshot => Ok(Reply::Snapshot(Box::new(self.snapshot()))),
             Query::Log(id, from) => {
@@ -280,9 +286,7 @@ impl Head {
         match self.grants.remove(&asker) {
             Some(Grant::Name(name)) => self.leave_name(asker, &name),
             Some(Grant::Reservation(id)) => self.claims.unreserve(id),
-            Some(Grant::Booking(booking)) => {
-                self.end_booking(booking, self.live.contains_key(&asker.0))
-            }
+            Some(Grant::Booking(booking)) => self.end_booking(asker, booking),
             Some(Grant::Follow(supervisor)) => self.unfollow(asker, supervisor),
             Some(Grant::Search(keeper)) => self.searches.withdraw(asker, keeper),
             Some(Grant::Replace(supervisor)) => self.withdraw_replacement(supervisor),

@@ -73,6 +73,7 @@ impl Head {
             node.and_then(|node| self.nodes.get_mut(&node)).map(|node| node.workers.insert(id));
             watches.extend(process.watching.iter().map(|&watched| (id, watched)));
         }
+        self.index_guests();
         for (watcher, watched) in watches {
             self.live.get_mut(&watched).map(|watched| watched.watchers.insert(watcher));
         }

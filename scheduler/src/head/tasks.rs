@@ -10,12 +10,12 @@ use super::claims::Claimant;
 use super::processes::Kind;
 use super::{Action, Asker, Grant, Head, Timer};
 use crate::placement::{ClaimId, NodeId};
-use crate::{Claim, DeathCause, FromHead, JobId, Reply};
+use crate::{Claim, DeathCause, FromHead, JobId, QueryId, Refusal, Reply};
 
 const WARM: Duration = Duration::from_secs(10);
 
 /// A worker can be used again by a task with the same node, accelerators and detachment.
-type Fit = (NodeId, Vec<String>, bool);
+pub(super) type Fit = (NodeId, Vec<String>, bool);
 
 /// A job's warm workers. The one that has been idle for the shortest time comes last.
 pub(super) type Idle = BTreeMap<Fit, Vec<ProcessId>>;
@@ -29,9 +29,10 @@ pub(super) struct Booking {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Runner {
-    job: JobId,
-    fit: Fit,
-    booker: Option<(Asker, ClaimId)>,
+    pub job: JobId,
+    pub fit: Fit,
+    /// If it is shared, the oldest.
+    pub booker: Option<(Asker, ClaimId)>,
     /// The claim of a task that runs on after its caller's death.
     orphan: Option<ClaimId>,
     /// How many bookings it has had.
@@ -39,9 +40,12 @@ pub(super) struct Runner {
 }
 
 impl Head {
-    pub(super) fn booking(&mut self, asker: Asker, claim: Claim) {
+    pub(super) fn booking(&mut self, asker: Asker, claim: Claim, may_share: bool) {
         if let Err(reason) = self.check_parent(asker.0) {
             return self.reply(asker, Err(reason));
+        }
+        if may_share {
+            self.sharing.allow(asker, &claim);
         }
         let id = self.claim(Claimant::Task(asker), asker.0, &claim);
         self.grants.insert(asker, Grant::Booking(Booking { id, claim, worker: None }));
@@ -55,6 +59,9 @@ impl Head {
         let booker = &self.live[&asker.0];
         let (job, fit) = (booker.job.expect("it was checked"), (node, devices, booker.is_detached));
         let warm = self.idle(job).get_mut(&fit).and_then(Vec::pop);
+        if warm.is_none() && self.share_worker(asker, job, &fit) {
+            return;
+        }
         // Made from the query, so that the head needs no randomness.
         let worker = warm.unwrap_or_else(|| self.unused(asker.0.derive(asker.1.0)));
         let Some(Grant::Booking(booking)) = self.grants.get_mut(&asker) else { return };
@@ -84,7 +91,11 @@ impl Head {
     }
 
     /// Unless the booker ended it itself, the task may still be running.
-    pub(super) fn end_booking(&mut self, booking: Booking, by_booker: bool) {
+    pub(super) fn end_booking(&mut self, asker: Asker, booking: Booking) {
+        if self.leave_shared(asker, &booking) {
+            return;
+        }
+        let by_booker = self.live.contains_key(&asker.0);
         let Some((worker, runner)) = booking.worker.and_then(|id| Some((id, self.runner(id)?)))
         else {
             return self.claims.release(booking.id);
@@ -109,11 +120,26 @@ impl Head {
         }
     }
 
-    pub(super) fn note_blocked(&mut self, worker: ProcessId, is_blocked: bool) {
-        let claim = |runner: &mut Runner| runner.booker.map(|(_, claim)| claim).or(runner.orphan);
-        if let Some(claim) = self.runner(worker).and_then(claim) {
-            self.claims.placer.handle_blocked(claim, is_blocked);
+    /// A shared worker's claims are alike, so it does not matter which of them lend.
+    pub(super) fn note_blocked(&mut self, worker: ProcessId, count: usize) {
+        let orphan = self.runner(worker).and_then(|runner| runner.orphan);
+        let claims = Vec::from_iter(self.claims_on(worker).chain(orphan));
+        for (index, claim) in claims.into_iter().enumerate() {
+            self.claims.placer.handle_blocked(claim, index < count);
         }
+    }
+
+    pub(super) fn check_keeping(&self, booker: ProcessId, waiting: usize) -> Result<(), Refusal> {
+        let is_closing = |(_, grant): (_, &Grant)| {
+            let Grant::Booking(Booking { worker: Some(worker), .. }) = grant else { return false };
+            let node = self.node_of(*worker).and_then(|node| self.nodes.get(&node));
+            !node.is_some_and(|node| node.is_open())
+        };
+        let mut own = self.grants.range((booker, QueryId(0))..=(booker, QueryId(u64::MAX)));
+        if self.claims.count_waiting() > waiting || own.any(is_closing) {
+            return Err("its workers are needed back".into());
+        }
+        self.check_parent(booker)
     }
 
     pub(super) fn note_idle(&mut self, worker: ProcessId) {
@@ -143,7 +169,7 @@ impl Head {
     pub(super) fn lose_runner(&mut self, worker: ProcessId, runner: Runner, cause: &DeathCause) {
         self.take_idle(runner.job, &runner.fit, worker);
         runner.orphan.into_iter().for_each(|claim| self.claims.release(claim));
-        if let Some((asker, _)) = runner.booker {
+        for (asker, _) in runner.booker.into_iter().chain(self.sharing.take_guests(worker)) {
             self.refuse(asker, format!("its worker is gone: {cause}"));
         }
     }
@@ -157,7 +183,7 @@ impl Head {
         &mut self.jobs.live.get_mut(&job).expect("a job outlives its processes").idle
     }
 
-    fn runner(&mut self, worker: ProcessId) -> Option<&mut Runner> {
+    pub(super) fn runner(&mut self, worker: ProcessId) -> Option<&mut Runner> {
         match &mut self.live.get_mut(&worker)?.kind {
             Kind::Tasks(runner) => Some(runner),
             _ => None,

@@ -145,6 +145,10 @@ impl Play {
             }
             5 | 6 => spawn(new, claim, what == 6),
             7 | 8 => ask(Query::Booking(claim)),
+            21..25 => ask(Query::SharedBooking(claim)),
+            25..28 => ToHead::Ready(peer(from)),
+            28..32 => ToHead::Blocked(3),
+            32 => ask(Query::KeepBookings(0)),
             9 => ask(Query::Reserve(ReservationId(self.made), vec![cpus(1.0); 2], Packing::Pack)),
             10 => ask(Query::Name { name, claim: true }),
             11 => {
@@ -160,7 +164,7 @@ impl Play {
             14 => ToHead::Ready(peer(from)),
             15 => ToHead::Kill(other),
             16 => ToHead::Finish,
-            17 => ToHead::Blocked(which.index(2) == 0),
+            17 => ToHead::Blocked(which.index(2) as u32),
             18 => ask(Query::Drain("node".into())),
             19 => ask(Query::KillJob(JobId(1))),
             _ => ask(Query::Snapshot),
@@ -188,7 +192,7 @@ proptest! {
 
     #[test]
     fn when_every_process_is_gone_so_is_all_that_they_had(
-        steps in prop::collection::vec((0u8..21, any::<Index>(), any::<Index>()), 0..120),
+        steps in prop::collection::vec((0u8..33, any::<Index>(), any::<Index>()), 0..200),
     ) {
         let mut play = Play::default();
         (1000..1002).for_each(|node| join(&mut play.head, node));

@@ -25,6 +25,7 @@ mod serve;
 mod types;
 
 pub use placer::Placer;
+pub(crate) use room::CPU;
 pub use types::{
     Capacity, ClaimId, Decision, Demand, NodeId, Packing, ReservationId, ResourceUsage, Strategy,
     Subject,

@@ -284,6 +284,11 @@ impl Placer {
         self.serve();
     }
 
+    /// Whether a claim has lent its `cpu`.
+    pub fn is_blocked(&self, id: ClaimId) -> bool {
+        self.claims.get(&id).and_then(|it| it.allotment.as_ref()).is_some_and(|it| it.is_blocked)
+    }
+
     /// Whether a claim is placed or waits.
     pub fn has_claim(&self, id: ClaimId) -> bool {
         self.claims.contains_key(&id)

@@ -16,7 +16,7 @@ pub(super) type Parts = i128;
 
 /// The parts of one unit. Amounts round down, so three thirds fit.
 pub(super) const WHOLE: Parts = 10_000;
-pub(super) const CPU: &str = "cpu";
+pub(crate) const CPU: &str = "cpu";
 const AMOUNT_LIMIT: f64 = 1e18;
 const NAME_LIMIT_BYTES: usize = 255;
 

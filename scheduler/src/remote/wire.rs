@@ -30,7 +30,7 @@ use crate::programs::Program;
 use crate::{ConfigError, StartError};
 
 /// Raised with every change to any message between processes, on the link too.
-pub(super) const VERSION: u32 = 6;
+pub(super) const VERSION: u32 = 7;
 pub(super) const ALPN: &[u8] = b"stayput-head";
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an end that has said all waits for the other to close.

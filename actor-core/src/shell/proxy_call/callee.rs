@@ -16,7 +16,7 @@ const DEPTH_LIMIT: usize = 64;
 
 #[derive(Clone)]
 pub enum Runner {
-    Task(&'static ActorSpec, Requirements),
+    Task(&'static ActorSpec, Arc<Requirements>),
     /// A restartable actor, by its handle's slot.
     Actor(Arc<Slot>),
 }
@@ -26,7 +26,7 @@ pub struct Callee {
     pub runner: Runner,
     pub method: &'static MethodSpec,
     /// A task's `actor` is filled in for each attempt.
-    pub call: Invocation,
+    pub call: Arc<Invocation>,
 }
 
 enum Input {
@@ -35,8 +35,8 @@ enum Input {
 }
 
 pub struct Derivation {
-    pub callee: Callee,
-    inputs: Vec<Input>,
+    callee: Callee,
+    inputs: Box<[Input]>,
     depth: usize,
 }
 
@@ -52,11 +52,18 @@ impl Derivation {
             Input::Derived(Arc::downgrade(slot), derivation)
         };
         let (inputs, mut callee) = (arguments.iter().map(input).collect(), callee.clone());
-        (callee.call.header.extras().is_rebuild, callee.call.deadline) = (true, None);
         if let Runner::Task(_, needs) = &mut callee.runner {
             needs.loosen();
         }
         Arc::new(Self { callee, inputs, depth })
+    }
+
+    /// The call that makes the result again.
+    pub fn callee(&self) -> Callee {
+        let mut callee = self.callee.clone();
+        let call = Arc::make_mut(&mut callee.call);
+        (call.header.extras().is_rebuild, call.deadline) = (true, None);
+        callee
     }
 
     /// The arguments. Those that have been freed are made again by proxy calls of their own, once each.

@@ -5,20 +5,26 @@
 //! is an ordinary call. A small value is copied into the caller's object; for any other that only
 //! holds a ref to the attempt's, to which it sends each fetch on. Every holder gets the attempt as a
 //! spare, so the result outlives the caller.
+//!
+//! Very many may wait at once, so what one keeps meanwhile is small, its future too.
 
 mod callee;
 pub(super) mod results;
 pub mod task;
 
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::Poll;
 
 pub use callee::{Callee, Derivation, Runner};
-use futures::future::Either;
+use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::{Envelope, Hold, ObjectId};
-use tokio::sync::SetOnce;
+use stayput_transports::link::Peer;
 
+use crate::proto::bookings::Ticket;
 use crate::proto::inspection::Waiting;
 use crate::proto::message::Ending;
 use crate::shell::calls::Source;
@@ -33,18 +39,29 @@ use crate::{Error, Result};
 pub const PROXY_CALLS_LIMIT: usize = 100_000;
 
 pub struct ProxyCall {
-    /// What is called.
-    pub name: String,
-    pub waiting: Mutex<Waiting>,
+    /// The method's actor, or none for a task.
+    actor: Option<Arc<Peer>>,
+    name: &'static str,
     state: Mutex<State>,
-    /// Whether the cancellation is to go upstream.
-    cancelled: SetOnce<bool>,
+    /// Its one run, which a cancellation wakes.
+    run: AtomicWaker,
+}
+
+/// What a proxy call waits for.
+pub enum Stage {
+    Arguments(Box<[(ObjectId, Arc<Peer>)]>),
+    Worker(Ticket),
+    Restart,
+    Attempt(ObjectId, Arc<Peer>),
 }
 
 struct State {
+    stage: Stage,
     attempt: Option<Arc<Slot>>,
     derivation: Option<Arc<Derivation>>,
     rebuilds_left: u32,
+    /// Whether the cancellation is to go upstream.
+    cancelled: Option<bool>,
     /// Whether an attempt that was lost may have run.
     may_have_run: bool,
 }
@@ -66,20 +83,21 @@ pub fn start(
     permit: Option<Permit>,
 ) -> Result<Arc<Slot>> {
     let turn = take_turn(runtime)?;
-    let name = match &callee.runner {
-        Runner::Task(spec, _) => format!("task {}", spec.name),
-        Runner::Actor(actor) => format!("{}.{}", actor.keeper.name, callee.method.name),
+    let (actor, name) = match &callee.runner {
+        Runner::Task(spec, _) => (None, spec.name),
+        Runner::Actor(actor) => (Some(actor.keeper.clone()), callee.method.name),
     };
     let rebuilds = callee.method.rebuilds && callee.method.retries > 0;
     let derivation = rebuilds.then(|| Derivation::new(&callee, &arguments));
     let state = Mutex::new(State {
+        stage: Stage::Arguments(Box::default()),
         attempt: None,
         derivation,
         rebuilds_left: callee.method.retries,
+        cancelled: None,
         may_have_run: false,
     });
-    let proxy_call =
-        Arc::new(ProxyCall { name, waiting: Mutex::default(), state, cancelled: SetOnce::new() });
+    let proxy_call = Arc::new(ProxyCall { actor, name, state, run: AtomicWaker::new() });
     let slot = runtime.submit_births(1, |object| {
         let mut slot = Slot::new(runtime, object, runtime.me.clone());
         slot.proxy_call = Some(proxy_call.clone());
@@ -100,6 +118,28 @@ fn take_turn(runtime: &Runtime) -> Result<tokio::sync::OwnedSemaphorePermit> {
 }
 
 impl ProxyCall {
+    /// What is called.
+    pub fn name(&self) -> String {
+        match &self.actor {
+            Some(actor) => format!("{}.{}", actor.name, self.name),
+            None => format!("task {}", self.name),
+        }
+    }
+
+    /// Its `query` is a ticket.
+    pub fn waiting(&self) -> Waiting {
+        let (reason, keepers, query) = match &self.state.lock().stage {
+            Stage::Arguments(all) => ("it waits for its arguments".into(), all.to_vec(), None),
+            Stage::Worker(ticket) => ("it waits for a worker".into(), Vec::new(), Some(*ticket)),
+            Stage::Restart => ("it waits for its actor to restart".into(), Vec::new(), None),
+            Stage::Attempt(object, at) => {
+                (format!("it runs on {}", at.name), vec![(*object, at.clone())], None)
+            }
+        };
+        let objects = keepers.iter().map(|keeper| keeper.0).collect();
+        Waiting { reason, objects, keepers, query, running_for: None }
+    }
+
     pub fn attempt(&self) -> Option<Arc<Slot>> {
         self.state.lock().attempt.clone()
     }
@@ -115,7 +155,8 @@ impl ProxyCall {
     }
 
     pub fn cancel(&self, upstream: bool) {
-        let _ = self.cancelled.set(upstream);
+        self.state.lock().cancelled.get_or_insert(upstream);
+        self.run.wake();
     }
 
     /// Lets go of all that could give the value again.
@@ -134,7 +175,7 @@ impl ProxyCall {
             state.derivation.clone()?
         };
         let arguments = arguments_of(runtime, &derivation, &mut FxHashMap::default()).ok()?;
-        let (turn, callee) = (take_turn(runtime).ok()?, derivation.callee.clone());
+        let (turn, callee) = (take_turn(runtime).ok()?, derivation.callee());
         Run { runtime: runtime.clone(), proxy_call: self.clone(), object, callee, arguments }
             .spawn(turn);
         Some(())
@@ -150,8 +191,7 @@ fn arguments_of(
         if let Some(slot) = remade.get(&Arc::as_ptr(earlier)) {
             return Ok(slot.clone());
         }
-        let slot =
-            start(runtime, earlier.callee.clone(), arguments_of(runtime, earlier, remade)?, None)?;
+        let slot = start(runtime, earlier.callee(), arguments_of(runtime, earlier, remade)?, None)?;
         remade.insert(Arc::as_ptr(earlier), slot.clone());
         Ok(slot)
     })
@@ -169,43 +209,47 @@ pub enum Attempted {
 }
 
 impl Run {
-    /// `room` is kept until there is a result.
+    /// `room` is kept until there is a result. The turn that ends one task then starts the next, and
+    /// wakes no thread for it.
     fn spawn(self, room: impl Send + 'static) {
+        let runtime = self.runtime.clone();
+        let Runner::Actor(actor) = &self.callee.runner else {
+            let run = async move { self.finish(task::run(&self).await, room) };
+            return runtime.spawn_in_turns(run).detach();
+        };
         // A call takes its place in its caller's order now.
-        let way = match &self.callee.runner {
-            Runner::Task(spec, needs) => Either::Left((*spec, needs.clone())),
-            Runner::Actor(actor) => {
-                let follower = actor.follower.as_ref().expect("the actor is restartable");
-                let (call, arguments) = (self.callee.call.clone(), self.arguments.clone());
-                Either::Right(follower.list(call, arguments, self.callee.method.retries))
-            }
-        };
-        let (runtime, is_task) = (self.runtime.clone(), matches!(way, Either::Left(_)));
+        let follower = actor.follower.as_ref().expect("the actor is restartable");
+        let (call, arguments) = (self.callee.call.clone(), self.arguments.clone());
+        let listed_call = follower.list(call, arguments, self.callee.method.retries);
         let run = async move {
-            let value = match way {
-                Either::Left((spec, needs)) => task::run(&self, spec, &needs).await,
-                Either::Right(listed_call) => self.call_actor(listed_call).await,
-            };
-            let has_run =
-                self.callee.call.header.is_rebuild() || self.proxy_call.state.lock().may_have_run;
-            let value = value.map_err(|error| if has_run { error.after_a_run() } else { error });
-            let Self { runtime, object, .. } = self;
-            // First, since a process that is ending looks at the turns when it takes the command.
-            drop(room);
-            runtime.submit(Command::Published { object, value: value.map_err(Box::new) });
+            let value = self.call_actor(&listed_call).await;
+            drop(listed_call);
+            self.finish(value, room);
         };
-        // The turn that ends one task then starts the next, and wakes no thread for it.
-        if is_task { runtime.spawn_in_turns(run).detach() } else { runtime.spawn(run) }
+        runtime.spawn_in_turns(run).detach();
     }
 
-    async fn call_actor(&self, mut listed_call: ListedCall) -> Result<Arc<Envelope>> {
+    fn finish(&self, value: Result<Arc<Envelope>>, room: impl Sized) {
+        let has_run =
+            self.callee.call.header.is_rebuild() || self.proxy_call.state.lock().may_have_run;
+        let value = value.map_err(|error| if has_run { error.after_a_run() } else { error });
+        // First, since a process that is ending looks at the turns when it takes the command.
+        drop(room);
+        let (object, value) = (self.object, value.map_err(Box::new));
+        self.runtime.submit(Command::Published { object, value });
+    }
+
+    async fn call_actor(&self, listed_call: &ListedCall) -> Result<Arc<Envelope>> {
         loop {
-            self.note("it waits for its actor to restart", &[]);
-            let Some(attempt) = self.unless_cancelled(listed_call.attempt()).await else {
-                listed_call.withdraw().iter().for_each(|attempt| self.cancel(attempt));
-                return Err(self.cancelled());
+            self.enter(Stage::Restart);
+            let attempt = match self.unless_cancelled(pin!(listed_call.attempt())).await {
+                Some(attempt) => attempt.map_err(|error| *error)?,
+                None => {
+                    listed_call.withdraw().iter().for_each(|attempt| self.cancel(attempt));
+                    return Err(self.cancelled());
+                }
             };
-            match self.follow(attempt?).await {
+            match self.follow(&attempt).await {
                 Attempted::Value(value) => return value,
                 Attempted::Cancelled => return Err(self.cancelled()),
                 Attempted::Lost { may_have_run, .. } if listed_call.retry(may_have_run) => {}
@@ -214,10 +258,8 @@ impl Run {
         }
     }
 
-    pub fn note(&self, reason: &str, awaited: &[&Arc<Slot>]) {
-        let keepers = awaited.iter().map(|slot| (slot.object, slot.keeper.clone())).collect();
-        let objects = awaited.iter().map(|slot| slot.object).collect();
-        *self.proxy_call.waiting.lock() = Waiting { keepers, ..Waiting::new(reason, objects) };
+    pub fn enter(&self, stage: Stage) {
+        self.proxy_call.state.lock().stage = stage;
     }
 
     /// What the system lane has told the holders already.
@@ -225,34 +267,40 @@ impl Run {
         Error::Cancelled { object: self.object }
     }
 
-    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            biased;
-            &upstream = self.proxy_call.cancelled.wait() => {
-                let inputs = self.arguments.iter().filter_map(Source::slot).filter(|_| upstream);
-                inputs.for_each(|input| input.end(Ending::Unneeded));
-                None
-            }
-            done = work => Some(done),
-        }
+    pub fn unless_cancelled<F: Future>(
+        &self,
+        mut work: Pin<&mut F>,
+    ) -> impl Future<Output = Option<F::Output>> {
+        poll_fn(move |context| {
+            self.proxy_call.run.register(context.waker());
+            let cancelled = self.proxy_call.state.lock().cancelled;
+            let Some(upstream) = cancelled else {
+                return work.as_mut().poll(context).map(Some);
+            };
+            let inputs = self.arguments.iter().filter_map(Source::slot).filter(|_| upstream);
+            inputs.for_each(|input| input.end(Ending::Unneeded));
+            Poll::Ready(None)
+        })
     }
 
     fn cancel(&self, attempt: &Arc<Slot>) {
-        attempt.end(Ending::Cancel { upstream: self.proxy_call.cancelled.get() == Some(&true) });
+        let upstream = self.proxy_call.state.lock().cancelled == Some(true);
+        attempt.end(Ending::Cancel { upstream });
     }
 
     /// Waits for an attempt's end.
-    pub async fn follow(&self, attempt: Arc<Slot>) -> Attempted {
-        self.note(&format!("it runs on {}", attempt.keeper.name), &[&attempt]);
+    pub async fn follow(&self, attempt: &Arc<Slot>) -> Attempted {
+        self.enter(Stage::Attempt(attempt.object, attempt.keeper.clone()));
         self.runtime.submit(Command::Attempted(self.object, attempt.clone()));
-        match self.unless_cancelled(attempt.finished()).await {
+        match self.unless_cancelled(pin!(attempt.finished())).await {
             None => {
-                self.cancel(&attempt);
+                self.cancel(attempt);
                 Attempted::Cancelled
             }
             Some(Outcome::Here(envelope)) => Attempted::Value(Ok(envelope)),
             Some(Outcome::Stored { len_bytes, home }) => {
-                Attempted::Value(Ok(Arc::new(Envelope::moved(Hold::new(attempt), len_bytes, home))))
+                let moved = Envelope::moved(Hold::new(attempt.clone()), len_bytes, home);
+                Attempted::Value(Ok(Arc::new(moved)))
             }
             Some(Outcome::Unheard(error)) => match *error {
                 Error::Died { may_have_run, .. } => {

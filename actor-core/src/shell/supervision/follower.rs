@@ -2,13 +2,16 @@
 //!
 //! Calls are submitted under the order's lock, so they reach the link in the order's order.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
+use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 
 use crate::proto::retries::CallOrder;
 use crate::shell::calls::{Invocation, Source, send_call};
@@ -17,9 +20,25 @@ use crate::shell::slot::Slot;
 use crate::{Error, Result};
 
 struct Call {
-    invocation: Invocation,
-    arguments: Vec<Source>,
-    attempts: mpsc::UnboundedSender<Result<Arc<Slot>>>,
+    invocation: Arc<Invocation>,
+    arguments: Box<[Source]>,
+    attempts: Arc<Attempts>,
+}
+
+type Attempt = Result<Arc<Slot>, Box<Error>>;
+
+/// A call's next attempt. There is never a second, since a call is retried only once that is taken.
+#[derive(Default)]
+struct Attempts {
+    next: Mutex<Option<Attempt>>,
+    taker: AtomicWaker,
+}
+
+impl Attempts {
+    fn put(&self, attempt: Attempt) {
+        *self.next.lock() = Some(attempt);
+        self.taker.wake();
+    }
 }
 
 #[derive(Default)]
@@ -73,12 +92,12 @@ impl Follower {
     /// Lists a call, behind all that were made before.
     pub fn list(
         self: &Arc<Self>,
-        invocation: Invocation,
+        invocation: Arc<Invocation>,
         arguments: Vec<Source>,
         retries: u32,
     ) -> ListedCall {
-        let (sender, attempts) = mpsc::unbounded_channel();
-        let call = Call { invocation, arguments, attempts: sender };
+        let attempts = Arc::<Attempts>::default();
+        let call = Call { invocation, arguments: arguments.into(), attempts: attempts.clone() };
         let number = self.update(|state| state.order.handle_call(call, retries));
         ListedCall { follower: self.clone(), number, attempts }
     }
@@ -156,13 +175,19 @@ impl Follower {
         let runtime = self.runtime.upgrade();
         while let Some((runtime, (process, call))) = runtime.as_ref().zip(state.order.poll_send()) {
             let Call { invocation, arguments, attempts } = call;
-            let attempt = send_call(runtime, process, invocation.clone(), arguments.clone(), None);
-            let _ = attempts.send(Ok(attempt));
+            let attempt = send_call(
+                runtime,
+                process,
+                Invocation::clone(invocation),
+                arguments.to_vec(),
+                None,
+            );
+            attempts.put(Ok(attempt));
         }
         let refused = state.failure.clone().map(|error| (error, state.order.take_unsent()));
         drop(state);
         if let Some((error, calls)) = refused {
-            calls.into_iter().for_each(|call| drop(call.attempts.send(Err(error.clone()))));
+            calls.into_iter().for_each(|call| call.attempts.put(Err(error.clone().into())));
         }
         self.changed.notify_waiters();
         result
@@ -183,13 +208,16 @@ impl Drop for Follower {
 pub struct ListedCall {
     follower: Arc<Follower>,
     number: u64,
-    attempts: mpsc::UnboundedReceiver<Result<Arc<Slot>>>,
+    attempts: Arc<Attempts>,
 }
 
 impl ListedCall {
     /// The call's result at the next incarnation that gets it. Cancel safe.
-    pub async fn attempt(&mut self) -> Result<Arc<Slot>> {
-        self.attempts.recv().await.unwrap_or(Err(Error::Shutdown))
+    pub fn attempt(&self) -> impl Future<Output = Attempt> {
+        poll_fn(|context| {
+            self.attempts.taker.register(context.waker());
+            self.attempts.next.lock().take().map_or(Poll::Pending, Poll::Ready)
+        })
     }
 
     /// The last attempt was lost. True if another will be made.
@@ -198,9 +226,9 @@ impl ListedCall {
     }
 
     /// Takes the call off the list, and gives an attempt that was made and not yet taken.
-    pub fn withdraw(mut self) -> Option<Arc<Slot>> {
+    pub fn withdraw(&self) -> Option<Arc<Slot>> {
         self.follower.update(|state| state.order.handle_end(self.number));
-        self.attempts.try_recv().ok()?.ok()
+        self.attempts.next.lock().take()?.ok()
     }
 }
 

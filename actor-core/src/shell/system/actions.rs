@@ -15,6 +15,7 @@ use crate::shell::command::{Command, Timer};
 use crate::shell::proxy_call::ProxyCall;
 use crate::shell::proxy_call::task::Worker;
 use crate::shell::supervision::{Follower, handle_object};
+use crate::shell::turns::note_wake;
 
 impl System {
     /// Handles all that the last event has caused inside this process.
@@ -39,6 +40,7 @@ impl System {
 
     fn act_for_objects(&mut self, action: objects::Action<Arc<ProxyCall>>) {
         use objects::Action::*;
+        note_wake();
         let exchange = &mut self.exchange;
         match action {
             Send(to, note, urgency) => match exchange.peers.live(to).cloned() {
@@ -145,14 +147,30 @@ impl System {
         }
     }
 
+    /// Gives idle workers back, ahead of whatever the head is told next.
+    pub(super) fn end_idle_bookings(&mut self) {
+        self.head.bookings.handle_other_need();
+        while let Some(action) = self.head.bookings.poll_action() {
+            self.act_for_bookings(action);
+        }
+    }
+
+    /// Tells the head how many tasks wait here, if that is news or if it is to hear `again`.
+    pub(super) fn tell_blocked(&mut self, again: bool) {
+        let count = self.residents.actors.all().take(self.head.blocked.count()).count();
+        if let Some(count) = self.head.blocked.news(count, again) {
+            self.exchange.wires.tell_head(ToHead::Blocked(count));
+        }
+    }
+
     fn act_for_bookings(&mut self, action: bookings::Action<Replier<Worker>, Worker>) {
         use bookings::Action::*;
         let Self { exchange, head, .. } = self;
         match action {
             Tell(message) => exchange.wires.tell_head(message),
             Answer(replier, reply) => drop(replier.send(reply)),
-            Ask(line) => head.bookings.handle_asked(line, QueryId(exchange.runtime.next_request())),
-            ReportLater => exchange.after(bookings::REPORT_INTERVAL, Timer::Backlog),
+            Ask(it) => head.bookings.handle_asked(it, QueryId(exchange.runtime.next_request())),
+            Later(delay, timer) => exchange.after(delay, Timer::Bookings(timer)),
         }
     }
 
@@ -177,6 +195,7 @@ impl System {
             self.searches.start_all(exchange, process);
         }
         peer.into_iter().for_each(|peer| exchange.fail_waits(&peer));
+        self.head.bookings.handle_other_need();
         self.head.spawns.remove(&process).map(|reply| reply.send(Err(cause)));
         self.residents.actors.handle_death(process);
     }

@@ -23,6 +23,7 @@ use crate::shell::proxy_call::results;
 use crate::shell::proxy_call::task::Worker;
 use crate::shell::slot::Slot;
 use crate::shell::spill::Relief;
+use crate::shell::turns::note_wake;
 use crate::shell::{copy_search, fetch, groups, service};
 
 /// How long a kill waits for the keepers of the refs that its victim has sent here. One may be frozen.
@@ -30,6 +31,9 @@ const KILL_PATIENCE: Duration = Duration::from_secs(1);
 
 impl System {
     pub(super) fn handle_message(&mut self, from: &Arc<Peer>, message: Message) {
+        if !matches!(message, Message::Finished { refs: None, .. }) {
+            note_wake();
+        }
         let exchange = &mut self.exchange;
         match message {
             Message::Construct { sequence, options, arguments, refs } => {
@@ -38,9 +42,7 @@ impl System {
                 self.residents.take_construct(exchange, (from, token), *options, arguments);
                 exchange.objects.handle_arrival(token);
                 // A new task may join a wait that an earlier one has left behind.
-                if self.head.blocked > 0 {
-                    exchange.wires.tell_head(ToHead::Blocked(true));
-                }
+                self.tell_blocked(true);
             }
             Message::Call { sequence, header, will_ask, arguments, refs } => {
                 exchange.runtime.traps.pass(Point::Call);
@@ -259,6 +261,12 @@ impl System {
     }
 
     pub(super) fn handle_command(&mut self, command: Command) {
+        if !matches!(command, Command::Call { .. } | Command::Dropped { chained: None, .. }) {
+            note_wake();
+        }
+        if let Command::Spawn { .. } | Command::Query { .. } = command {
+            self.end_idle_bookings();
+        }
         let Self { exchange, residents, head, .. } = self;
         match command {
             Command::Construct { object, options, arguments, promise } => {
@@ -348,8 +356,8 @@ impl System {
                 head.queries.remove(&id);
                 exchange.wires.tell_head(ToHead::End(id));
             }
-            Command::Book { ticket, claim, reply } => {
-                head.bookings.handle_want(ticket, *claim, reply)
+            Command::Book { ticket, want, reply } => {
+                head.bookings.handle_want(ticket, *want, reply, exchange.wires.now())
             }
             Command::Unbook { ticket, fit } => {
                 head.bookings.handle_end(ticket, fit, exchange.wires.now())
@@ -357,11 +365,9 @@ impl System {
             Command::Tie { token, query } => {
                 self.tokens.insert(token, Token::Query { _open: query });
             }
-            Command::Blocked(is_blocked) => {
-                head.blocked = if is_blocked { head.blocked + 1 } else { head.blocked - 1 };
-                if head.blocked == usize::from(is_blocked) {
-                    exchange.wires.tell_head(ToHead::Blocked(is_blocked));
-                }
+            Command::Blocked(call, begins) => {
+                head.blocked.note(call, begins);
+                self.tell_blocked(false);
             }
 
             Command::Ready { spawner, main } => residents.open(spawner, main),
@@ -396,7 +402,7 @@ impl System {
             Timer::FollowAgain(refused) => {
                 self.following.handle_retry(refused, QueryId(exchange.runtime.next_request()))
             }
-            Timer::Backlog => self.head.bookings.handle_report(),
+            Timer::Bookings(timer) => self.head.bookings.handle_timer(timer, exchange.wires.now()),
             Timer::Span => {
                 self.residents.incarnation().into_iter().for_each(Incarnation::handle_span)
             }
@@ -419,6 +425,9 @@ impl System {
             }
             FromHead::Reply(id, reply) if head.bookings.has_asked(id) => {
                 head.bookings.handle_reply(id, reply.and_then(Worker::booked), exchange.wires.now())
+            }
+            FromHead::Reply(id, reply) if head.bookings.has_asked_leave(id) => {
+                head.bookings.handle_leave(id, reply.is_ok(), exchange.wires.now())
             }
             FromHead::Reply(id, reply) => drop(head.queries.remove(&id).map(|it| it.send(reply))),
             FromHead::Incarnate(orders) => residents.incarnate(&exchange.runtime, *orders),

@@ -16,6 +16,7 @@ use stayput_scheduler::{DeathCause, FromHead, QueryId, Refusal, Reply, ToHead};
 use stayput_transports::link::{Inbox, Peer};
 use tokio::sync::oneshot;
 
+use super::blocked::Waits;
 use super::command::{Command, Timer};
 use super::copy_search::Searches;
 use super::exchange::Exchange;
@@ -70,8 +71,7 @@ struct HeadWaits {
     bookings: Bookings<Replier<Worker>, Worker>,
     /// The processes that are to be killed once the refs which they sent here need no cover.
     kills: Vec<ProcessId>,
-    /// How many things this worker's task waits for.
-    blocked: usize,
+    blocked: Waits,
 }
 
 enum Token {
@@ -224,6 +224,7 @@ impl System {
     }
 
     fn retire(&mut self, cause: DeathCause) {
+        self.end_idle_bookings();
         if cause == DeathCause::Stopped {
             // The process may stay for long, for the sake of its objects.
             self.exchange.runtime.transports.groups().leave_all();

@@ -48,7 +48,7 @@ impl Report<'_> {
             Some(Origin::Call { actor, method, caller, .. }) => {
                 format!("{actor}.{method}, called by {}", caller.name)
             }
-            Some(Origin::ProxyCall(proxy_call)) => format!("{}, called by {me}", proxy_call.name),
+            Some(Origin::ProxyCall(proxy_call)) => format!("{}, called by {me}", proxy_call.name()),
             Some(Origin::Copy(object)) => format!("{me}'s copy of {object}"),
             Some(Origin::Part(_, tuple)) => format!("a part of {tuple}"),
             Some(Origin::Attachment) => format!("a group's operation in {me}"),
@@ -73,7 +73,7 @@ impl Report<'_> {
         let because = Waiting::new;
         let actor = match self.objects.origin(object) {
             Some(Origin::ProxyCall(proxy_call)) => {
-                let waiting = proxy_call.waiting.lock().clone();
+                let waiting = proxy_call.waiting();
                 let query = waiting.query.and_then(|it| self.0.head.bookings.query_for(it));
                 return Waiting { query, ..waiting };
             }

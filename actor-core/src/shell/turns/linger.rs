@@ -56,11 +56,14 @@ impl Lingerer<'_> {
     fn linger(&mut self, alert: &Alert<AtomicU64>) -> bool {
         let (turns, mut now, mut poller) = (&self.runtime.turns, Instant::now(), None);
         let Some(mesh) = turns.polled.get() else { return false };
+        let task_polls = turns.task_polls();
         loop {
             if turns.worked() != self.worked.0 {
                 self.worked = (turns.worked(), now);
             }
-            if alert.is_woken() || now - self.worked.1 > WINDOW {
+            // A task that polls for itself needs the core more.
+            if alert.is_woken() || now - self.worked.1 > WINDOW || turns.task_polls() != task_polls
+            {
                 return alert.is_woken();
             }
             poller.get_or_insert_with(|| mesh.start_polling());

@@ -15,6 +15,7 @@ mod batch;
 mod crowd;
 mod linger;
 mod spin;
+mod tasks;
 pub mod wake;
 
 use std::cell::Cell;
@@ -27,7 +28,8 @@ pub use linger::lingering;
 use parking_lot::Mutex;
 pub(super) use spin::Spinner;
 use stayput_transports::link::Mesh;
-use tokio::runtime::{Handle, RuntimeFlavor};
+pub use tasks::{note_lane_thread, note_wake, poll_in_task};
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use wake::Naps;
 pub use wake::Turn;
@@ -78,6 +80,8 @@ pub struct Turns {
     helped: AtomicU64,
     /// How many messages have been handled.
     messages: AtomicU64,
+    /// Roughly how often a task has [polled](poll_in_task).
+    task_polls: AtomicU64,
 }
 
 impl Turns {
@@ -110,6 +114,14 @@ impl Turns {
         count(&self.helped, 1);
     }
 
+    pub(super) fn note_polling_task(&self) {
+        count(&self.task_polls, 1);
+    }
+
+    pub(super) fn task_polls(&self) -> u64 {
+        self.task_polls.load(Ordering::Relaxed)
+    }
+
     pub(super) fn messages(&self) -> u64 {
         self.messages.load(Ordering::Relaxed)
     }
@@ -119,26 +131,9 @@ fn count(counter: &AtomicU64, more: usize) {
     counter.store(counter.load(Ordering::Relaxed) + more as u64, Ordering::Relaxed);
 }
 
-thread_local! {
-    static IS_LANE: Cell<bool> = const { Cell::new(false) };
-}
-
-/// This thread is no worker of the threaded runtime that its tasks have as theirs.
-pub fn note_lane_thread() {
-    IS_LANE.set(true);
-}
-
 fn may_this_thread_help() -> bool {
-    // A turn wakes tasks. A worker of a threaded runtime keeps the last of those to itself, where it
-    // would wait for as long as the task that has helped goes on computing.
-    let is_worker = |runtime: Handle| {
-        runtime.runtime_flavor() == RuntimeFlavor::MultiThread && tokio::task::try_id().is_some()
-    };
     !std::thread::panicking()
-        && Handle::try_current().map_or_else(
-            |error| !error.is_thread_local_destroyed(),
-            |runtime| IS_LANE.get() || !is_worker(runtime),
-        )
+        && !Handle::try_current().is_err_and(|it| it.is_thread_local_destroyed())
 }
 
 /// What the control thread must know after its turn.
@@ -243,9 +238,17 @@ impl Runtime {
         let mut system = self.turns.system.try_lock()?;
         // The end of a process is the control thread's to watch for.
         let system = system.as_mut().filter(|system| !system.is_ending())?;
-        let _context = self.system.enter();
-        let turn = self.run_turn(system, None);
-        if turn != Turn::Idle {
+        let own = tasks::own_runtime();
+        let mut run = || {
+            let _context = self.system.enter();
+            self.run_turn(system, None)
+        };
+        let turn = match &own {
+            Some(own) => tasks::take_turn(own, run),
+            None => run(),
+        };
+        // A task may not come back for the answer, so the control thread must not nap for its sake.
+        if turn != Turn::Idle && own.is_none() {
             self.turns.note_help();
         }
         if system.is_ending() {
