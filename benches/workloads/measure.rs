@@ -7,8 +7,6 @@ use anyhow::{Context, Result};
 use stayput::prelude::*;
 
 pub const REPEATS: usize = 5;
-/// One round of this length is warm-up enough.
-const LONG_ROUND_SECONDS: f64 = 1.5;
 /// Set in a round of a longer run, to the number of short repeats that the round takes.
 const BRIEF: &str = "STAYPUT_BENCH_BRIEF";
 
@@ -39,7 +37,7 @@ impl Div<f64> for Samples {
     type Output = Self;
 
     fn div(self, divisor: f64) -> Self {
-        self * divisor.recip()
+        Self(self.0.into_iter().map(|value| value / divisor).collect())
     }
 }
 
@@ -93,9 +91,7 @@ pub async fn seconds_per_round_over(
         number += 1;
         round(number).await
     };
-    if mean_seconds(warm_up, 1, &mut next).await? < LONG_ROUND_SECONDS {
-        mean_seconds(Duration::ZERO, 2, &mut next).await?;
-    }
+    mean_seconds(warm_up, 3, &mut next).await?;
     repeat(async || mean_seconds(each, 1, &mut next).await).await
 }
 
