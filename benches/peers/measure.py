@@ -20,8 +20,6 @@ WARM_UP_SECONDS = 0.15 if BRIEF else 0.5
 WARM_UP_ROUNDS = 3
 SETTLE_WINDOW_SECONDS = 0.05
 SETTLE_WINDOWS = 30
-FRESH_KIB = 4096
-RETRY_SECONDS = 4
 TIMEOUT_SECONDS = 120 if BRIEF else 300
 
 
@@ -82,25 +80,6 @@ def mean_seconds(
     return (time.perf_counter() - start) / rounds
 
 
-def warm_mean_seconds(play_round: Callable[[], object], min_seconds: float) -> float:
-    """Like `mean_seconds`, but try again for a while if shared memory grows meanwhile.
-
-    Ray's store frees objects late, so it takes fresh pages long after a warm-up. Such
-    a round is many times slower than those of a program that has run for a while.
-    """
-
-    def shared_kib() -> int:
-        words = Path("/proc/meminfo").read_text().split()
-        return int(words[words.index("Shmem:") + 1])
-
-    deadline = time.perf_counter() + RETRY_SECONDS
-    while True:
-        before = shared_kib()
-        seconds = mean_seconds(play_round, min_seconds)
-        if shared_kib() - before < FRESH_KIB or time.perf_counter() > deadline:
-            return seconds
-
-
 def seconds_per_round(
     play_round: Callable[[int], None],
     warm_up_seconds: float = WARM_UP_SECONDS,
@@ -118,7 +97,7 @@ def seconds_per_round(
     play_next()
     settle()
     mean_seconds(play_next, warm_up_seconds, WARM_UP_ROUNDS - 1)
-    return repeat(lambda: warm_mean_seconds(play_next, repeat_seconds))
+    return repeat(lambda: mean_seconds(play_next, repeat_seconds))
 
 
 def main(

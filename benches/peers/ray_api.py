@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 import ray_either
 import workloads
-from measure import Figure, check, repeat, seconds_per_round
+from fastest import fastest_rounds
+from measure import Figure, check, repeat
 
 HANDOFF_BYTES = 64 << 20
 PAGE_BYTES = 4096
@@ -87,7 +88,7 @@ def handoff() -> Figure:
         pages = ray.get(consumer.touch.remote(producer.make.remote()))
         check(pages, HANDOFF_BYTES // PAGE_BYTES)
 
-    return Figure.micros(seconds_per_round(hand_over))
+    return Figure.micros(fastest_rounds(hand_over))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 import ray
 
 import ray_either
+from fastest import fastest_rounds
 from measure import (
     REPEAT_SECONDS,
     WARM_UP_SECONDS,
@@ -22,7 +23,6 @@ from measure import (
     repeat,
     seconds_per_round,
     settle,
-    warm_mean_seconds,
 )
 
 REPLY = b"ok"
@@ -51,7 +51,7 @@ def timed(play: Callable[[int], int], size: int) -> Figure:
     settle()
     mean_seconds(lambda: play(tenth), WARM_UP_SECONDS)
     seconds = repeat(
-        lambda: warm_mean_seconds(lambda: check(play(size), operations), REPEAT_SECONDS)
+        lambda: mean_seconds(lambda: check(play(size), operations), REPEAT_SECONDS)
     )
     return Figure.micros(seconds).per(operations)
 
@@ -143,15 +143,22 @@ def get() -> Figure:
 
 def put_large() -> Figure:
     zeros = np.zeros(DRIVER_ELEMENTS, np.int64)
-    seconds = seconds_per_round(lambda _: check(put_values(lambda: zeros, 1), 1))
+    seconds = fastest_rounds(lambda _: check(put_values(lambda: zeros, 1), 1))
     return Figure.micros(seconds)
 
 
-def put_from_tasks(put: Callable[[int], int], puts: int) -> Figure:
-    task = ray.remote(put)
-    return timed(
-        lambda count: total(task.remote(count) for _ in range(PUTTING_TASKS)), puts
-    )
+def from_tasks(task: Any, puts: int) -> int:
+    return total(task.remote(puts) for _ in range(PUTTING_TASKS))
+
+
+def put_small_from_tasks() -> Figure:
+    return timed(partial(from_tasks, ray.remote(put_small)), SMALL_PUTS)
+
+
+def put_large_from_tasks() -> Figure:
+    task, puts = ray.remote(put_fresh_arrays), PUTTING_TASKS * LARGE_PUTS
+    seconds = fastest_rounds(lambda _: check(from_tasks(task, LARGE_PUTS), puts))
+    return Figure.micros(seconds).per(puts)
 
 
 def get_refs() -> Figure:
@@ -233,9 +240,9 @@ def reserve_and_free(count: int) -> int:
 ROWS: dict[str, Callable[[], Figure]] = {
     "get": get,
     "put": partial(timed, put_small, SMALL_PUTS),
-    "put_multi": partial(put_from_tasks, put_small, SMALL_PUTS),
+    "put_multi": put_small_from_tasks,
     "put_large": put_large,
-    "put_large_multi": partial(put_from_tasks, put_fresh_arrays, LARGE_PUTS),
+    "put_large_multi": put_large_from_tasks,
     "get_refs": get_refs,
     "wait": wait,
     "task_sync": lambda: one_by_one(reply_task.remote),

@@ -10,7 +10,8 @@ import ray
 
 import footprint
 import workloads
-from measure import Figure, check, main
+from fastest import fastest_rounds
+from measure import Figure, check, main, seconds_per_round
 from numpy_tensors import Array, checksum, filled, gpt2_weights, step, strided_sum
 from ray_cluster import Empty, actor_class, start_cluster, start_nodes
 
@@ -149,7 +150,10 @@ def between(producers: Any, consumers: Any, elements: int) -> Figure:
         tensor = producer.produce.remote(elements, number)
         return float(ray.get(consumer.consume.remote(tensor)))
 
-    return workloads.handoff(elements, hand_over)
+    # A small array goes inside its message, and not through the store.
+    is_small = elements == workloads.HANDOFF_ELEMENTS["handoff_4k"]
+    timer: workloads.Timer = seconds_per_round if is_small else fastest_rounds
+    return workloads.handoff(elements, hand_over, timer)
 
 
 def weight_sync() -> Figure:
@@ -161,7 +165,7 @@ def weight_sync() -> Figure:
         weights = trainer.step.remote()
         return list(ray.get([replica.load.remote(weights) for replica in replicas]))
 
-    return workloads.weight_sync(sync)
+    return workloads.weight_sync(sync, fastest_rounds)
 
 
 def idle(measure: Callable[[], Figure]) -> Figure:

@@ -16,6 +16,7 @@ from typing import TypeVar
 from measure import BRIEF, Figure, check, repeat, seconds_per_round, settle
 
 Actor = TypeVar("Actor")
+Timer = Callable[[Callable[[int], None]], list[float]]
 
 SPAWNS_IN_A_ROW = 5 if BRIEF else 20
 WARM_UP_SPAWNS = 4
@@ -139,15 +140,17 @@ def crowd_work(call_all: Callable[[float], Sequence[object]]) -> Figure:
     return Figure.micros(seconds).per(CROWD)
 
 
-def handoff(elements: int, hand_over: Callable[[int], float]) -> Figure:
+def handoff(
+    elements: int, hand_over: Callable[[int], float], timer: Timer = seconds_per_round
+) -> Figure:
     """Time `hand_over`, which takes a round's number and returns its sum."""
     reads = elements // STRIDE_ELEMENTS
-    return Figure.micros(
-        seconds_per_round(lambda number: check(hand_over(number), number * reads))
-    )
+    return Figure.micros(timer(lambda number: check(hand_over(number), number * reads)))
 
 
-def weight_sync(sync: Callable[[], Sequence[float]]) -> Figure:
+def weight_sync(
+    sync: Callable[[], Sequence[float]], timer: Timer = seconds_per_round
+) -> Figure:
     """Time `sync`, which returns the checksum of each replica.
 
     Every element starts at 1 and each tensor's first gains 1 a round. A
@@ -155,7 +158,5 @@ def weight_sync(sync: Callable[[], Sequence[float]]) -> Figure:
     """
     tensors = len(gpt2_shapes())
     return Figure.millis(
-        seconds_per_round(
-            lambda number: check(sync(), [tensors * (number + 2)] * REPLICAS)
-        )
+        timer(lambda number: check(sync(), [tensors * (number + 2)] * REPLICAS))
     )
