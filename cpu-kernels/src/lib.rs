@@ -11,6 +11,6 @@ pub mod fp8;
 mod processor;
 mod threads;
 
-pub use copy::{copy, fill_in_blocks};
-pub use processor::{copy_past_cache, prefetch, with_vectors};
+pub use copy::{copy, fill, fill_in_blocks};
+pub use processor::{copy_past_cache, prefetch};
 pub use threads::in_parallel;

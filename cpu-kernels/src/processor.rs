@@ -3,10 +3,12 @@
 #![allow(unsafe_code)]
 
 const LINE_BYTES: usize = 64;
+/// With more, the processor would no longer read for the next block while it writes the last.
+pub(crate) const BLOCK_BYTES: usize = 256;
 
 /// Runs `work` with 256-bit vectors if there are any. That holds for what is inlined into it.
 #[inline(always)]
-pub fn with_vectors<R>(work: impl FnOnce() -> R) -> R {
+pub(crate) fn with_vectors<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1") {
         #[target_feature(enable = "avx2,bmi1")]
@@ -72,4 +74,38 @@ pub fn copy_past_cache(from: &[u8], to: &mut [u8]) {
         return;
     }
     to.copy_from_slice(from);
+}
+
+/// Likewise for bytes that `fill` makes, a block at a time. It is given their offset, from `start`.
+#[inline(always)]
+pub(crate) fn fill_past_cache(to: &mut [u8], start: usize, fill: &impl Fn(usize, &mut [u8])) {
+    #[cfg(target_arch = "x86_64")]
+    if to.as_ptr().addr().is_multiple_of(LINE_BYTES) {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        #[repr(align(64))]
+        struct Block([u8; BLOCK_BYTES]);
+        /// Also if `fill` panics.
+        struct Fence;
+        impl Drop for Fence {
+            fn drop(&mut self) {
+                // SAFETY: every x86-64 processor has SSE.
+                unsafe { _mm_sfence() }
+            }
+        }
+        let (mut block, _fence) = (Block([0; _]), Fence);
+        let (blocks, rest) = to.as_chunks_mut::<BLOCK_BYTES>();
+        fill(start + blocks.len() * BLOCK_BYTES, rest);
+        for (index, to) in blocks.iter_mut().enumerate() {
+            fill(start + index * BLOCK_BYTES, &mut block.0);
+            for (from, to) in block.0.as_chunks::<16>().0.iter().zip(to.as_chunks_mut::<16>().0) {
+                // SAFETY: as in `copy_past_cache`. `fill` cannot reach the targets.
+                unsafe {
+                    let from = _mm_loadu_si128(from.as_ptr().cast::<__m128i>());
+                    _mm_stream_si128(to.as_mut_ptr().cast(), from);
+                }
+            }
+        }
+        return;
+    }
+    fill(start, to);
 }

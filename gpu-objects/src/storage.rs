@@ -226,7 +226,8 @@ impl Storage {
         if let Some(memory) = self.device_memory() {
             return memory.read(offset_bytes, target).map_err(|cause| self.device().error(cause));
         }
-        target.copy_from_slice(self.host(offset_bytes..offset_bytes + target.len()).unwrap_or(&[]));
+        let source = self.host(offset_bytes..offset_bytes + target.len());
+        stayput_cpu_kernels::copy(source.unwrap_or(&[]), target);
         Ok(())
     }
 
@@ -236,7 +237,7 @@ impl Storage {
             return memory.write(offset_bytes, source).map_err(|cause| device.error(cause));
         }
         let target = self.host_mut(offset_bytes..offset_bytes + source.len());
-        target.unwrap_or(&mut []).copy_from_slice(source);
+        stayput_cpu_kernels::copy(source, target.unwrap_or(&mut []));
         Ok(())
     }
 

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use stayput::PlacementGroup;
 use stayput::cluster::LocalNode;
-use stayput::{Packing, PlacementGroup};
 use stayput_actor_core::driver;
 
 use crate::convert::Opaque;
@@ -45,25 +44,6 @@ impl Needs {
             None => needs.in_group(&group),
         }))
     }
-}
-
-/// Waits for a placement group, and gives it with each bundle's node.
-#[pyfunction]
-pub fn reserve(
-    py: Python<'_>,
-    bundles: Vec<Bound<'_, Needs>>,
-    strategy: &str,
-) -> PyResult<(Opaque, Vec<String>)> {
-    let packing = match strategy {
-        "PACK" => Packing::Pack,
-        "SPREAD" => Packing::Spread,
-        "STRICT_PACK" => Packing::StrictPack,
-        "STRICT_SPREAD" => Packing::StrictSpread,
-        other => return Err(PyValueError::new_err(format!("there is no strategy {other:?}"))),
-    };
-    let bundles = Vec::from_iter(bundles.iter().map(|bundle| bundle.get().0.clone()));
-    let group = wait_for(py, PlacementGroup::reserve(bundles, packing))?.or_raise()?;
-    Ok((Opaque(recast(&group).or_raise()?), group.nodes().to_vec()))
 }
 
 /// Its name, its address, its labels, and each resource's name, total and use.

@@ -12,6 +12,7 @@ mod hooks;
 mod hosting;
 mod pool;
 mod refs;
+mod reserving;
 mod session;
 mod streams;
 mod tensors;
@@ -26,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::actors::{Handle, Method, Task, actor_named, this_actor};
     #[pymodule_export]
-    use crate::cluster::{Needs, add_node, nodes, reserve, surroundings};
+    use crate::cluster::{Needs, add_node, nodes, surroundings};
     #[pymodule_export]
     use crate::convert::Opaque;
     #[pymodule_export]
@@ -37,6 +38,8 @@ mod _native {
     use crate::pool::{is_in_pool, part_of_pool};
     #[pymodule_export]
     use crate::refs::{ObjectRef, Waits, get, put, wait};
+    #[pymodule_export]
+    use crate::reserving::Reserving;
     #[pymodule_export]
     use crate::session::{last_head, start, stop};
     #[pymodule_export]

@@ -194,3 +194,28 @@ def test_a_placement_group_holds_its_resources_until_it_is_removed(until):
 def test_a_workers_orders_do_not_reach_its_subprocesses():
     names = get(Counter.remote().__ray_call__.remote(lambda _: list(os.environ)))
     assert not [name for name in names if name.startswith("_STAYPUT")]
+
+
+def test_placement_groups_share_a_process_and_are_removed_one_by_one(until):
+    make, remove = stayput.util.placement_group, stayput.util.remove_placement_group
+    table = stayput.util.placement_group_table
+    until(lambda: stayput.available_resources().get("disk") == 1)
+    first = make([{"disk": 1}])
+    assert first.wait()
+    withdrawn, last = make([{"disk": 1}]), make([{"disk": 1}])
+    assert first._holder == last._holder
+    never = withdrawn.ready()
+    assert not last.wait(0.05)
+    remove(withdrawn)
+    with pytest.raises(ValueError, match="has been removed"):
+        get(never)
+    states = [table(it)["state"] for it in (first, withdrawn, last)]
+    assert states == ["CREATED", "REMOVED", "PENDING"]
+    remove(first)
+    assert last.wait()
+    remove(last)
+
+    named = make([{"disk": 1}], name="disks")
+    assert stayput.util.get_placement_group("disks") == named and named.wait()
+    remove(named)
+    until(lambda: stayput.available_resources().get("disk") == 1)

@@ -206,6 +206,30 @@ impl Inspector {
     fn sum_of_ones(&self) -> stayput::Result<Tensor> {
         Ok(Group::current()?.all_reduce(&Tensor::full(&[100_000], 1f32)?, ReduceOp::Sum).wait()?)
     }
+
+    /// Checks a broadcast and a reduce, and gives how many copies of a tensor it sent or got in each.
+    async fn copies_moved(&self) -> stayput::Result<[f64; 2]> {
+        let group = Group::current()?;
+        let ramp = |factor| Tensor::from_fn(&[7, 50_001], |i| (i * factor) as f32);
+        let (rank, own) = (group.rank()?, ramp(group.rank()? + 1)?);
+        let moved = async || {
+            group.barrier().await?;
+            let moved = stayput::local_store_stats().await?.moved.into_values();
+            let both =
+                moved.fold((0, 0), |sum, it| (sum.0 + it.sent_bytes, sum.1 + it.received_bytes));
+            group.barrier().await?;
+            stayput::Result::<_>::Ok(both)
+        };
+        let small = Tensor::full(&[3, 5], rank as f32 + 1.0)?;
+        assert_eq!(group.all_reduce(&small, ReduceOp::Sum).await?, Tensor::full(&[3, 5], 6f32)?);
+        let before = moved().await?;
+        assert!(group.broadcast(&own, 1).await? == ramp(2)?);
+        let between = moved().await?;
+        let sum = group.reduce(&own, ReduceOp::Sum, 2).await?;
+        assert!(sum == (rank == 2).then_some(ramp(6)?));
+        let bytes = [between.0 - before.0, moved().await?.1 - between.1];
+        Ok(bytes.map(|bytes| bytes as f64 / own.len_bytes() as f64))
+    }
 }
 
 /// Whether a process has mapped host arenas of another's, which are read-only.
@@ -231,7 +255,11 @@ program! {
             println!("{} by {:?}", stats.node.unwrap(), Vec::from_iter(stats.moved.into_keys()));
         }
         let gang = Gang::spawn(3, |_| Inspector::spawn().transport(&transport));
-        let sums = gang.packing(Packing::StrictSpread).await.unwrap().all(InspectorHandle::sum_of_ones).await;
+        let gang = gang.packing(Packing::StrictSpread).await.unwrap();
+        // A root that dealt with each rank whole would move two.
+        let copies = gang.all(InspectorHandle::copies_moved).await.unwrap();
+        assert!(copies.as_flattened().iter().all(|&it| it < 1.5), "{copies:?}");
+        let sums = gang.all(InspectorHandle::sum_of_ones).await;
         assert_eq!(sums.unwrap(), vec![Tensor::full(&[100_000], 3f32).unwrap(); 3]);
         println!("synced");
         hear().await;

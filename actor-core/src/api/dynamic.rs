@@ -19,7 +19,9 @@ use crate::shell::fetch;
 use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
 use crate::shell::turns::lingering;
-use crate::{ActorHandle, Error, Needs, ObjectRef, RefStream, Result, Spawn, Yield};
+use crate::{
+    ActorHandle, Error, Needs, ObjectRef, PlacementGroup, RefStream, Result, Spawn, Yield,
+};
 
 /// A handle to an actor of any type.
 #[derive(Clone, Serialize, Deserialize)]
@@ -115,6 +117,12 @@ pub fn cancel_by_force<T>(task: &ObjectRef<T>) {
     if let Some(running) = attempt.filter(|attempt| attempt.outcome().is_none()) {
         running.runtime.submit(Command::Kill(running.keeper.id));
     }
+}
+
+/// Gives back a placement group that this process has reserved, whoever still has a clone.
+pub fn remove_group(group: &PlacementGroup) {
+    let (_, token) = group.reservation();
+    token.runtime.submit(Command::Untie(token.object));
 }
 
 /// Has `call` send a call that takes the other end of a new stream. It gives that call's ref too.

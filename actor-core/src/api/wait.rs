@@ -21,6 +21,13 @@ pub async fn wait<T>(
     timeout: impl Into<Option<Duration>>,
 ) -> (Vec<ObjectRef<T>>, Vec<ObjectRef<T>>) {
     let refs: Vec<_> = refs.into_iter().collect();
+    let is_finished = |object: &ObjectRef<T>| object.slot.is_finished();
+    // The others' keepers must have been asked, or a loop of such waits would never hear from them.
+    if refs.iter().all(|object| object.slot.is_subscribed() || is_finished(object))
+        && refs.iter().filter(|object| is_finished(object)).take(count).count() == count
+    {
+        return refs.into_iter().partition(is_finished);
+    }
     // Unless it needs them all, the wait may end without any one of them.
     let needed = if count >= refs.len() { &refs[..] } else { &[] };
     let _waits: Vec<_> = needed.iter().filter_map(|object| note_wait(&object.slot)).collect();
@@ -33,7 +40,7 @@ pub async fn wait<T>(
         _ = finishing.take(count).count() => {}
         () = expiry(timeout.into()) => {}
     }
-    refs.into_iter().partition(|object| object.slot.outcome().is_some())
+    refs.into_iter().partition(is_finished)
 }
 
 /// The values of refs, in their order, or the first error. Cancel safe.

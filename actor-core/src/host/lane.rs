@@ -11,6 +11,7 @@ use std::time::Instant;
 use actix::{Actor, ActorContext, Addr, Arbiter, AsyncContext, Context, Handler, Message, System};
 use futures::FutureExt;
 use futures::future::select;
+use parking_lot::MutexGuard;
 use stayput_gpu_objects::name_limit;
 use tokio::sync::{mpsc, oneshot};
 
@@ -25,7 +26,7 @@ use crate::proto::spec::ActorSpec;
 use crate::shell::hosting::{Hosted, Hosting};
 use crate::shell::runtime::Runtime;
 use crate::shell::stack::ThreadId;
-use crate::shell::turns::note_lane_thread;
+use crate::shell::turns::{linger_once, note_lane_thread};
 
 /// How many calls a thread runs before its other tasks, and packed actors, have a turn.
 const CALLS_IN_A_ROW: usize = 256;
@@ -222,6 +223,11 @@ impl Handler<RunNext> for LaneActor {
         let (lane, thread) = self.place;
         for _ in 0..CALLS_IN_A_ROW {
             let mut state = host.state.lock();
+            // A user lane's first thread gets the next call, unless it has others to go on with.
+            if lane > 0 && thread == 0 && state.lanes.threads[lane][0].running == 0 {
+                let has_call = || host.state.lock().lanes.threads[lane][0].running > 0;
+                MutexGuard::unlocked(&mut state, || linger_once(&host.runtime, has_call));
+            }
             let thread = &mut state.lanes.threads[lane][thread];
             let Some(job) = thread.assigned.pop_front() else {
                 thread.is_awake = false;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use stayput_gpu_objects::ledger::{Loan, Note};
-use stayput_gpu_objects::{Manifest, ObjectId, ProcessId, Structure};
+use stayput_gpu_objects::{DType, Manifest, ObjectId, ProcessId, Structure};
 use stayput_scheduler::Name;
 use stayput_transports::group;
 use stayput_transports::link::Peer;
@@ -172,12 +172,13 @@ pub struct Lineage {
     pub parent: ObjectId,
 }
 
-/// Where an attachment's tensor lies, for a receiver that can map it.
+/// What spares an attachment's receiver the fetch.
 #[derive(Serialize, Deserialize)]
-pub struct Pushed {
-    pub manifest: Manifest,
-    pub transport: String,
-    pub description: Vec<u8>,
+pub enum Pushed {
+    /// Where its tensor lies, for a receiver that can map it.
+    Place { manifest: Manifest, transport: String, description: Vec<u8> },
+    /// A small host tensor itself, for another host. There is then no object.
+    Bytes(DType, Vec<usize>, #[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! Carries the notes of groups over the link, and their tensors as objects.
 //!
 //! An attachment is an object whose one holder is its receiver. If the receiver is known to map this
-//! process's memory, the note also says where the tensor lies, which spares it the fetch.
+//! process's memory, the note also says where the tensor lies, which spares it the fetch. To another
+//! host, a small tensor travels in the note.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,6 +28,8 @@ use crate::proto::request::{Asker, ForcedTransport, Form, Formation, Ping};
 use crate::{Error, Result};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+const IN_NOTE_BYTES: usize = 16 << 10;
 
 pub struct LinkPost(pub WeakRuntime);
 
@@ -109,7 +112,9 @@ struct Arrived {
 #[async_trait]
 impl Attachment for Arrived {
     fn view(&mut self) -> Option<Tensor> {
-        let Pushed { manifest, transport, description } = *self.pushed.take()?;
+        let Pushed::Place { manifest, transport, description } = *self.pushed.take()? else {
+            return None;
+        };
         let (runtime, kind) = (&self.slot.runtime, Device::CPU.kind());
         let forced = runtime.config.transport.as_deref();
         let path =
@@ -148,6 +153,26 @@ impl Attachment for Arrived {
     }
 }
 
+struct InNote(Result<Tensor, TransportError>);
+
+#[async_trait]
+impl Attachment for InNote {
+    fn view(&mut self) -> Option<Tensor> {
+        self.0.clone().ok()
+    }
+
+    async fn fetch(self: Box<Self>, _: Option<Tensor>) -> Result<Tensor, TransportError> {
+        self.0
+    }
+}
+
+fn in_note(runtime: &Runtime, to: &Peer, envelope: &Envelope) -> Option<Pushed> {
+    let is_far = to.address.ip() != runtime.me.address.ip() && runtime.config.transport.is_none();
+    let is_small = is_far && envelope.len_bytes() <= IN_NOTE_BYTES as u64;
+    let tensor: Tensor = is_small.then(|| envelope.decode().ok())??;
+    Some(Pushed::Bytes(tensor.dtype(), tensor.shape().into(), tensor.as_bytes().ok()?.into()))
+}
+
 pub(super) fn send_note(
     exchange: &mut Exchange,
     producer: &Producer,
@@ -158,8 +183,9 @@ pub(super) fn send_note(
     if !exchange.meet(to) {
         return;
     }
-    let (mut outgoing, mut pushed) = (Vec::new(), None);
-    if let Some(envelope) = attachment {
+    let small = attachment.as_ref().and_then(|it| in_note(&exchange.runtime, to, it));
+    let (mut outgoing, mut pushed) = (Vec::new(), small.map(Box::new));
+    if let Some(envelope) = attachment.filter(|_| pushed.is_none()) {
         pushed = producer.push(&exchange.runtime, to.id, &envelope).map(Box::new);
         let object = exchange.runtime.own_object_id();
         exchange.objects.handle_birth(object, to.id);
@@ -178,8 +204,14 @@ pub(super) fn take_note(
     pushed: Option<Box<Pushed>>,
     refs: WireRefs,
 ) {
-    let attachment =
-        exchange.adopt(from, refs).pop().map(|slot| Box::new(Arrived { slot, pushed }) as _);
+    let slot = exchange.adopt(from, refs).pop();
+    let attachment = match pushed.as_deref() {
+        Some(Pushed::Bytes(dtype, shape, bytes)) => {
+            let tensor = Tensor::from_bytes(*dtype, shape, bytes);
+            Some(Box::new(InNote(tensor.map_err(|cause| cause.to_string().into()))) as _)
+        }
+        _ => slot.map(|slot| Box::new(Arrived { slot, pushed }) as _),
+    };
     exchange.runtime.transports.groups().handle_note(note, attachment);
 }
 

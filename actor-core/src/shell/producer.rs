@@ -199,7 +199,11 @@ impl Producer {
         let description = path.describe(transfer, std::slice::from_ref(source));
         path.release(transfer);
         runtime.transports.count(path, source.len_bytes() as u64, 0);
-        Some(Pushed { manifest, transport: path.name().into(), description: description.ok()? })
+        Some(Pushed::Place {
+            manifest,
+            transport: path.name().into(),
+            description: description.ok()?,
+        })
     }
 
     /// Keeps what `reader` may have mapped for as long as it runs. This must come before the ledger

@@ -257,6 +257,11 @@ impl Slot {
         }
     }
 
+    /// Whether it has been told the outcome, or has a value.
+    pub fn is_finished(&self) -> bool {
+        self.told.initialized() || self.outcome().is_some()
+    }
+
     /// The value or the error, if no fetch is needed for it.
     pub fn known(&self) -> Option<Result<Arc<Envelope>>> {
         Some(self.contents.lock().value.clone()?.map_err(|error| *error))

@@ -16,12 +16,14 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
+use stayput_cpu_kernels::in_parallel;
 
 use super::orphans::Viewed;
 use crate::{fork, random_bytes};
@@ -30,6 +32,8 @@ use crate::{fork, random_bytes};
 pub(crate) const SPAN_BYTES: usize = 16 << 20;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// How much one thread commits at a time.
+const COMMIT_BYTES: usize = 64 << 20;
 
 /// The identity of an arena, the same in every process that maps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -152,15 +156,32 @@ impl Arena {
     }
 
     /// Backs whole pages with memory now, so that a lack of it is an error and not a signal later.
-    ///
-    /// Few systems give a memory file huge pages unasked, and small ones take ten times as long to get.
     pub(super) fn commit(&self, range: Range<usize>) -> io::Result<()> {
-        let whole = huge_pages_in(&range);
-        for start in whole.clone().step_by(HUGE_PAGE_BYTES) {
+        let parts = (range.start / COMMIT_BYTES..range.end.div_ceil(COMMIT_BYTES)).map(|part| {
+            (part * COMMIT_BYTES).max(range.start)..((part + 1) * COMMIT_BYTES).min(range.end)
+        });
+        in_parallel(parts, range.len(), |part| self.commit_part(part)).into_iter().collect()
+    }
+
+    /// Few systems give a memory file huge pages unasked. They come ten times as fast as small ones,
+    /// unless the kernel must compact memory for them, or a hypervisor has taken its free ones back.
+    /// Then they are far slower, so they are taken only for as long as they win.
+    fn commit_part(&self, range: Range<usize>) -> io::Result<()> {
+        let mut small_pages_took = None;
+        for page in huge_pages_in(&range).step_by(HUGE_PAGE_BYTES) {
+            let (start, whole) = (Instant::now(), page..page + HUGE_PAGE_BYTES);
+            let Some(to_beat) = small_pages_took else {
+                self.populate(whole)?;
+                small_pages_took = Some(start.elapsed());
+                continue;
+            };
             // The kernel fills a huge page's holes, but does not make one of nothing.
-            self.populate(start..start + 1)?;
+            self.populate(page..page + 1)?;
+            self.collapse(whole);
+            if start.elapsed() > to_beat {
+                break;
+            }
         }
-        self.collapse(whole);
         self.populate(range)
     }
 

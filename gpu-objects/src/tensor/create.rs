@@ -13,14 +13,17 @@ impl Tensor {
     /// A host tensor whose bytes are all zero.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
         Self::on_host(dtype, shape, |bytes| {
-            bytes.fill(0);
+            stayput_cpu_kernels::fill(bytes, &[0]);
             Ok(())
         })
     }
 
     /// A host tensor with every element set to `value`.
     pub fn full<T: Element>(shape: &[usize], value: T) -> Result<Self, TensorError> {
-        Self::with_elements(shape, |elements| elements.fill(value))
+        Self::on_host(T::DTYPE, shape, |bytes| {
+            stayput_cpu_kernels::fill(bytes, bytemuck::bytes_of(&value));
+            Ok(())
+        })
     }
 
     /// A host tensor whose element at row-major position `i` is `element(i)`.

@@ -1,46 +1,70 @@
-"""Resources that are reserved together. A small actor holds each reservation."""
+"""Resources that are reserved together. A small actor holds the reservations."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from .. import _labels, _native, _options, _running, _session
 from .._handles import ActorHandle, Id
 from .._native import ObjectRef
 from .._objects import get, wait
-from ..actor import get_actor, kill
+from ..actor import get_actor, kill, method
 from ..exceptions import ActorDiedError, RayTaskError
 from ..remote_function import remote
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _NAME_PREFIX = "placement group "
+_SHARED = f"{__name__} holder"
+_REMOVED = "the placement group has been removed"
+# Each takes a thread, for as long as its group is pending.
+_WAITS_AT_ONCE = 1000
 
 Bundle = dict[str, float]
+Terms = dict[str, Any]
 
 
-class Reservation:
-    def __init__(self, terms: dict[str, Any]) -> None:
-        self._terms = terms
-        self._held: tuple[_native.Opaque, list[str]] | None = None
+class Reservations:
+    def __init__(self, first: Terms) -> None:
+        self._first = first
+        self._groups: dict[str, _native.Reserving] = {}
+        self.add(first)
 
-    def held(self) -> tuple[_native.Opaque, list[str]]:
-        if self._held is None:
-            bundles = zip(self._terms["bundles"], self._terms["labels"], strict=True)
-            needs = [_options.to_needs(it, [labels]) for it, labels in bundles]
-            self._held = _native.reserve(needs, self._terms["strategy"])
-        return self._held
+    def add(self, terms: Terms) -> None:
+        bundles = zip(terms["bundles"], terms["labels"], strict=True)
+        needs = [_options.to_needs(it, [labels]) for it, labels in bundles]
+        self._groups[terms["id"]] = _native.Reserving(needs, terms["strategy"])
 
-    def ready(self) -> "PlacementGroup":
-        self.held()
-        return self.group()
+    def remove(self, key: str) -> None:
+        if group := self._groups.pop(key, None):
+            group.remove()
 
-    def group(self) -> "PlacementGroup":
-        return PlacementGroup(ActorHandle(_native.this_actor(), None), self._terms)
+    def state(self, key: str) -> tuple[str, list[str]]:
+        if key not in self._groups:
+            return "REMOVED", []
+        nodes = self._groups[key].nodes()
+        return ("CREATED", nodes) if nodes else ("PENDING", [])
+
+    @method(concurrency_group="waiting")
+    def held(self, key: str) -> _native.Opaque:
+        group = self._groups.get(key)
+        held = group.wait() if group else None
+        if held is None:
+            raise ValueError(_REMOVED)
+        return held
+
+    @method(concurrency_group="waiting")
+    def ready(self, terms: Terms) -> "PlacementGroup":
+        self.held(terms["id"])
+        return PlacementGroup(ActorHandle(_native.this_actor(), None), terms)
+
+    def first_group(self) -> "PlacementGroup":
+        return PlacementGroup(ActorHandle(_native.this_actor(), None), self._first)
 
 
 class PlacementGroup:
     """Bundles of resources, each on one node."""
 
-    def __init__(self, holder: ActorHandle, terms: dict[str, Any]) -> None:
+    def __init__(self, holder: ActorHandle, terms: Terms) -> None:
         self._holder, self._terms = holder, terms
         self.id = Id(terms["id"])
         self.bundle_specs: list[Bundle] = terms["bundles"]
@@ -48,7 +72,7 @@ class PlacementGroup:
 
     def ready(self) -> ObjectRef["PlacementGroup"]:
         """A ref that is ready once all is reserved. It fails if that can never be."""
-        ref: ObjectRef[PlacementGroup] = self._holder.ready.remote()
+        ref: ObjectRef[PlacementGroup] = self._holder.ready.remote(self._terms)
         return ref
 
     def wait(self, timeout_seconds: float = 30) -> bool:
@@ -65,9 +89,9 @@ class PlacementGroup:
             raise ValueError(f"there is no bundle {bundle} among {self.bundle_count}")
         header |= {"group": self, "captures": bool(captures)}
         try:
-            reservation, _ = get(self._holder.held.remote())
+            reservation = get(self._holder.held.remote(self._terms["id"]))
         except ActorDiedError as error:
-            raise ValueError("the placement group has been removed") from error
+            raise ValueError(_REMOVED) from error
         return needs.in_group(reservation, None if bundle < 0 else bundle)
 
     def __eq__(self, other: object) -> bool:
@@ -109,24 +133,43 @@ def placement_group(
         "bundles": [{k: float(v) for k, v in it.items()} for it in bundles],
         "labels": labels,
         "strategy": strategy,
+        "is_alone": bool(name or lifetime),
     }
-    holder = remote(
-        concurrency_groups={"asked": 1},
-        name=_NAME_PREFIX + name if name else None,
-        lifetime=lifetime,
-        scheduling_strategy="DEFAULT",
-    )(Reservation).remote(terms)
-    holder.held.remote()
+    if terms["is_alone"]:
+        holder = _new_holder(terms, _NAME_PREFIX + name if name else None, lifetime)
+    else:
+        holder = _add_to_shared_holder(terms)
     group = PlacementGroup(holder, terms)
     _made_here()[group.id] = group
     return group
 
 
+def _new_holder(
+    terms: Terms, name: str | None = None, lifetime: str | None = None
+) -> ActorHandle:
+    holder: ActorHandle = remote(
+        concurrency_groups={"waiting": _WAITS_AT_ONCE},
+        name=name,
+        lifetime=lifetime,
+        scheduling_strategy="DEFAULT",
+    )(Reservations).remote(terms)
+    return holder
+
+
+def _add_to_shared_holder(terms: Terms) -> ActorHandle:
+    kept = _session.current().kept
+    if _SHARED in kept:
+        holder: ActorHandle = kept[_SHARED]
+        with suppress(ActorDiedError):
+            get(holder.add.remote(terms))
+            return holder
+    holder = kept[_SHARED] = _new_holder(terms)
+    return holder
+
+
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     holder = get_actor(_NAME_PREFIX + placement_group_name)
-    group: PlacementGroup = get(
-        holder.group.options(concurrency_group="asked").remote()
-    )
+    group: PlacementGroup = get(holder.first_group.remote())
     return group
 
 
@@ -137,7 +180,12 @@ def get_current_placement_group() -> PlacementGroup | None:
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Gives its resources back. Those that an actor uses go back when that ends."""
-    kill(placement_group._holder)
+    holder, terms = placement_group._holder, placement_group._terms
+    if terms["is_alone"]:
+        kill(holder)
+    else:
+        with suppress(ActorDiedError):
+            get(holder.remove.remote(terms["id"]))
 
 
 def placement_group_table(
@@ -147,17 +195,15 @@ def placement_group_table(
     if placement_group is None:
         return {key: placement_group_table(it) for key, it in _made_here().items()}
     terms = placement_group._terms
-    ask = placement_group._holder.__ray_call__.options(concurrency_group="asked")
     try:
-        held = get(ask.remote(lambda holder: holder._held))
-        state = "CREATED" if held else "PENDING"
+        state, nodes = get(placement_group._holder.state.remote(terms["id"]))
     except ActorDiedError:
-        held, state = None, "REMOVED"
+        state, nodes = "REMOVED", []
     return {
         "placement_group_id": terms["id"],
         "name": terms["name"],
         "bundles": dict(enumerate(terms["bundles"])),
-        "bundles_to_node_id": dict(enumerate(held[1] if held else ())),
+        "bundles_to_node_id": dict(enumerate(nodes)),
         "strategy": terms["strategy"],
         "state": state,
     }

@@ -17,16 +17,28 @@ use super::reduce::{reduce, share};
 /// Work on no more host memory than this is quicker than a change of threads.
 const QUICK_BYTES: usize = 128 << 10;
 
-/// An all-reduce of more than this, among three or more, goes in two rounds: each rank reduces a
-/// share, then reads the others'. That moves twice the tensor, not once for each rank.
-const ONE_ROUND_BYTES: usize = 64 << 10;
+/// Where one rank would move more than this, among three or more, a collective goes in two rounds.
+/// Each rank first gets or reduces a share of the tensor, and then the shares are joined. So no rank
+/// moves more than twice the tensor, however large the group.
+const ONE_ROUND_BYTES: usize = 128 << 10;
 
 /// An all-reduce of more than this ends only once the other ranks have let go of the input. Its owner
 /// would otherwise have to copy it, to write the next one.
 const LET_GO_BYTES: usize = 1 << 20;
 
-fn is_in_shares(group: &Membership, input: &Tensor) -> bool {
-    group.size() > 2 && input.len_bytes() > ONE_ROUND_BYTES
+/// Every rank must come to the same answer.
+fn is_in_shares(group: &Membership, action: Action, input: &Tensor) -> bool {
+    let members = &group.roster.members;
+    let may_be = match action {
+        Action::AllReduce(_) | Action::Reduce { .. } => true,
+        // Within a host it moves nothing.
+        Action::Broadcast { .. } => {
+            members.iter().any(|it| it.address.ip() != members[0].address.ip())
+                && input.dtype().bits().is_multiple_of(8)
+        }
+        _ => false,
+    };
+    may_be && group.size() > 2 && input.len_bytes() * (group.size() - 1) > ONE_ROUND_BYTES
 }
 
 /// What this rank has for rank `to`.
@@ -38,11 +50,11 @@ pub(super) fn part_for(
 ) -> Result<Option<Tensor>, TensorError> {
     let Some(input) = inputs.first() else { return Ok(None) };
     Ok(match action {
-        Action::Broadcast { root } => (root == group.rank).then(|| input.clone()),
-        Action::Reduce { root, .. } => (root == to).then(|| input.clone()),
-        Action::AllReduce(_) if is_in_shares(group, input) => {
+        Action::Broadcast { root } if root != group.rank => None,
+        _ if is_in_shares(group, action, input) => {
             Some(share(&input.reshape(&[input.numel()])?, to, group.size())?)
         }
+        Action::Reduce { root, .. } => (root == to).then(|| input.clone()),
         Action::ReduceScatter(_) => Some(share(input, to, group.size())?),
         Action::AllToAll => Some(inputs[to].clone()),
         _ => Some(input.clone()),
@@ -64,25 +76,14 @@ pub(super) async fn finish(
     let parts = open_all(group, own, heard, wait).await?;
     let device = input.device();
     match action {
-        Action::AllReduce(op) if is_in_shares(group, input) => {
-            let share = reduce_onto(group, op, parts, reducer(device)).await?;
-            // Its readers take an attachment to be finished.
-            group.until(Fences::record([&share]).map_err(|cause| group.failed(cause))?).await?;
-            for rank in group.others() {
-                group.post(rank, Body::Word(second, Word::Done), Some(share.clone()))?;
-            }
-            let heard = group.hear(&group.others(), second, wait).await?;
-            let (shares, input) = (open_all(group, Some(share), heard, wait).await?, input.clone());
-            let join = move || {
-                let (mut whole, mut at) =
-                    (Tensor::allocate(device, input.dtype(), &[input.numel()])?, 0);
-                for share in shares {
-                    whole.write_block(&[at], &share)?;
-                    at += share.numel();
+        _ if is_in_shares(group, action, input) => {
+            let share = match action {
+                Action::AllReduce(op) | Action::Reduce { op, .. } => {
+                    reduce_onto(group, op, parts, reducer(device)).await?
                 }
-                Ok::<_, TensorError>(vec![whole.reshape(input.shape())?])
+                _ => parts.into_iter().next().expect("the root has a share for each"),
             };
-            group.blocking(join).await
+            join_shares(group, action, (input, share), second, wait).await
         }
         Action::AllReduce(op) if input.len_bytes() > LET_GO_BYTES => {
             let sum = reduce_onto(group, op, parts, device).await?;
@@ -101,6 +102,41 @@ pub(super) async fn finish(
             group.blocking(move || parts.iter().map(|part| part.to_device(device)).collect()).await
         }
     }
+}
+
+/// The second round of a collective in shares.
+async fn join_shares(
+    group: &Membership,
+    action: Action,
+    (input, share): (&Tensor, Tensor),
+    key: Key,
+    wait: &Wait<'_>,
+) -> Result<Vec<Tensor>> {
+    let joins = |rank| match action {
+        Action::Broadcast { root } => rank != root,
+        Action::Reduce { root, .. } => rank == root,
+        _ => true,
+    };
+    // Its readers take an attachment to be finished.
+    group.until(Fences::record([&share]).map_err(|cause| group.failed(cause))?).await?;
+    for rank in group.others() {
+        group.post(rank, Body::Word(key, Word::Done), joins(rank).then(|| share.clone()))?;
+    }
+    let (heard, input) = (group.hear(&group.others(), key, wait).await?, input.clone());
+    if !joins(group.rank) {
+        return Ok(Vec::from_iter(matches!(action, Action::Broadcast { .. }).then_some(input)));
+    }
+    let shares = open_all(group, Some(share), heard, wait).await?;
+    let join = move || {
+        let (mut whole, mut at) =
+            (Tensor::allocate(input.device(), input.dtype(), &[input.numel()])?, 0);
+        for share in shares {
+            whole.write_block(&[at], &share)?;
+            at += share.numel();
+        }
+        Ok::<_, TensorError>(vec![whole.reshape(input.shape())?])
+    };
+    group.blocking(join).await
 }
 
 /// The parts that the ranks have for this one, in their order.

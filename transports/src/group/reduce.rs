@@ -2,14 +2,13 @@
 
 use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
-use smallvec::SmallVec;
-use stayput_cpu_kernels::{fill_in_blocks, with_vectors};
+use stayput_cpu_kernels::fill_in_blocks;
 use stayput_gpu_objects::{DType, Device, Element, ReduceOp, Tensor, TensorError};
 
 use crate::TransportError;
 
-/// How many elements are combined at a time. They stay in the first cache.
-const BLOCK: usize = 1024;
+/// How many elements are combined at a time. They stay in registers.
+const BLOCK: usize = 64;
 
 trait Number: Element + Pod {
     /// What partial results are kept in.
@@ -20,32 +19,46 @@ trait Number: Element + Pod {
     fn reduce(op: ReduceOp, parts: &[&[Self]], target: &mut [Self]);
 }
 
-#[inline(always)]
 fn fold<T: Number>(
     parts: &[&[T]],
     target: &mut [T],
-    combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
-    finish: impl Fn(T::Wide) -> T::Wide,
+    combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Sync,
+    finish: impl Fn(T::Wide) -> T::Wide + Sync,
 ) {
     let (last, earlier) = parts.split_last().expect("a group has a member");
     let Some((first, middle)) = earlier.split_first() else { return target.copy_from_slice(last) };
-    let mut partial = [T::Wide::default(); BLOCK];
-    for (start, target) in (0..).step_by(BLOCK).zip(target.chunks_mut(BLOCK)) {
-        let last = target.iter_mut().zip(&last[start..]);
-        if middle.is_empty() {
-            for ((target, b), a) in last.zip(&first[start..]) {
-                *target = T::narrow(finish(combine(a.widen(), b.widen())));
+    fill_in_blocks(
+        cast_slice_mut(target),
+        #[inline(always)]
+        |offset_bytes, target| {
+            let (start, target) = (offset_bytes / size_of::<T>(), cast_slice_mut::<_, T>(target));
+            if middle.is_empty() {
+                let end = start + target.len();
+                for ((target, a), b) in
+                    target.iter_mut().zip(&first[start..end]).zip(&last[start..end])
+                {
+                    *target = T::narrow(finish(combine(a.widen(), b.widen())));
+                }
+                return;
             }
-            continue;
-        }
-        partial.iter_mut().zip(&first[start..]).for_each(|(partial, a)| *partial = a.widen());
-        for part in middle {
-            partial.iter_mut().zip(&part[start..]).for_each(|(a, b)| *a = combine(*a, b.widen()));
-        }
-        for ((target, b), a) in last.zip(&partial) {
-            *target = T::narrow(finish(combine(*a, b.widen())));
-        }
-    }
+            for (start, target) in (start..).step_by(BLOCK).zip(target.chunks_mut(BLOCK)) {
+                let (mut partial, at) = ([T::Wide::default(); BLOCK], start..start + target.len());
+                partial
+                    .iter_mut()
+                    .zip(&first[at.clone()])
+                    .for_each(|(partial, a)| *partial = a.widen());
+                for part in middle {
+                    partial
+                        .iter_mut()
+                        .zip(&part[at.clone()])
+                        .for_each(|(a, b)| *a = combine(*a, b.widen()));
+                }
+                for ((target, b), a) in target.iter_mut().zip(&last[at]).zip(&partial) {
+                    *target = T::narrow(finish(combine(*a, b.widen())));
+                }
+            }
+        },
+    );
 }
 
 macro_rules! numbers {
@@ -59,7 +72,6 @@ macro_rules! numbers {
             fn widen(self) -> Self { self }
             fn narrow(wide: Self) -> Self { wide }
 
-            #[inline(always)]
             fn reduce(op: ReduceOp, parts: &[&[Self]], target: &mut [Self]) {
                 match op {
                     ReduceOp::Sum => fold(parts, target, Self::wrapping_add, |x| x),
@@ -77,7 +89,6 @@ macro_rules! numbers {
             fn widen(self) -> $wide { self.into() }
             fn narrow(wide: $wide) -> Self { $narrow(wide) }
 
-            #[inline(always)]
             fn reduce(op: ReduceOp, parts: &[&[Self]], target: &mut [Self]) {
                 let count = parts.len() as $wide;
                 match op {
@@ -123,15 +134,7 @@ numbers! {
 fn typed<T: Number>(op: ReduceOp, parts: &[Tensor]) -> Result<Tensor, TensorError> {
     let mut result = Tensor::allocate(Device::CPU, T::DTYPE, parts[0].shape())?;
     let parts = parts.iter().map(Tensor::as_slice).collect::<Result<Vec<_>, _>>()?;
-    fill_in_blocks(cast_slice_mut(result.make_mut::<T>()?), |offset_bytes, block| {
-        let (start, block) = (offset_bytes / size_of::<T>(), cast_slice_mut(block));
-        let parts =
-            SmallVec::<[_; 8]>::from_iter(parts.iter().map(|it| &it[start..][..block.len()]));
-        with_vectors(
-            #[inline(always)]
-            || T::reduce(op, &parts, block),
-        );
-    });
+    T::reduce(op, &parts, result.make_mut()?);
     Ok(result)
 }
 

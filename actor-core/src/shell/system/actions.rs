@@ -40,7 +40,9 @@ impl System {
 
     fn act_for_objects(&mut self, action: objects::Action<Arc<ProxyCall>>) {
         use objects::Action::*;
-        note_wake();
+        if !matches!(action, Send(..)) {
+            note_wake();
+        }
         let exchange = &mut self.exchange;
         match action {
             Send(to, note, urgency) => match exchange.peers.live(to).cloned() {

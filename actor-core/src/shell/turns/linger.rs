@@ -1,6 +1,7 @@
 //! A process's main thread *lingers* before it sleeps: for a moment it polls for messages and takes
 //! the turns that they call for. So the thread that wants an answer is the one that finds it.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -74,6 +75,25 @@ impl Lingerer<'_> {
                 now = later;
             }
         }
+    }
+}
+
+/// For another lane's thread, which has run out of calls: lingers until it `has_work`, for one window.
+pub fn linger_once(runtime: &Runtime, has_work: impl Fn() -> bool) {
+    thread_local!(static CROWD: RefCell<Crowd> = RefCell::default());
+    let (turns, start) = (&runtime.turns, Instant::now());
+    let Some(mesh) = turns.polled.get() else { return };
+    let (_poller, mut now) = (mesh.start_polling(), Some(start));
+    while !has_work() {
+        let Some(before) = now.filter(|&now| now - start < WINDOW) else {
+            return turns.end_naps();
+        };
+        now = if mesh.has_mail() {
+            runtime.help();
+            Some(Instant::now())
+        } else {
+            CROWD.with_borrow_mut(|crowd| crowd.yield_core(before))
+        };
     }
 }
 

@@ -24,7 +24,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use batch::end_batch;
-pub use linger::lingering;
+pub use linger::{linger_once, lingering};
 use parking_lot::Mutex;
 pub(super) use spin::Spinner;
 use stayput_transports::link::Mesh;
@@ -96,6 +96,13 @@ impl Turns {
 
     pub(super) fn is_napping(&self) -> bool {
         self.naps.are_on()
+    }
+
+    /// A helper is about to sleep.
+    pub(super) fn end_naps(&self) {
+        if self.is_napping() {
+            self.rouse.notify_waiters();
+        }
     }
 
     pub(super) fn has_backlog(&self) -> bool {

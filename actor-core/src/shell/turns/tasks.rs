@@ -77,8 +77,6 @@ pub fn poll_in_task(runtime: &Runtime, is_answered: impl Fn() -> bool) -> bool {
         // The first miss may be of an actor that was asleep, and is now awake.
         SKIPS.set((skipped, (2 * skipped + 1).min(SKIPS_LIMIT)));
     }
-    if turns.is_napping() {
-        turns.rouse.notify_waiters();
-    }
+    turns.end_naps();
     false
 }
