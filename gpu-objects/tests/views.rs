@@ -90,3 +90,12 @@ proptest! {
         prop_assert_eq!(envelope.len_bytes(), 4 * distinct.len() as u64);
     }
 }
+
+#[test]
+fn a_filled_tensor_of_any_length_has_its_value_everywhere() {
+    for len in [0, 1, 31, 33, (1 << 20) + 13] {
+        let value = 0x0102_0304_0506_0708 + len as u64;
+        let tensor = Tensor::full(&[len], value).unwrap();
+        assert!(tensor.as_slice::<u64>().unwrap() == vec![value; len], "{len}");
+    }
+}

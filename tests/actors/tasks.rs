@@ -251,8 +251,31 @@ impl Caller {
         open::call(gate, &after[0]);
     }
 
+    fn add_on_one_cpu(&self) -> ObjectRef<u64> {
+        add::call_with(on_one_cpu(), 1, 1)
+    }
+
     fn occupy(&self, gate: PathBuf) {
         pass::call_with(on_one_cpu(), gate);
+    }
+}
+
+#[stayput::test]
+async fn a_run_of_short_tasks_gives_its_worker_back_for_another_process() {
+    LocalNode::new("tiny").cpus(1.0).start().unwrap();
+    let caller = Caller::spawn().await.unwrap();
+    let run = async {
+        loop {
+            count_runs::call_with(on_one_cpu()).await.unwrap();
+        }
+    };
+    let other = async {
+        count_runs::call_with(on_one_cpu()).await.unwrap();
+        caller.add_on_one_cpu().await.unwrap().await
+    };
+    tokio::select! {
+        sum = promptly(other) => assert_eq!(sum, Ok(2)),
+        () = run => unreachable!(),
     }
 }
 
