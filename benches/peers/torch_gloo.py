@@ -99,7 +99,8 @@ def timed(rank: Rank, play: Round) -> Figure:
 def tcp_bytes() -> torch.Tensor:
     """Return what this process has sent and received over its open connections."""
     total = torch.zeros(2, dtype=torch.int64)
-    for file in list(Path("/proc/self/fd").iterdir()):
+    # `fromfd` would leak its copy of any other descriptor.
+    for file in list(filter(Path.is_socket, Path("/proc/self/fd").iterdir())):
         with (
             suppress(OSError),
             socket.fromfd(int(file.name), socket.AF_INET, socket.SOCK_STREAM) as it,
