@@ -15,6 +15,8 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -160,15 +162,19 @@ impl Arena {
         let parts = (range.start / COMMIT_BYTES..range.end.div_ceil(COMMIT_BYTES)).map(|part| {
             (part * COMMIT_BYTES).max(range.start)..((part + 1) * COMMIT_BYTES).min(range.end)
         });
-        in_parallel(parts, range.len(), |part| self.commit_part(part)).into_iter().collect()
+        let are_huge_slow = AtomicBool::new(false);
+        in_parallel(parts, range.len(), |part| self.commit_part(part, &are_huge_slow))
+            .into_iter()
+            .collect()
     }
 
     /// Few systems give a memory file huge pages unasked. They come ten times as fast as small ones,
     /// unless the kernel must compact memory for them, or a hypervisor has taken its free ones back.
     /// Then they are far slower, so they are taken only for as long as they win.
-    fn commit_part(&self, range: Range<usize>) -> io::Result<()> {
+    fn commit_part(&self, range: Range<usize>, are_huge_slow: &AtomicBool) -> io::Result<()> {
         let mut small_pages_took = None;
-        for page in huge_pages_in(&range).step_by(HUGE_PAGE_BYTES) {
+        let pages = huge_pages_in(&range).step_by(HUGE_PAGE_BYTES);
+        for page in pages.take_while(|_| !are_huge_slow.load(Relaxed)) {
             let (start, whole) = (Instant::now(), page..page + HUGE_PAGE_BYTES);
             let Some(to_beat) = small_pages_took else {
                 self.populate(whole)?;
@@ -178,9 +184,7 @@ impl Arena {
             // The kernel fills a huge page's holes, but does not make one of nothing.
             self.populate(page..page + 1)?;
             self.collapse(whole);
-            if start.elapsed() > to_beat {
-                break;
-            }
+            are_huge_slow.fetch_or(start.elapsed() > to_beat, Relaxed);
         }
         self.populate(range)
     }
