@@ -176,7 +176,7 @@ pub struct Lineage {
 #[derive(Serialize, Deserialize)]
 pub enum Pushed {
     /// Where its tensor lies, for a receiver that can map it.
-    Place { manifest: Manifest, transport: String, description: Vec<u8> },
+    Place { manifest: Box<Manifest>, transport: String, description: Vec<u8> },
     /// A small host tensor itself, for another host. There is then no object.
     Bytes(DType, Vec<usize>, #[serde(with = "serde_bytes")] Vec<u8>),
 }

@@ -122,7 +122,7 @@ impl Attachment for Arrived {
         if path.name() != transport {
             return None;
         }
-        let mut landing = Landing::new(manifest).ok()?;
+        let mut landing = Landing::new(*manifest).ok()?;
         let lens_bytes = landing.lens_bytes(kind);
         // The object pins the tensor, so a hold on it keeps a view unchanged.
         let sources = lens_bytes.iter().map(|&len| (len, Hold::new(self.slot.clone()))).collect();

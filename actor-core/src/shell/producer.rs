@@ -200,7 +200,7 @@ impl Producer {
         path.release(transfer);
         runtime.transports.count(path, source.len_bytes() as u64, 0);
         Some(Pushed::Place {
-            manifest,
+            manifest: Box::new(manifest),
             transport: path.name().into(),
             description: description.ok()?,
         })
