@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
-use stayput::PlacementGroup;
 use stayput::cluster::LocalNode;
 use stayput_actor_core::driver;
 
