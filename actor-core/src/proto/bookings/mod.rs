@@ -8,7 +8,7 @@
 //! 1. A line's tasks are answered in the order in which they came.
 //! 2. While a task waits, the head has a query for its line. It never has more than there are tasks.
 //! 3. A booking has one task at a time. It is kept idle, or takes a new task once it is `SLICE` old,
-//!    only after a short task and with the head's [leave](Leave). So what else waits gets its turn.
+//!    only after a short task and with the head's leave. So what else waits gets its turn.
 //! 4. Every query is ended, once.
 
 #[cfg(test)]
