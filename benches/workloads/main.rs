@@ -17,7 +17,6 @@ mod measure;
 mod micro;
 mod pipeline;
 mod ranks;
-mod sync;
 mod tasks;
 mod wire;
 
@@ -48,11 +47,6 @@ async fn main() -> Result<()> {
     }
     if args == ["broadcast"] {
         return broadcast::run().await;
-    }
-    if let [first, rest @ ..] = &args[..]
-        && first == "sync"
-    {
-        return sync::run(rest).await;
     }
     // A process of its own for each workload, so that none inherits another's memory.
     if let [workload] = &args[..] {

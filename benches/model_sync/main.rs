@@ -1,32 +1,39 @@
 //! Weight sync of a real model, on the cluster that `benches/sync` makes. The trainers are on node 1,
 //! and a generator is on each later node. They are the actors of the `weight_sync` example.
+//!
+//! It is apart from `workloads`, whose processes would otherwise each load an HTTP client as they start.
 
-#[path = "../../../examples/weight_sync/generator.rs"]
+#[path = "../../examples/weight_sync/generator.rs"]
 #[allow(dead_code, reason = "the example uses the rest")]
 mod generator;
-#[path = "../../../examples/weight_sync/model.rs"]
+#[path = "../../examples/weight_sync/gpt2.rs"]
+mod gpt2;
+#[path = "../workloads/measure.rs"]
+#[allow(dead_code, reason = "the workloads use the rest")]
+mod measure;
+#[path = "../../examples/weight_sync/model.rs"]
 mod model;
 mod plain;
-#[path = "../../../examples/weight_sync/seeded.rs"]
+#[path = "../../examples/weight_sync/seeded.rs"]
 mod seeded;
-#[path = "../../../examples/weight_sync/trainer.rs"]
+#[path = "../../examples/weight_sync/trainer.rs"]
 #[allow(dead_code, reason = "the example uses the rest")]
 mod trainer;
-#[path = "../../../examples/weight_sync/training.rs"]
+#[path = "../../examples/weight_sync/training.rs"]
 mod training;
+#[path = "../workloads/wire.rs"]
+mod wire;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use generator::{Generator, GeneratorHandle, Part};
+use measure::{REPEATS, middle, print_figure};
 use stayput::try_join_all;
 use trainer::{Trainer, TrainerHandle};
 use training::Training;
-
-use crate::gpt2;
-use crate::measure::{REPEATS, middle, print_figure};
-use crate::wire::Wire;
+use wire::Wire;
 
 /// The figures of one kind of sync, each a median.
 struct Figures {
@@ -38,8 +45,14 @@ struct Figures {
     trainers_bytes: f64,
 }
 
-pub async fn run(arguments: &[String]) -> Result<()> {
-    let (link, model) = match arguments {
+#[stayput::main]
+async fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let (link, model) = match &arguments[..] {
+        [] => {
+            eprintln!("skipped: benches/sync runs this, on a cluster that it makes");
+            return Ok(());
+        }
         [model] => {
             println!("{}", model::locate(model).await?.display());
             return Ok(());
