@@ -13,4 +13,4 @@ mod threads;
 
 pub use copy::{copy, fill, fill_in_blocks};
 pub use processor::{copy_past_cache, prefetch};
-pub use threads::in_parallel;
+pub use threads::{cores, in_parallel};

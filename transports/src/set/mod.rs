@@ -158,8 +158,7 @@ impl TransportSet {
         }
         let mut threads = self.threads.lock();
         if self.handle.get().is_none() {
-            let count =
-                std::thread::available_parallelism().map_or(1, |n| n.get().min(THREADS_LIMIT));
+            let count = stayput_cpu_kernels::cores().min(THREADS_LIMIT);
             let mut builder = Builder::new_multi_thread();
             builder.worker_threads(count).thread_name("stayput-transfer").enable_all();
             // A runtime that cannot be built is dropped, which tokio allows only outside its own.

@@ -11,7 +11,6 @@ mod taking;
 mod wire;
 
 use std::net::{IpAddr, SocketAddr};
-use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +20,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use stayput_gpu_objects::fork::withhold;
 use stayput_gpu_objects::{BoxError, ProcessId, Region, RegionMut};
-use taking::{CONNECTIONS_PER_PRODUCER, Taker};
+use taking::Taker;
 use tokio::net::TcpListener;
 use wire::{Handshake, Wanted};
 
@@ -39,8 +38,6 @@ struct Stream {
     me: ProcessId,
     contact: Contact,
     stall_timeout: Duration,
-    /// How many connections one transfer may use.
-    readers: usize,
     handshake: Arc<Handshake>,
     giver: Giver,
     takers: Mutex<FxHashMap<ProcessId, Arc<Taker>>>,
@@ -63,12 +60,10 @@ impl Stream {
             false => listen(host).ok(),
         };
         let others = setup.network.other_addresses().into_iter().filter_map(other).collect();
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Ok(Arc::new(Self {
             me: setup.process(),
             contact: (setup.network.advertise(first), others),
             stall_timeout: setup.stall_timeout,
-            readers: cores.min(CONNECTIONS_PER_PRODUCER),
             handshake,
             giver,
             takers: Mutex::default(),
@@ -119,10 +114,7 @@ impl Transport for Stream {
             to_byte: 0,
             is_resumed: false,
         };
-        taker
-            .ok_or("the producer is gone")?
-            .receive((transfer, nothing), targets, self.readers)
-            .await
+        taker.ok_or("the producer is gone")?.receive((transfer, nothing), targets).await
     }
 
     fn release(&self, transfer: &Transfer) {

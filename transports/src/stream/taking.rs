@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stayput_cpu_kernels::in_parallel;
+use stayput_cpu_kernels::{cores, in_parallel};
 use stayput_gpu_objects::{BoxError, ProcessId, RegionMut};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, SetOnce};
@@ -21,7 +21,7 @@ use super::wire::{Handshake, Wanted, Wire, is_broken};
 use crate::Transfer;
 
 /// How many pieces from one producer come at once. The rest wait their turn.
-pub(super) const CONNECTIONS_PER_PRODUCER: usize = 8;
+const CONNECTIONS_PER_PRODUCER: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// Readers borrow the targets, so their threads end this often, to let the transfer be dropped.
 const ROUND: Duration = Duration::from_millis(50);
@@ -73,15 +73,14 @@ impl Taker {
         Ok(taker)
     }
 
-    /// Fills the targets, with at most so many readers. `nothing` names the transfer.
+    /// Fills the targets. `nothing` names the transfer.
     pub async fn receive(
         &self,
         (transfer, nothing): (&Transfer, Wanted),
         targets: &mut [RegionMut],
-        readers: usize,
     ) -> Result<(), BoxError> {
         let len_bytes: usize = targets.iter().map(RegionMut::len_bytes).sum();
-        let readers = readers.min(len_bytes / PIECE_BYTES).max(1);
+        let readers = (len_bytes / PIECE_BYTES).clamp(1, cores().min(CONNECTIONS_PER_PRODUCER));
         let pieces = cut(targets, nothing, if readers > 1 { PIECE_BYTES } else { usize::MAX });
         let routes = self.routes.iter().cycle().take(readers.min(pieces.len()));
         let untaken = Untaken { pieces: Mutex::new(pieces), is_empty: SetOnce::new() };
