@@ -80,13 +80,19 @@ impl Lingerer<'_> {
 
 /// For another lane's thread, which has run out of calls: lingers until it `has_work`, for one window.
 pub fn linger_once(runtime: &Runtime, has_work: impl Fn() -> bool) {
+    poll_until(runtime, WINDOW, has_work);
+}
+
+/// Takes the turns that messages call for until `is_done`. False if the thread must sleep after all.
+pub(super) fn poll_until(runtime: &Runtime, window: Duration, is_done: impl Fn() -> bool) -> bool {
     thread_local!(static CROWD: RefCell<Crowd> = RefCell::default());
     let (turns, start) = (&runtime.turns, Instant::now());
-    let Some(mesh) = turns.polled.get() else { return };
+    let Some(mesh) = turns.polled.get() else { return false };
     let (_poller, mut now) = (mesh.start_polling(), Some(start));
-    while !has_work() {
-        let Some(before) = now.filter(|&now| now - start < WINDOW) else {
-            return turns.end_naps();
+    while !is_done() {
+        let Some(before) = now.filter(|&now| now - start < window) else {
+            turns.end_naps();
+            return false;
         };
         now = if mesh.has_mail() {
             runtime.help();
@@ -95,6 +101,7 @@ pub fn linger_once(runtime: &Runtime, has_work: impl Fn() -> bool) {
             CROWD.with_borrow_mut(|crowd| crowd.yield_core(before))
         };
     }
+    true
 }
 
 /// Runs all that a thread is to do, and lingers whenever that waits. The thread's executor must be

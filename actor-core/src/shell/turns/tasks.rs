@@ -9,10 +9,11 @@
 //! times as long as a call. That holds up its thread's other tasks, so it is brief, and rare after a miss.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 
+use super::linger::poll_until;
 use crate::shell::runtime::Runtime;
 
 const WINDOW: Duration = Duration::from_micros(40);
@@ -56,27 +57,22 @@ pub(super) fn take_turn<R>(own: &Handle, turn: impl FnOnce() -> R) -> R {
 /// In such a task, takes turns until `is_answered`. False if the task must wait after all.
 pub fn poll_in_task(runtime: &Runtime, is_answered: impl Fn() -> bool) -> bool {
     let turns = &runtime.turns;
-    let Some(mesh) = turns.polled.get().filter(|_| Runtime::is_off_duty()) else { return false };
-    if own_runtime().is_none() {
+    if turns.polled.get().is_none() || !Runtime::is_off_duty() || own_runtime().is_none() {
         return false;
     }
     let (to_skip, skipped) = SKIPS.get();
     if to_skip > 0 {
         SKIPS.set((to_skip - 1, skipped));
-    } else {
-        let (_poller, start) = (mesh.start_polling(), Instant::now());
-        turns.note_polling_task();
-        while !is_answered() && start.elapsed() < WINDOW {
-            if mesh.has_mail() { runtime.help() } else { std::thread::yield_now() }
-        }
-        if is_answered() {
-            SKIPS.set((0, 0));
-            turns.note_help();
-            return true;
-        }
+        turns.end_naps();
+        return false;
+    }
+    turns.note_polling_task();
+    if !poll_until(runtime, WINDOW, is_answered) {
         // The first miss may be of an actor that was asleep, and is now awake.
         SKIPS.set((skipped, (2 * skipped + 1).min(SKIPS_LIMIT)));
+        return false;
     }
-    turns.end_naps();
-    false
+    SKIPS.set((0, 0));
+    turns.note_help();
+    true
 }
