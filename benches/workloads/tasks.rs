@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::measure::{Samples, repeat};
 
@@ -14,8 +14,7 @@ fn empty() {}
 
 async fn seconds_for_each(count: usize) -> Result<f64> {
     let start = Instant::now();
-    let results = stayput::try_join_all(Vec::from_iter((0..count).map(|_| empty::call()))).await?;
-    ensure!(results.len() == count, "{} tasks of {count} have ended", results.len());
+    stayput::try_join_all(Vec::from_iter((0..count).map(|_| empty::call()))).await?;
     Ok(start.elapsed().as_secs_f64() / count as f64)
 }
 

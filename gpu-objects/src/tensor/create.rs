@@ -31,8 +31,14 @@ impl Tensor {
         shape: &[usize],
         mut element: impl FnMut(usize) -> T,
     ) -> Result<Self, TensorError> {
-        Self::with_elements(shape, |elements| {
+        Self::on_host(T::DTYPE, shape, |bytes| {
+            if T::DTYPE == DType::Bool {
+                // Reused memory holds bytes that are no bools.
+                bytes.fill(0);
+            }
+            let elements = T::cast_mut(bytes).ok_or(TensorError::NotBool)?;
             elements.iter_mut().enumerate().for_each(|(i, slot)| *slot = element(i));
+            Ok(())
         })
     }
 
@@ -81,20 +87,6 @@ impl Tensor {
     pub(super) fn copy_unchecked(&self, device: Device) -> Result<Self, TensorError> {
         Self::build(device, self.dtype, self.shape(), |target| {
             copy_elements(&self.clone().into_region(), self.dtype, &self.layout, target)
-        })
-    }
-
-    fn with_elements<T: Element>(
-        shape: &[usize],
-        fill: impl FnOnce(&mut [T]),
-    ) -> Result<Self, TensorError> {
-        Self::on_host(T::DTYPE, shape, |bytes| {
-            if T::DTYPE == DType::Bool {
-                // Reused memory holds bytes that are no bools.
-                bytes.fill(0);
-            }
-            fill(T::cast_mut(bytes).ok_or(TensorError::NotBool)?);
-            Ok(())
         })
     }
 
