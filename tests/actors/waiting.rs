@@ -83,5 +83,5 @@ async fn a_call_that_may_be_retried_is_small() {
     let caller = Caller::spawn().await.unwrap();
     let bytes = caller.call_actor(&busy).await.unwrap();
     stayput::kill(&busy).await;
-    assert!(bytes < 2000, "{bytes}");
+    assert!(bytes < 1500, "{bytes}");
 }

@@ -123,7 +123,7 @@ impl ActorOptions {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct CallHeader {
     /// The actor's token.
     pub actor: ObjectId,
@@ -133,7 +133,7 @@ pub struct CallHeader {
 }
 
 /// What most calls do without.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extras {
     /// The only transport for its arguments and its result.
     pub transport: Option<Arc<str>>,
@@ -165,7 +165,7 @@ impl CallHeader {
 }
 
 /// Where a call comes from, if a method made it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Lineage {
     /// The first call of the chain.
     pub trace: ObjectId,

@@ -1,6 +1,7 @@
 //! Sending calls.
 
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use stayput_gpu_objects::Envelope;
@@ -44,11 +45,26 @@ pub fn reorder(arguments: Vec<Source>, order: &[usize]) -> Vec<Source> {
 }
 
 /// A call but for its arguments, which may be sent later or more than once.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Invocation {
     pub header: CallHeader,
     /// That of the calls which it makes.
     pub deadline: Option<Instant>,
+}
+
+impl Invocation {
+    /// The calls of a loop differ only in their arguments, and then have one copy of this.
+    pub fn shared(self) -> Arc<Self> {
+        thread_local!(static LAST: RefCell<Weak<Invocation>> = RefCell::default());
+        LAST.with_borrow_mut(|last| {
+            let shared = last.upgrade().filter(|last| **last == self);
+            shared.unwrap_or_else(|| {
+                let own = Arc::new(self);
+                *last = Arc::downgrade(&own);
+                own
+            })
+        })
+    }
 }
 
 /// Calls the actor that a handle's slot stands for, and gives the result's.
@@ -68,7 +84,7 @@ pub fn call_actor(
     };
     let sent = follower.send_directly((call, arguments, permit), method.retries > 0, send);
     sent.or_else(|(call, arguments, permit)| {
-        let callee = Callee { runner: Runner::Actor(actor.clone()), method, call: Arc::new(call) };
+        let callee = Callee { runner: Runner::Actor(actor.clone()), method, call: call.shared() };
         proxy_call::start(runtime, callee, arguments, Some(permit))
     })
 }

@@ -96,8 +96,7 @@ fn relay_of(exchange: &Exchange, object: ObjectId) -> Option<Arc<Relay>> {
         return Some(Relay::of(&*exchange.objects.value(object)?.ok()?, chunk_bytes));
     }
     let slot = exchange.slot(object)?;
-    let under_way = slot.relay.lock().upgrade();
     // A copy that has changed devices may be laid out otherwise than the keeper's.
     let copy = || slot.known()?.ok().filter(|copy| copy.published_on.is_none());
-    under_way.or_else(|| Some(Relay::of(&*copy()?, chunk_bytes)))
+    slot.relay().or_else(|| Some(Relay::of(&*copy()?, chunk_bytes)))
 }

@@ -9,7 +9,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use futures::future::{BoxFuture, WeakShared};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Either, Ready, Shared, WeakShared, ready};
 use parking_lot::Mutex;
 use stayput_gpu_objects::{Envelope, Held, Hold, ObjectId, ProcessId};
 use stayput_scheduler::is_supervisor;
@@ -51,14 +52,38 @@ impl Outcome {
     }
 }
 
-pub type Fetching = BoxFuture<'static, Result<Arc<Envelope>>>;
+type Fetching = BoxFuture<'static, Result<Arc<Envelope>>>;
 
 #[derive(Default)]
 struct Contents {
     value: Option<Result<Arc<Envelope>, Box<Error>>>,
+    ways: Option<Box<Ways>>,
+}
+
+/// The ways to a value that does not come in its call's reply. A call that only waits has none.
+#[derive(Default)]
+struct Ways {
     spares: Vec<Arc<Slot>>,
     /// The size of a value that was let go of, to be fetched again.
     evicted_bytes: Option<u64>,
+    /// The fetch under way, which lasts while anyone waits for it.
+    fetching: Option<WeakShared<Fetching>>,
+    /// The parts that have come, while it is fetched as one of many.
+    relay: Weak<Relay>,
+}
+
+impl Contents {
+    fn ways(&mut self) -> &mut Ways {
+        self.ways.get_or_insert_default()
+    }
+
+    fn spares(&self) -> &[Arc<Slot>] {
+        self.ways.as_ref().map_or(&[], |ways| &ways.spares)
+    }
+
+    fn take_spares(&mut self) -> Vec<Arc<Slot>> {
+        self.ways.as_mut().map(|ways| std::mem::take(&mut ways.spares)).unwrap_or_default()
+    }
 }
 
 pub struct Slot {
@@ -76,10 +101,6 @@ pub struct Slot {
     /// The outcome as it was told, or `None` if that was a value or an error.
     told: SetOnce<Option<Outcome>>,
     contents: Mutex<Contents>,
-    /// The fetch under way, which lasts while anyone waits for it.
-    pub fetching: Mutex<Option<WeakShared<Fetching>>>,
-    /// The parts that have come, while it is fetched as one of many.
-    pub relay: Mutex<Weak<Relay>>,
     /// If the object stands for an actor, this process's room in its mailbox.
     pub rooms: Rooms,
     /// If it stands for a restartable actor, the way to that actor's incarnations.
@@ -102,8 +123,6 @@ impl Slot {
             is_awaited: AtomicBool::new(false),
             told: SetOnce::new(),
             contents: Mutex::default(),
-            fetching: Mutex::new(None),
-            relay: Mutex::default(),
             rooms: Rooms::default(),
             proxy_call: None,
         }
@@ -183,7 +202,7 @@ impl Slot {
         let spares = {
             let mut contents = self.contents.lock();
             contents.value.get_or_insert(value);
-            std::mem::take(&mut contents.spares)
+            contents.take_spares()
         };
         drop(spares);
         self.tell(None);
@@ -195,6 +214,35 @@ impl Slot {
         if self.is_awaited.load(Ordering::Relaxed) {
             turns::note_wake();
         }
+    }
+
+    /// The fetch that is under way, or else `fetch`, which others then share.
+    pub fn share_fetch(
+        &self,
+        fetch: Fetching,
+    ) -> Either<Ready<Result<Arc<Envelope>>>, Shared<Fetching>> {
+        // To drop a fetch may drop slots, so both outlive the lock.
+        let own = fetch.shared();
+        let mut under_way;
+        let mut contents = self.contents.lock();
+        if let Some(known) = contents.value.clone() {
+            return Either::Left(ready(known.map_err(|error| *error)));
+        }
+        let fetching = &mut contents.ways().fetching;
+        under_way = fetching.as_ref().and_then(WeakShared::upgrade);
+        if let Some(shared) = under_way.take_if(|shared| shared.peek().is_none()) {
+            return Either::Right(shared);
+        }
+        *fetching = own.downgrade();
+        Either::Right(own)
+    }
+
+    pub fn relay(&self) -> Option<Arc<Relay>> {
+        self.contents.lock().ways.as_ref()?.relay.upgrade()
+    }
+
+    pub fn set_relay(&self, relay: &Arc<Relay>) {
+        self.contents.lock().ways().relay = Arc::downgrade(relay);
     }
 
     /// Keeps a fetched value, and gives whatever is kept by then.
@@ -213,26 +261,27 @@ impl Slot {
     pub fn evict(&self) {
         let mut contents = self.contents.lock();
         if let Some(Ok(envelope)) = contents.value.take_if(|value| value.is_ok()) {
-            contents.evicted_bytes = Some(envelope.len_bytes());
+            contents.ways().evicted_bytes = Some(envelope.len_bytes());
             drop(contents);
         }
     }
 
     /// Lets go of the value and the spares. Later reads get `error`.
     pub fn revoke(&self, error: Error) {
-        let revoked = Contents { value: Some(Err(Box::new(error))), ..Contents::default() };
-        let earlier = std::mem::replace(&mut *self.contents.lock(), revoked);
+        let mut contents = self.contents.lock();
+        let earlier = (contents.value.replace(Err(Box::new(error))), contents.take_spares());
+        drop(contents);
         drop(earlier);
         self.tell(None);
     }
 
     pub fn add_spare(&self, spare: Arc<Slot>) {
         let mut contents = self.contents.lock();
-        let Contents { value, spares, .. } = &mut *contents;
-        let is_known = spares.iter().any(|known| known.object == spare.object);
-        if is_known || spare.object == self.object || matches!(value, Some(Err(_))) {
+        let is_known = contents.spares().iter().any(|known| known.object == spare.object);
+        if is_known || spare.object == self.object || matches!(contents.value, Some(Err(_))) {
             return;
         }
+        let spares = &mut contents.ways().spares;
         spares.push(spare);
         let oldest = (spares.len() > SPARES_LIMIT).then(|| spares.remove(0));
         drop(contents);
@@ -242,7 +291,7 @@ impl Slot {
     /// The newest first.
     pub fn spares(&self) -> Vec<Arc<Slot>> {
         let attempt = self.proxy_call.as_ref().and_then(|proxy_call| proxy_call.attempt());
-        attempt.into_iter().chain(self.contents.lock().spares.iter().rev().cloned()).collect()
+        attempt.into_iter().chain(self.contents.lock().spares().iter().rev().cloned()).collect()
     }
 
     /// The outcome, if this process knows it.
@@ -250,7 +299,7 @@ impl Slot {
         // In this order, since a value is set before it is told.
         let told = self.told.get();
         let contents = self.contents.lock();
-        match (&contents.value, contents.evicted_bytes) {
+        match (&contents.value, contents.ways.as_ref().and_then(|ways| ways.evicted_bytes)) {
             (Some(value), _) => Some(value.clone().map_or_else(Outcome::Failed, Outcome::Here)),
             (None, Some(len_bytes)) => Some(Outcome::Stored { len_bytes, home: self.keeper.id }),
             (None, None) => told.cloned().flatten(),
@@ -306,7 +355,7 @@ impl Slot {
     /// gets its part of the value, if that is here, and of every spare.
     pub fn parts(&self, count: usize) -> std::vec::IntoIter<Arc<Self>> {
         let parts = self.ask_for_parts(count);
-        let spares = self.contents.lock().spares.clone();
+        let spares = self.contents.lock().spares().to_vec();
         for spare in spares {
             let spares = spare.ask_for_parts(count);
             parts.iter().zip(spares).for_each(|(part, spare)| part.add_spare(spare));

@@ -81,8 +81,6 @@ struct Holding {
     keeper: ProcessId,
     /// Local holds, loans, and one for an unanswered acquisition.
     count: usize,
-    /// While the acquisition is unanswered, the loans that wait for it.
-    acquiring: Option<Vec<(ProcessId, Loan)>>,
 }
 
 /// One process's ledger.
@@ -92,6 +90,8 @@ pub struct Ledger {
     /// For each origin, the sequence number of its latest object born here.
     latest: FxHashMap<ProcessId, u64>,
     holdings: FxHashMap<ObjectId, Holding>,
+    /// For each holding whose acquisition is unanswered, the loans that wait for that.
+    acquiring: FxHashMap<ObjectId, Vec<(ProcessId, Loan)>>,
     lent: FxHashMap<Loan, (ProcessId, Vec<ObjectId>)>,
     /// For each loan from another process, how many acquisitions are unanswered.
     owed: FxHashMap<(ProcessId, Loan), usize>,
@@ -113,6 +113,7 @@ impl Ledger {
             kept: FxHashMap::default(),
             latest: FxHashMap::default(),
             holdings: FxHashMap::default(),
+            acquiring: FxHashMap::default(),
             lent: FxHashMap::default(),
             owed: FxHashMap::default(),
             introduced: FxHashMap::default(),
@@ -177,7 +178,7 @@ impl Ledger {
     /// This process holds a new object from its birth, so it need not tell the keeper. The message
     /// that causes the birth must precede anything that follows from this.
     pub fn handle_first_hold(&mut self, object: ObjectId, keeper: ProcessId) {
-        self.holdings.insert(object, Holding { keeper, count: 1, acquiring: None });
+        self.holdings.insert(object, Holding { keeper, count: 1 });
     }
 
     /// Whether `keeper`'s refs can go to `borrower`, and outlast this process.
@@ -221,18 +222,14 @@ impl Ledger {
         let mut unanswered = 0;
         for (object, keeper) in refs {
             let first = !self.holdings.contains_key(&object);
-            let holding = self.holdings.entry(object).or_insert(Holding {
-                keeper,
-                count: 0,
-                acquiring: None,
-            });
+            let holding = self.holdings.entry(object).or_insert(Holding { keeper, count: 0 });
             holding.count += 1;
             let ask = first && keeper != self.me && !self.dead.contains(&keeper);
             if ask {
                 holding.count += 1;
-                holding.acquiring = Some(Vec::new());
+                self.acquiring.insert(object, Vec::new());
             }
-            if let Some(loans) = &mut holding.acquiring {
+            if let Some(loans) = self.acquiring.get_mut(&object) {
                 loans.push((from, loan));
                 unanswered += 1;
             }
@@ -404,8 +401,7 @@ impl Ledger {
     }
 
     fn settle(&mut self, object: ObjectId) {
-        let acquiring = self.holdings.get_mut(&object).and_then(|holding| holding.acquiring.take());
-        let Some(loans) = acquiring else { return };
+        let Some(loans) = self.acquiring.remove(&object) else { return };
         for (lender, loan) in loans {
             if let Entry::Occupied(mut unanswered) = self.owed.entry((lender, loan)) {
                 *unanswered.get_mut() -= 1;

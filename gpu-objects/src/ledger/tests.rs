@@ -214,6 +214,7 @@ impl World {
         for (_, ledger) in self.ledgers.iter().enumerate().filter(|(i, _)| !self.dead.contains(i)) {
             assert!(ledger.kept.is_empty() && ledger.lent.is_empty());
             assert!(ledger.holdings.is_empty() && ledger.owed.is_empty());
+            assert!(ledger.acquiring.is_empty());
             assert!(ledger.inquiries.is_empty());
         }
         for (object, keeper) in &self.born {

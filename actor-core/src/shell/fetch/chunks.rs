@@ -45,7 +45,7 @@ impl Incoming {
         }
         // Before the keeper can send anyone here.
         let (relay, slot) = (Relay::empty(landing.manifest(), chunk_bytes), self.slot.clone());
-        *slot.relay.lock() = Arc::downgrade(&relay);
+        slot.set_relay(&relay);
         self.relaying = Some(Relaying(relay.clone()));
 
         let mut source = match self.join(None).await? {

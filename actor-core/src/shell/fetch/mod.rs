@@ -34,19 +34,7 @@ pub async fn value(slot: &Arc<Slot>, transport: Option<&str>) -> Result<Arc<Enve
     if let Some(known) = without_fetch(slot).await {
         return known;
     }
-    let shared = {
-        let mut fetching = slot.fetching.lock();
-        if let Some(known) = slot.known() {
-            return known;
-        }
-        let under_way = fetching.as_ref().and_then(|weak| weak.upgrade());
-        under_way.filter(|shared| shared.peek().is_none()).unwrap_or_else(|| {
-            let (slot, transport) = (slot.clone(), transport.map(str::to_owned));
-            let fetch = async move { sources::obtain(&slot, transport.as_deref()).await };
-            let shared = fetch.boxed().shared();
-            *fetching = shared.downgrade();
-            shared
-        })
-    };
-    shared.await
+    let (own, transport) = (slot.clone(), transport.map(str::to_owned));
+    let fetch = async move { sources::obtain(&own, transport.as_deref()).await };
+    slot.share_fetch(fetch.boxed()).await
 }

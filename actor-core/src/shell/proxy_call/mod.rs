@@ -32,7 +32,6 @@ use crate::shell::command::Command;
 use crate::shell::room::Permit;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::{Outcome, Slot};
-use crate::shell::supervision::ListedCall;
 use crate::{Error, Result};
 
 /// How many unfinished proxy calls one process may have.
@@ -43,7 +42,7 @@ pub struct ProxyCall {
     actor: Option<Arc<Peer>>,
     name: &'static str,
     state: Mutex<State>,
-    /// Its one run, which a cancellation wakes.
+    /// Its one run, which a cancellation or an offer wakes.
     run: AtomicWaker,
 }
 
@@ -58,6 +57,9 @@ pub enum Stage {
 struct State {
     stage: Stage,
     attempt: Option<Arc<Slot>>,
+    /// An attempt that its run has yet to take. There is never a second, since a call is retried
+    /// only after that.
+    offered: Option<Result<Arc<Slot>, Box<Error>>>,
     derivation: Option<Arc<Derivation>>,
     rebuilds_left: u32,
     /// Whether the cancellation is to go upstream.
@@ -92,6 +94,7 @@ pub fn start(
     let state = Mutex::new(State {
         stage: Stage::Arguments(Box::default()),
         attempt: None,
+        offered: None,
         derivation,
         rebuilds_left: callee.method.retries,
         cancelled: None,
@@ -148,6 +151,22 @@ impl ProxyCall {
     pub fn set_attempt(&self, attempt: Arc<Slot>) {
         let earlier = self.state.lock().attempt.replace(attempt);
         drop(earlier);
+    }
+
+    /// A listed call has been sent to an incarnation, or none will come.
+    pub fn offer(&self, attempt: Result<Arc<Slot>, Box<Error>>) {
+        let earlier = self.state.lock().offered.replace(attempt);
+        drop(earlier);
+        self.run.wake();
+    }
+
+    fn take_offer(&self) -> Option<Result<Arc<Slot>, Box<Error>>> {
+        self.state.lock().offered.take()
+    }
+
+    /// It must be polled [unless cancelled](Run::unless_cancelled), which has the run woken.
+    fn next_offer(&self) -> impl Future<Output = Result<Arc<Slot>, Box<Error>>> {
+        poll_fn(|_| self.take_offer().map_or(Poll::Pending, Poll::Ready))
     }
 
     pub fn derivation(&self) -> Option<Arc<Derivation>> {
@@ -220,10 +239,30 @@ impl Run {
         // A call takes its place in its caller's order now.
         let follower = actor.follower.as_ref().expect("the actor is restartable");
         let (call, arguments) = (self.callee.call.clone(), self.arguments.clone());
-        let listed_call = follower.list(call, arguments, self.callee.method.retries);
+        let listed_call =
+            follower.list(self.proxy_call.clone(), call, arguments, self.callee.method.retries);
+        // It is one block, since each `async fn` in it would keep its arguments twice.
         let run = async move {
-            let value = self.call_actor(&listed_call).await;
+            let value = loop {
+                self.enter(Stage::Restart);
+                let attempt = match self.unless_cancelled(pin!(self.proxy_call.next_offer())).await
+                {
+                    Some(Ok(attempt)) => attempt,
+                    Some(Err(error)) => break Err(*error),
+                    None => break Err(self.cancelled()),
+                };
+                match self.follow(&attempt).await {
+                    Attempted::Value(value) => break value,
+                    Attempted::Cancelled => break Err(self.cancelled()),
+                    Attempted::Lost { may_have_run, .. } if listed_call.retry(may_have_run) => {}
+                    Attempted::Lost { error, .. } => break Err(error),
+                }
+            };
             drop(listed_call);
+            // A cancellation may have come between an attempt and its taking.
+            if let Some(Ok(attempt)) = self.proxy_call.take_offer() {
+                self.cancel(&attempt);
+            }
             self.finish(value, room);
         };
         runtime.spawn_in_turns(run).detach();
@@ -237,25 +276,6 @@ impl Run {
         drop(room);
         let (object, value) = (self.object, value.map_err(Box::new));
         self.runtime.submit(Command::Published { object, value });
-    }
-
-    async fn call_actor(&self, listed_call: &ListedCall) -> Result<Arc<Envelope>> {
-        loop {
-            self.enter(Stage::Restart);
-            let attempt = match self.unless_cancelled(pin!(listed_call.attempt())).await {
-                Some(attempt) => attempt.map_err(|error| *error)?,
-                None => {
-                    listed_call.withdraw().iter().for_each(|attempt| self.cancel(attempt));
-                    return Err(self.cancelled());
-                }
-            };
-            match self.follow(&attempt).await {
-                Attempted::Value(value) => return value,
-                Attempted::Cancelled => return Err(self.cancelled()),
-                Attempted::Lost { may_have_run, .. } if listed_call.retry(may_have_run) => {}
-                Attempted::Lost { error, .. } => return Err(error),
-            }
-        }
     }
 
     pub fn enter(&self, stage: Stage) {
@@ -289,10 +309,17 @@ impl Run {
     }
 
     /// Waits for an attempt's end.
-    pub async fn follow(&self, attempt: &Arc<Slot>) -> Attempted {
+    pub fn follow(&self, attempt: &Arc<Slot>) -> impl Future<Output = Attempted> {
         self.enter(Stage::Attempt(attempt.object, attempt.keeper.clone()));
         self.runtime.submit(Command::Attempted(self.object, attempt.clone()));
-        match self.unless_cancelled(pin!(attempt.finished())).await {
+        async move {
+            let outcome = self.unless_cancelled(pin!(attempt.finished())).await;
+            self.judge(attempt, outcome)
+        }
+    }
+
+    fn judge(&self, attempt: &Arc<Slot>, outcome: Option<Outcome>) -> Attempted {
+        match outcome {
             None => {
                 self.cancel(attempt);
                 Attempted::Cancelled

@@ -33,7 +33,7 @@ pub fn start(
     let method = &spec.methods[0];
     let header = CallHeader::new(ObjectId::new(runtime.me.id, 0), method.signature, lineage);
     let runner = Runner::Task(spec, needs.shared());
-    let callee = Callee { runner, method, call: Arc::new(Invocation { header, deadline }) };
+    let callee = Callee { runner, method, call: Invocation { header, deadline }.shared() };
     super::start(runtime, callee, arguments, None)
 }
 

@@ -2,12 +2,9 @@
 //!
 //! Calls are submitted under the order's lock, so they reach the link in the order's order.
 
-use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 
-use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use stayput_gpu_objects::ProcessId;
 use stayput_transports::link::Peer;
@@ -15,30 +12,14 @@ use tokio::sync::Notify;
 
 use crate::proto::retries::CallOrder;
 use crate::shell::calls::{Invocation, Source, send_call};
+use crate::shell::proxy_call::ProxyCall;
 use crate::shell::runtime::{Runtime, WeakRuntime};
-use crate::shell::slot::Slot;
 use crate::{Error, Result};
 
 struct Call {
     invocation: Arc<Invocation>,
     arguments: Box<[Source]>,
-    attempts: Arc<Attempts>,
-}
-
-type Attempt = Result<Arc<Slot>, Box<Error>>;
-
-/// A call's next attempt. There is never a second, since a call is retried only once that is taken.
-#[derive(Default)]
-struct Attempts {
-    next: Mutex<Option<Attempt>>,
-    taker: AtomicWaker,
-}
-
-impl Attempts {
-    fn put(&self, attempt: Attempt) {
-        *self.next.lock() = Some(attempt);
-        self.taker.wake();
-    }
+    proxy_call: Arc<ProxyCall>,
 }
 
 #[derive(Default)]
@@ -89,17 +70,17 @@ impl Follower {
         }
     }
 
-    /// Lists a call, behind all that were made before.
+    /// Lists a call, behind all that were made before. Each attempt is offered to `proxy_call`.
     pub fn list(
         self: &Arc<Self>,
+        proxy_call: Arc<ProxyCall>,
         invocation: Arc<Invocation>,
         arguments: Vec<Source>,
         retries: u32,
     ) -> ListedCall {
-        let attempts = Arc::<Attempts>::default();
-        let call = Call { invocation, arguments: arguments.into(), attempts: attempts.clone() };
+        let call = Call { invocation, arguments: arguments.into(), proxy_call };
         let number = self.update(|state| state.order.handle_call(call, retries));
-        ListedCall { follower: self.clone(), number, attempts }
+        ListedCall { follower: self.clone(), number }
     }
 
     /// The incarnation that serves, once every listed call has gone to it. Cancel safe.
@@ -174,7 +155,7 @@ impl Follower {
         let result = change(&mut state);
         let runtime = self.runtime.upgrade();
         while let Some((runtime, (process, call))) = runtime.as_ref().zip(state.order.poll_send()) {
-            let Call { invocation, arguments, attempts } = call;
+            let Call { invocation, arguments, proxy_call } = call;
             let attempt = send_call(
                 runtime,
                 process,
@@ -182,12 +163,12 @@ impl Follower {
                 arguments.to_vec(),
                 None,
             );
-            attempts.put(Ok(attempt));
+            proxy_call.offer(Ok(attempt));
         }
         let refused = state.failure.clone().map(|error| (error, state.order.take_unsent()));
         drop(state);
         if let Some((error, calls)) = refused {
-            calls.into_iter().for_each(|call| call.attempts.put(Err(error.clone().into())));
+            calls.into_iter().for_each(|call| call.proxy_call.offer(Err(error.clone().into())));
         }
         self.changed.notify_waiters();
         result
@@ -208,27 +189,12 @@ impl Drop for Follower {
 pub struct ListedCall {
     follower: Arc<Follower>,
     number: u64,
-    attempts: Arc<Attempts>,
 }
 
 impl ListedCall {
-    /// The call's result at the next incarnation that gets it. Cancel safe.
-    pub fn attempt(&self) -> impl Future<Output = Attempt> {
-        poll_fn(|context| {
-            self.attempts.taker.register(context.waker());
-            self.attempts.next.lock().take().map_or(Poll::Pending, Poll::Ready)
-        })
-    }
-
     /// The last attempt was lost. True if another will be made.
     pub fn retry(&self, may_have_run: bool) -> bool {
         self.follower.update(|state| state.order.handle_loss(self.number, may_have_run))
-    }
-
-    /// Takes the call off the list, and gives an attempt that was made and not yet taken.
-    pub fn withdraw(&self) -> Option<Arc<Slot>> {
-        self.follower.update(|state| state.order.handle_end(self.number));
-        self.attempts.next.lock().take()?.ok()
     }
 }
 

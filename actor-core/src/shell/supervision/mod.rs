@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use flat::Flat;
-pub use follower::{Follower, ListedCall};
+pub use follower::Follower;
 use futures::future::join_all;
 pub use recipe::{Recipe, read_checkpoint, to_bytes, too_large};
 use stayput_gpu_objects::{ObjectId, ProcessId};
