@@ -63,7 +63,7 @@ impl Collective {
         let spawn = |rank| {
             let member = Member::spawn(self.operation, self.len_bytes, rank == 0);
             if self.is_across_nodes {
-                member.on_node(format!("node-{}", rank + 1)).transport("stream").into_future()
+                member.on_node(format!("node-{}", rank + 1)).into_future()
             } else {
                 member.into_future()
             }
