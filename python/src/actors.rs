@@ -37,7 +37,7 @@ fn arguments(
     }
     objects.iter().try_fold(arguments, |arguments, object| {
         Ok(match object.cast_exact::<ObjectRef>() {
-            Ok(object) => arguments.with::<Value>(&object.get().0),
+            Ok(object) => arguments.with::<Value>(object.get().claim()),
             Err(_) => arguments.with::<Value>(to_value(object, reader)?),
         })
     })
@@ -51,23 +51,27 @@ fn submit<'py>(
     call: impl FnOnce(Arguments) -> stayput::ObjectRef<Value>,
 ) -> PyResult<Bound<'py, PyAny>> {
     if !is_stream {
-        return ObjectRef(call(arguments)).into_bound_py_any(py);
+        return ObjectRef::of_call(call(arguments)).into_bound_py_any(py);
     }
     let (items, call) =
         driver::stream(|end| call(arguments.with::<Yield<Value>>(end))).or_raise()?;
-    Stream::new(py, items, ObjectRef(call))?.into_bound_py_any(py)
+    Stream::new(py, items, ObjectRef::new(call))?.into_bound_py_any(py)
 }
 
 /// What a caller knows of one method.
 #[pyclass(frozen, module = "stayput._native")]
-pub struct Method(&'static ActorSpec);
+pub struct Method {
+    spec: &'static ActorSpec,
+    /// Whether a call holds up later ones also while a ref among its arguments is unfinished.
+    is_ordered: bool,
+}
 
 #[pymethods]
 impl Method {
     /// `signature` is the name and the parameters' names, as in `add(amount,times)`.
     #[new]
-    fn new(signature: &str, retries: u32) -> Self {
-        Self(Outline::of_call(signature, retries).spec())
+    fn new(signature: &str, retries: u32, is_ordered: bool) -> Self {
+        Self { spec: Outline::of_call(signature, retries).spec(), is_ordered }
     }
 }
 
@@ -159,7 +163,16 @@ impl Handle {
         objects: Objects<'py>,
         is_stream: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        submit(py, arguments(header, &objects)?, is_stream, |all| self.0.call(method.0, 0, all))
+        let is_unfinished = |object: &Bound<'_, PyAny>| {
+            object.cast_exact::<ObjectRef>().is_ok_and(|it| !it.get().is_finished())
+        };
+        let call = match !method.is_ordered && objects.iter().any(is_unfinished) {
+            true => RawHandle::call_unordered,
+            false => RawHandle::call,
+        };
+        submit(py, arguments(header, &objects)?, is_stream, |all| {
+            call(&self.0, method.spec, 0, all)
+        })
     }
 
     /// Ends its process. With `may_restart` that counts as a crash.

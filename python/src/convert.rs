@@ -66,7 +66,7 @@ fn pickled(object: &Bound<'_, PyAny>) -> PyResult<Value> {
 
 fn of_native(object: &Bound<'_, PyAny>) -> PyResult<Option<Value>> {
     Ok(if let Ok(object) = object.cast_exact::<ObjectRef>() {
-        Some(Value::Ref(object.get().0.clone()))
+        Some(Value::Ref(object.get().claim().clone()))
     } else if let Ok(tensor) = object.cast_exact::<Tensor>() {
         Some(Value::Tensor(tensor.get().0.clone().into()))
     } else if let Ok(handle) = object.cast_exact::<Handle>() {
@@ -230,7 +230,7 @@ fn is_handle(value: &Value) -> bool {
 
 fn to_native<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
     match value {
-        Value::Ref(object) => ObjectRef(object.clone()).into_bound_py_any(py),
+        Value::Ref(object) => ObjectRef::new(object.clone()).into_bound_py_any(py),
         Value::Tensor(tensor) => Tensor(stayput::Tensor::clone(tensor)).into_bound_py_any(py),
         _ if is_handle(value) => Handle(recast(value).or_raise()?).into_bound_py_any(py),
         _ => Opaque(value.clone()).into_bound_py_any(py),

@@ -1,5 +1,9 @@
 //! Refs: making, reading, awaiting and cancelling them.
 
+use std::hash::{Hash, Hasher};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use futures::channel::mpsc;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
@@ -22,19 +26,66 @@ static ON_COMPLETED: Hook = Hook::named("on_completed");
 
 /// The result of a call, or a value given to `put`.
 #[pyclass(frozen, eq, hash, weakref, module = "stayput")]
-#[derive(PartialEq, Hash)]
-pub struct ObjectRef(pub stayput::ObjectRef<Value>);
+pub struct ObjectRef {
+    object: stayput::ObjectRef<Value>,
+    /// Whether it is a call's only ref, and has been neither read nor passed on.
+    is_unread: AtomicBool,
+}
+
+impl ObjectRef {
+    pub fn new(object: stayput::ObjectRef<Value>) -> Self {
+        Self { object, is_unread: false.into() }
+    }
+
+    /// If the call raises, and this is dropped unread, the error is logged.
+    pub fn of_call(object: stayput::ObjectRef<Value>) -> Self {
+        static IS_QUIET: LazyLock<bool> = LazyLock::new(|| {
+            std::env::var_os("RAY_IGNORE_UNHANDLED_ERRORS").is_some_and(|it| it == "1")
+        });
+        Self { object, is_unread: (!*IS_QUIET).into() }
+    }
+
+    /// The ref, to be read or passed on.
+    pub fn claim(&self) -> &stayput::ObjectRef<Value> {
+        self.is_unread.store(false, Ordering::Relaxed);
+        &self.object
+    }
+
+    pub fn is_finished(&self) -> bool {
+        driver::is_finished(&self.object)
+    }
+}
+
+impl Drop for ObjectRef {
+    fn drop(&mut self) {
+        if *self.is_unread.get_mut() {
+            driver::log_failure(&self.object);
+        }
+    }
+}
+
+impl PartialEq for ObjectRef {
+    fn eq(&self, other: &Self) -> bool {
+        self.object == other.object
+    }
+}
+
+impl Hash for ObjectRef {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.object.hash(state);
+    }
+}
 
 #[pymethods]
 impl ObjectRef {
     /// The object's identity, the same in every process.
     fn hex(&self) -> String {
-        self.0.id().to_string().bytes().map(|byte| format!("{byte:02x}")).collect()
+        self.object.id().to_string().bytes().map(|byte| format!("{byte:02x}")).collect()
     }
 
     /// The same, as bytes.
     fn binary<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, self.0.id().to_string().as_bytes())
+        PyBytes::new(py, self.object.id().to_string().as_bytes())
     }
 
     /// A `concurrent.futures.Future` of the value.
@@ -46,16 +97,17 @@ impl ObjectRef {
         ON_COMPLETED.get(this.py())?.call1((this, callback)).map(drop)
     }
 
-    fn _cancel(&self, by_force: bool, upstream: bool) {
+    fn _cancel(&self, by_force: bool, upstream: bool) -> PyResult<()> {
         match (by_force, upstream) {
-            (true, _) => driver::cancel_by_force(&self.0),
-            (false, true) => self.0.cancel_upstream(),
-            (false, false) => self.0.cancel(),
+            (true, _) => driver::cancel_by_force(&self.object).or_raise()?,
+            (false, true) => self.object.cancel_upstream(),
+            (false, false) => self.object.cancel(),
         }
+        Ok(())
     }
 
     fn _split(&self, count: usize) -> Vec<Self> {
-        split(self.0.clone(), count).into_iter().map(Self).collect()
+        split(self.claim().clone(), count).into_iter().map(Self::new).collect()
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -63,11 +115,11 @@ impl ObjectRef {
     }
 
     fn __repr__(&self) -> String {
-        format!("{:?}", self.0)
+        format!("{:?}", self.object)
     }
 
     fn __copy__(&self) -> Self {
-        Self(self.0.clone())
+        Self::new(self.claim().clone())
     }
 
     fn __deepcopy__(&self, _memo: &Bound<'_, PyAny>) -> Self {
@@ -91,7 +143,7 @@ impl ObjectRef {
 
 #[pyfunction]
 pub fn put(value: &Bound<'_, PyAny>) -> PyResult<ObjectRef> {
-    stayput::put(to_value(value, Reader::Python)?).map(ObjectRef).or_raise()
+    stayput::put(to_value(value, Reader::Python)?).map(ObjectRef::new).or_raise()
 }
 
 /// The values, or `None` once the time is up.
@@ -102,11 +154,11 @@ pub fn get<'py>(
     timeout: Option<f64>,
 ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
     let values = match &refs[..] {
-        [one] => wait_within(py, timeout, &one.get().0)?.map(|value| value.map(|it| vec![it])),
+        [one] => wait_within(py, timeout, one.get().claim())?.map(|value| value.map(|it| vec![it])),
         _ => wait_within(
             py,
             timeout,
-            stayput::try_join_all(Vec::from_iter(refs.iter().map(|it| it.get().0.clone()))),
+            stayput::try_join_all(Vec::from_iter(refs.iter().map(|it| it.get().claim().clone()))),
         )?,
     };
     values.map(|values| values.or_raise()?.iter().map(|it| to_object(py, it)).collect()).transpose()
@@ -121,7 +173,7 @@ pub fn wait(
     timeout: Option<f64>,
 ) -> PyResult<Vec<usize>> {
     let is_finished = |item: &Bound<'_, PyAny>| {
-        item.cast_exact::<ObjectRef>().is_ok_and(|it| driver::is_finished(&it.get().0))
+        item.cast_exact::<ObjectRef>().is_ok_and(|it| it.get().is_finished())
     };
     let (mut ready, pending): (Vec<_>, Vec<_>) =
         (0..items.len()).partition(|&at| is_finished(&items[at]));
@@ -130,7 +182,7 @@ pub fn wait(
     }
     let readiness = |at: usize| -> PyResult<BoxFuture<'static, usize>> {
         let ready = match items[at].cast_exact::<ObjectRef>() {
-            Ok(object) => stayput::wait([object.get().0.clone()], 1, None).map(drop).boxed(),
+            Ok(object) => stayput::wait([object.get().object.clone()], 1, None).map(drop).boxed(),
             Err(_) => items[at].cast_exact::<Stream>()?.get().ready().boxed(),
         };
         Ok(ready.map(move |()| at).boxed())
@@ -169,7 +221,7 @@ impl Waits {
     /// It ends when a ref's value is here, or a stream's next ref.
     fn add(&self, item: &Bound<'_, PyAny>, number: u64) -> PyResult<()> {
         let ready = match item.cast_exact::<ObjectRef>() {
-            Ok(object) => driver::prefetch(&object.get().0).boxed(),
+            Ok(object) => driver::prefetch(object.get().claim()).boxed(),
             Err(_) => item.cast_exact::<Stream>()?.get().ready().boxed(),
         };
         let _ = self.more.unbounded_send(ready.map(move |()| number).boxed());

@@ -49,7 +49,7 @@ impl Stream {
         wait_for(py, async {
             let mut items = self.items.lock().await;
             items.peek().await;
-            items.1.take().flatten().map(ObjectRef)
+            items.1.take().flatten().map(ObjectRef::new)
         })
     }
 

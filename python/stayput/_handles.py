@@ -25,6 +25,8 @@ class Description(NamedTuple):
     methods: dict[str, MethodInfo]
     groups: list[str]
     max_task_retries: int
+    # Whether a call that waits for a ref holds up its caller's later calls.
+    is_ordered: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,7 +66,7 @@ class ActorMethod:
                 name,
                 IN_GROUP + str(known.groups.index(group)),
             )
-        self._method = _native_method(f"{name}(*)", retries)
+        self._method = _native_method(f"{name}(*)", retries, known.is_ordered)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         self._signature.check(args, kwargs)
@@ -106,7 +108,7 @@ class RustMethod:
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         names = [*(f"_{at}" for at in range(len(args))), *kwargs]
         names += ["_stream"] if self._is_stream else []
-        method = _native_method(f"{self._name}({','.join(names)})", 0)
+        method = _native_method(f"{self._name}({','.join(names)})", 0, True)
         values = (*args, *kwargs.values())
         submitted = self._actor.call(method, None, values, self._is_stream)
         return _calls.results({"stream": True} if self._is_stream else {}, submitted)
@@ -135,7 +137,7 @@ class ActorHandle:
 
     def _stayput_described(self) -> bytes:
         if self._stayput_description is None:
-            method = _native_method("__describe__(*)", _options.UNLIMITED)
+            method = _native_method("__describe__(*)", _options.UNLIMITED, True)
             try:
                 self._stayput_description = get(
                     self._stayput_native.call(method, {}, (), False)

@@ -99,7 +99,7 @@ class Worker:
                 cls, *values = call.arguments()
                 if header is None:
                     cls, header, values = _from_rust(cls, *values)
-            _running.actor = header
+            _running.actor, _running.exit_actor = header, self._exit
             args, kwargs = _outcomes.split(values, header)
 
             def make() -> None:
@@ -131,7 +131,11 @@ class Worker:
             return exit_actor
         if name == "__ray_call__":
             return lambda fn, /, *args, **kwargs: fn(self._instance, *args, **kwargs)
-        return getattr(self._instance, name)
+        instance, cls = self._instance, type(self._instance)
+        # An attribute with a method's name does not hide that from the actor's callers.
+        if name in getattr(instance, "__dict__", ()) and hasattr(cls, name):
+            return inspect.getattr_static(cls, name).__get__(instance, cls)
+        return getattr(instance, name)
 
     def run_method(self, name: str, call: Call) -> None:
         try:
@@ -151,13 +155,14 @@ class Worker:
     def _fail(self, call: Call, error: BaseException) -> None:
         if not isinstance(error, ActorExit):
             return _outcomes.fail(call, error)
-        this = _native.this_actor()
+        call.fail_as_ended(_native.this_actor().name, "it has called exit_actor()")
+
+    def _exit(self) -> None:
         if not self._has_exited:
             self._has_exited = True
-            this.stop()
+            _native.this_actor().stop()
             if self._loops:
                 self._loops.cancel_all()
-        call.fail_as_ended(this.name, "it has called exit_actor()")
 
     def stop(self) -> None:
         instance, self._instance = self._instance, None
@@ -179,7 +184,7 @@ def _from_rust(name: str, arguments: Any) -> tuple[type, Header, list[Any]]:
         getattr, path.split("."), importlib.import_module(module)
     )
     cls = getattr(cls, "__ray_actor_class__", cls)
-    description = Description(cls.__name__, methods_of(cls), [], 0)
+    description = Description(cls.__name__, methods_of(cls), [], 0, True)
     header: Header = {"description": cloudpickle.dumps(description)}
     if isinstance(arguments, dict):
         header["names"], arguments = list(arguments), list(arguments.values())

@@ -4,7 +4,7 @@ import contextvars
 import io
 import pickle
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import cloudpickle
@@ -13,6 +13,9 @@ from . import _tensors
 from ._native import Handle, ObjectRef, Opaque, Tensor
 
 _NATIVE = (ObjectRef, Handle, Tensor, Opaque)
+
+# What `util.register_serializer` has been given in this process, by class.
+serializers: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
 
 _beside: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("beside")
 
@@ -51,6 +54,9 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) in _NATIVE:
             self.beside.append(value)
             return _native, (len(self.beside) - 1,)
+        if registered := serializers.get(type(value)):
+            serializer, deserializer = registered
+            return deserializer, (serializer(value),)
         if _tensors.is_torch(value):
             key = _tensors.identity(value), value.requires_grad
             if (first := self.tied.setdefault(key, value)) is not value:

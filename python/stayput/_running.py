@@ -1,6 +1,7 @@
 """What this worker runs: its actor, and the call of this thread or coroutine."""
 
 import contextvars
+from collections.abc import Callable
 from typing import Any
 
 # The header of the running call, and its id.
@@ -8,6 +9,8 @@ call: contextvars.ContextVar[tuple[dict[str, Any], str] | None]
 call = contextvars.ContextVar("call", default=None)
 # The header of the actor's constructor.
 actor: dict[str, Any] | None = None
+# Has the actor take no more calls, and stop.
+exit_actor: Callable[[], None] | None = None
 gpu_ids: list[str] = []
 
 

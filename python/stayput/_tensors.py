@@ -29,6 +29,8 @@ DTYPES = {
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
 }
 _LIBRARY_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+# The runtime's tensors have no more dimensions. Others travel as bytes.
+_DIMS_LIMIT = 16
 # A smaller tensor is copied sooner than it is mapped.
 _MAPPED_FROM_BYTES = 64 << 10
 
@@ -38,6 +40,11 @@ _in_arenas: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictiona
 
 def dtype_name(dtype: Any) -> str | None:
     return DTYPES.get(str(dtype).removeprefix("torch."))
+
+
+def _own_dtype(value: Any) -> str | None:
+    """Its type's name, if the runtime can have both its type and its shape."""
+    return dtype_name(value.dtype) if value.ndim <= _DIMS_LIMIT else None
 
 
 def is_torch(value: Any) -> bool:
@@ -63,8 +70,8 @@ def is_plain(value: Any, for_rust: bool) -> bool:
     """Whether the runtime's tensor says all that the reader needs to know of it."""
     if is_torch(value):
         has_more = value.requires_grad or vars(value)
-        return dtype_name(value.dtype) is not None and (for_rust or not has_more)
-    return for_rust and is_numpy(value) and dtype_name(value.dtype) is not None
+        return _own_dtype(value) is not None and (for_rust or not has_more)
+    return for_rust and is_numpy(value) and _own_dtype(value) is not None
 
 
 class _OnGpu:
@@ -112,7 +119,7 @@ def _in_place(tensor: Tensor) -> Any:
 
 
 def _described(value: Any) -> tuple[str, list[int]]:
-    name = dtype_name(value.dtype)
+    name = _own_dtype(value)
     return (name, list(value.shape)) if name else ("u8", [value.nbytes])
 
 

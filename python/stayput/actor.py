@@ -96,6 +96,17 @@ class _Spawn:
     has_stop_hook: bool
 
 
+def _is_ordered(cls: type, options: Mapping[str, Any]) -> bool:
+    is_concurrent = is_async(cls) or options.get("max_concurrency", 1) > 1
+    is_ordered = not options.get("allow_out_of_order_execution", is_concurrent)
+    if is_ordered and is_concurrent:
+        raise ValueError(
+            "an async or threaded actor runs its calls in any order; leave out "
+            "allow_out_of_order_execution=False"
+        )
+    return is_ordered
+
+
 def _lanes(
     cls: type, methods: Mapping[str, MethodInfo], options: Mapping[str, Any]
 ) -> tuple[list[tuple[str, int, int]], list[tuple[str, int]]]:
@@ -186,7 +197,9 @@ class ActorClass:
         needs, header = _options.placed(options, default_cpus=1 if asks else 0)
         groups = list(options.get("concurrency_groups", {}))
         retries = options.get("max_task_retries", 0)
-        described = Description(cls.__name__, methods, groups, retries)
+        described = Description(
+            cls.__name__, methods, groups, retries, _is_ordered(cls, options)
+        )
         description = cloudpickle.dumps(described)
         header |= {"description": description, "name": name or "", "names": [*kwargs]}
         env = {**header.get("env", {}), _session.WORKER_VARIABLE: "1"}
@@ -232,6 +245,7 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
 
 def exit_actor() -> NoReturn:
     """Ends this actor for good. Its other calls fail, and its values stay."""
-    if _running.actor is None:
+    if _running.exit_actor is None:
         raise TypeError("exit_actor API is called on a non-actor worker")
+    _running.exit_actor()
     raise ActorExit

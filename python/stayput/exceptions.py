@@ -84,7 +84,7 @@ class OutOfMemoryError(ActorDiedError, WorkerCrashedError):
 
 
 class TaskCancelledError(RayError):
-    """The call was cancelled."""
+    """The call was cancelled. What is raised is a `RayTaskError` too."""
 
 
 class GetTimeoutError(RayError, TimeoutError):
@@ -93,6 +93,11 @@ class GetTimeoutError(RayError, TimeoutError):
 
 class ObjectLostError(RayError):
     """The value can no longer be had."""
+
+
+# Ray tells these causes apart.
+ObjectFreedError = ObjectFetchTimedOutError = ObjectLostError
+ObjectReconstructionFailedError = OwnerDiedError = ObjectLostError
 
 
 class PendingCallsLimitExceeded(RayError):
@@ -119,7 +124,6 @@ _CLASSES: dict[str, type[Exception]] = {
     "out of memory": OutOfMemoryError,
     "died": ActorDiedError,
     "unreachable": ActorUnavailableError,
-    "cancelled": TaskCancelledError,
     "lost": ObjectLostError,
     "full": PendingCallsLimitExceeded,
     "unplaced": ActorUnschedulableError,
@@ -141,6 +145,8 @@ def _to_exception(
         with contextlib.suppress(Exception):
             cause = pickle.loads(pickled or b"")
         return _task_error(detail, message, cause)
+    if kind == "cancelled":
+        return _task_error("a call", message, TaskCancelledError(message))
     if _TASK.search(detail) and kind in ("died", "unplaced"):
         return (WorkerCrashedError if kind == "died" else TaskUnschedulableError)(
             message

@@ -26,6 +26,10 @@ class RuntimeContext:
         running = _running.call.get()
         return running[1] if running else None
 
+    def is_canceled(self) -> bool:
+        """Whether the running call has been cancelled. A coroutine need not ask."""
+        return _native.is_cancelled()
+
     def get_actor_id(self) -> str | None:
         return None if _running.actor is None else _native.this_actor().id
 

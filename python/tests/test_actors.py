@@ -122,6 +122,26 @@ def test_an_actor_that_exits_keeps_its_values_and_is_not_restarted():
     assert len(get(large)) == 10 << 20
 
 
+def test_an_actor_exits_from_a_coroutine_that_no_call_awaits(until):
+    @remote
+    class Leaving:
+        async def leave(self):
+            stayput.actor.exit_actor()
+
+        async def leave_when_open(self, gate):
+            async def later():
+                await gate.wait.remote()
+                await self.leave()
+
+            self.later = asyncio.create_task(later())
+            return os.getpid()
+
+    gate, leaving = Gate.remote(), Leaving.remote()
+    pid = get(leaving.leave_when_open.remote(gate))
+    gate.open.remote()
+    until(lambda: not Path(f"/proc/{pid}").exists())
+
+
 def test_async_calls_overlap_and_can_be_cancelled(until):
     gate = Gate.remote()
     first, second = gate.wait.remote(), gate.wait.remote()
@@ -135,6 +155,93 @@ def test_async_calls_overlap_and_can_be_cancelled(until):
         return [await ref async for ref in gate.numbers.remote(3)]
 
     assert asyncio.run(finish()) == [0, 1, 2]
+
+
+@remote
+class Log:
+    def __init__(self):
+        self.items = []
+
+    def add(self, item):
+        self.items.append(item)
+        return self.items
+
+
+@remote
+class AsyncLog(Log.__ray_actor_class__):
+    async def nothing(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("log", "is_overtaken"),
+    [
+        (Log, False),
+        (Log.options(max_concurrency=2), True),
+        (Log.options(allow_out_of_order_execution=True), True),
+        (AsyncLog, True),
+    ],
+)
+def test_a_call_that_waits_for_a_ref_holds_up_only_an_ordered_actor(log, is_overtaken):
+    gate, log = Gate.remote(), log.remote()
+    late, prompt = log.add.remote(gate.wait.remote()), log.add.remote(1)
+    if is_overtaken:
+        assert get(prompt, timeout=60) == [1]
+    gate.open.remote()
+    assert get(late) == ([1, None] if is_overtaken else [None])
+
+
+def test_an_async_actor_starts_calls_with_finished_arguments_in_order():
+    log, large = AsyncLog.remote(), bytes(1 << 20)
+    log.add.remote(large)
+    log.add.remote(stayput.put(large))
+    assert get(log.add.remote(b"last")) == [large, large, b"last"]
+
+
+def test_a_concurrent_actor_cannot_be_ordered():
+    with pytest.raises(ValueError, match="in any order"):
+        AsyncLog.options(allow_out_of_order_execution=False).remote()
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_call_is_not_cancelled_by_force(until, retries):
+    gate = Gate.options(max_task_retries=retries).remote()
+    get(gate.count.remote())
+    waiting = gate.wait.remote()
+    until(lambda: get(gate.count.remote()) == 1)
+    with pytest.raises(ValueError, match="force=True is not supported"):
+        stayput.cancel(waiting, force=True)
+    assert get(gate.count.remote()) == 1
+
+
+def test_a_plain_method_can_ask_whether_it_is_cancelled(tmp_path, until):
+    @remote
+    class Spinner:
+        def spin(self):
+            (tmp_path / "started").touch()
+            until(stayput.get_runtime_context().is_canceled)
+            self.has_noticed = True
+
+    spinner = Spinner.remote()
+    spinning = spinner.spin.remote()
+    until((tmp_path / "started").exists)
+    stayput.cancel(spinning)
+    with pytest.raises(exceptions.TaskCancelledError) as raised:
+        get(spinning)
+    assert isinstance(raised.value, exceptions.RayTaskError)
+    assert get(spinner.__ray_call__.remote(lambda it: it.has_noticed))
+
+
+def test_an_attribute_does_not_hide_a_method():
+    @remote
+    class Flag:
+        def __init__(self):
+            self.is_set = True
+
+        def is_set(self):
+            return self.is_set
+
+    assert get(Flag.remote().is_set.remote()) is True
 
 
 def test_threads_and_groups_run_at_once():

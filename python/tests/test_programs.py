@@ -88,6 +88,45 @@ for _ in range(2):
     assert printed == ["Stayput does not support ray.serve", "stayput", "stayput"]
 
 
+def test_importing_from_a_module_of_rays_keeps_the_function_of_its_name(run):
+    script = """
+import ray
+from ray.types import ObjectRef
+from ray.util.placement_group import placement_group
+print(ray.util.placement_group is placement_group, ray.ObjectRef is ObjectRef)
+"""
+    assert run(script, "-m", "stayput.as_ray") == "True True\n"
+
+
+@pytest.mark.parametrize(
+    ("ignore", "logged"), [("0", {"dropped", "waited", "task"}), ("1", set())]
+)
+def test_an_error_that_nobody_reads_is_logged(run, ignore, logged):
+    script = """
+import stayput
+def fail(name):
+    raise KeyError(name)
+@stayput.remote
+class Failing:
+    def fail(self, name):
+        fail(name)
+def read(ref):
+    try:
+        stayput.get(ref)
+    except KeyError:
+        pass
+stayput.init(num_cpus=1)
+actor, task = Failing.remote(), stayput.remote(fail)
+task.remote("task")
+read(task.remote("read"))
+actor.fail.remote("dropped")
+stayput.wait([actor.fail.remote("waited")])
+read(actor.fail.remote(actor.fail.remote("passed")))
+"""
+    printed = run(script, env={"RAY_IGNORE_UNHANDLED_ERRORS": ignore})
+    assert sorted(re.findall(r"KeyError: '(\w+)'", printed)) == sorted(logged)
+
+
 @pytest.mark.parametrize(("leave", "visible"), [("0", "['0', '1']"), ("1", "['', '']")])
 def test_gpus_are_given_out(run, leave, visible):
     script = """

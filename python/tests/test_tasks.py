@@ -117,6 +117,21 @@ def test_a_result_that_cannot_be_pickled_is_an_error():
         get(remote(lambda: threading.Lock()).remote())
 
 
+def test_a_registered_serializer_sends_what_cannot_be_pickled():
+    class Locked:
+        def __init__(self, count):
+            self.count, self.lock = count, threading.Lock()
+
+    count = remote(lambda locked: locked.count)
+    stayput.util.register_serializer(
+        Locked, serializer=lambda it: it.count, deserializer=Locked
+    )
+    assert get(count.remote(Locked(3))) == 3
+    stayput.util.deregister_serializer(Locked)
+    with pytest.raises(TypeError, match="cannot pickle"):
+        count.remote(Locked(3))
+
+
 def test_stop_iteration_is_an_error_and_no_value():
     async def read():
         return await remote(lambda: next(iter(()))).remote()

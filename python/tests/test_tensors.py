@@ -54,6 +54,13 @@ def test_arrays_arrive_as_they_were(holders, dtype):
         )
 
 
+@pytest.mark.parametrize("library", [np, torch])
+def test_any_number_of_dimensions_arrives(holders, library):
+    sent = library.arange(6).reshape(2, *[1] * 20, 3)
+    got = get(holders[0].echo.remote(sent))
+    assert (got.shape, got.tolist()) == (sent.shape, sent.tolist())
+
+
 def test_a_tensor_that_several_threads_copy_arrives_whole():
     array = np.random.default_rng(0).integers(256, size=(17 << 20) + 3, dtype="u1")
     assert np.array_equal(get(put(array[1:])), array[1:])

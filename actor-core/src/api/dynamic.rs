@@ -18,6 +18,7 @@ use crate::shell::command::Command;
 use crate::shell::fetch;
 use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
+use crate::shell::slot::{Outcome, Slot};
 use crate::shell::turns::lingering;
 use crate::{
     ActorHandle, Error, Needs, ObjectRef, PlacementGroup, RefStream, Result, Spawn, Yield,
@@ -98,7 +99,25 @@ pub fn failed<T>(error: Error) -> ObjectRef<T> {
 
 /// Whether this process knows that a ref's call has ended.
 pub fn is_finished<T>(object: &ObjectRef<T>) -> bool {
-    object.slot.outcome().is_some()
+    object.slot.is_finished()
+}
+
+/// For a ref that nobody is going to read: logs the error, if its method returns one.
+pub fn log_failure<T>(object: &ObjectRef<T>) {
+    fn log(outcome: Outcome) {
+        if let Outcome::Failed(error) = outcome
+            && matches!(*error, Error::Method { .. })
+        {
+            stayput_gpu_objects::log!(WARN, "nobody has read this error: {error}");
+        }
+    }
+    let (slot, runtime) = (object.slot.clone(), &object.slot.runtime);
+    if !runtime.is_inherited() {
+        match slot.outcome() {
+            Some(outcome) => log(outcome),
+            None => runtime.spawn_in_turns(async move { log(slot.finished().await) }).detach(),
+        }
+    }
 }
 
 /// Ends once reading the ref needs no wait. Cancel safe.
@@ -111,12 +130,20 @@ pub fn prefetch<T>(object: &ObjectRef<T>) -> impl Future<Output = ()> + Send + u
 }
 
 /// Cancels a task of this process's, and kills the worker that runs it.
-pub fn cancel_by_force<T>(task: &ObjectRef<T>) {
-    let attempt = task.slot.proxy_call.as_ref().and_then(|call| call.attempt());
+pub fn cancel_by_force<T>(task: &ObjectRef<T>) -> Result<()> {
+    let Slot { object, keeper, runtime, proxy_call, .. } = &*task.slot;
+    let is_direct_call = object.origin() == runtime.me.id && keeper.id != runtime.me.id;
+    if is_direct_call || proxy_call.as_ref().is_some_and(|call| !call.is_task()) {
+        return Err(Error::usage(
+            "force=True is not supported for an actor's call; leave it out, or kill() the actor",
+        ));
+    }
+    let attempt = proxy_call.as_ref().and_then(|call| call.attempt());
     task.cancel();
     if let Some(running) = attempt.filter(|attempt| attempt.outcome().is_none()) {
-        running.runtime.submit(Command::Kill(running.keeper.id));
+        runtime.submit(Command::Kill(running.keeper.id));
     }
+    Ok(())
 }
 
 /// Gives back a placement group that this process has reserved, whoever still has a clone.

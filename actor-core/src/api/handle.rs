@@ -65,6 +65,26 @@ impl RawHandle {
         method: u32,
         arguments: Arguments,
     ) -> ObjectRef<T> {
+        self.send(spec, method, arguments, false)
+    }
+
+    /// Like [`call`](Self::call), but this process's other calls may start before or after it.
+    pub fn call_unordered<T>(
+        &self,
+        spec: &'static ActorSpec,
+        method: u32,
+        arguments: Arguments,
+    ) -> ObjectRef<T> {
+        self.send(spec, method, arguments, true)
+    }
+
+    fn send<T>(
+        &self,
+        spec: &'static ActorSpec,
+        method: u32,
+        arguments: Arguments,
+        is_unordered: bool,
+    ) -> ObjectRef<T> {
         let (runtime, actor) = (&self.slot.runtime, &self.slot.keeper);
         let (number, deadline) = (method as usize, host::deadline());
         let method @ &MethodSpec { name, signature, lane, transport, .. } = &spec.methods[number];
@@ -82,6 +102,9 @@ impl RawHandle {
             let mut header = CallHeader::new(self.slot.object, signature, host::lineage());
             if transport.is_some() {
                 header.extras().transport = transport;
+            }
+            if is_unordered {
+                header.extras().is_unordered = true;
             }
             let call = Invocation { header, deadline };
             let slot = runtime.helping_with_call(|| {

@@ -195,7 +195,9 @@ impl Residents {
         will_ask: bool,
         arguments: Vec<Source>,
     ) {
-        let Extras { transport, lineage, time_left, is_rebuild: overtakes } = header.take_extras();
+        let Extras { transport, lineage, time_left, is_rebuild, is_unordered } =
+            header.take_extras();
+        let overtakes = is_rebuild || is_unordered;
         let token = self.token_of(header.actor);
         let callee =
             self.actors.callee((token, exchange.objects.ledger().keeps(token)), object, lineage);

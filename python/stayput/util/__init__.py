@@ -1,9 +1,10 @@
 """Placement groups, scheduling strategies, a pool, a queue and collectives."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
-from .. import _native, _session
+from .. import _native, _pickling, _session
 from . import scheduling_strategies
 from .actor_pool import ActorPool
 from .placement_group import (
@@ -16,11 +17,13 @@ from .placement_group import (
 
 __all__ = [
     "ActorPool",
+    "deregister_serializer",
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",
     "placement_group",
     "placement_group_table",
+    "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",
 ]
@@ -30,6 +33,17 @@ def get_node_ip_address() -> str:
     """The address at which the job's other processes reach this one."""
     _session.current()
     return _native.surroundings()[1]
+
+
+def register_serializer(
+    cls: type, *, serializer: Callable[[Any], Any], deserializer: Callable[[Any], Any]
+) -> None:
+    """Has this process send what `serializer` makes of each instance of a class."""
+    _pickling.serializers[cls] = serializer, deserializer
+
+
+def deregister_serializer(cls: type) -> None:
+    _pickling.serializers.pop(cls, None)
 
 
 def __getattr__(name: str) -> Any:

@@ -203,7 +203,7 @@ def placement_group_table(
         "placement_group_id": terms["id"],
         "name": terms["name"],
         "bundles": dict(enumerate(terms["bundles"])),
-        "bundles_to_node_id": dict(enumerate(nodes)),
+        "bundles_to_node_id": dict(enumerate(nodes or [""] * len(terms["bundles"]))),
         "strategy": terms["strategy"],
         "state": state,
     }

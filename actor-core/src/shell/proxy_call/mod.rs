@@ -129,6 +129,10 @@ impl ProxyCall {
         }
     }
 
+    pub fn is_task(&self) -> bool {
+        self.actor.is_none()
+    }
+
     /// Its `query` is a ticket.
     pub fn waiting(&self) -> Waiting {
         let (reason, keepers, query) = match &self.state.lock().stage {

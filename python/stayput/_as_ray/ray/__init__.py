@@ -25,4 +25,8 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 sys.meta_path.insert(0, _Alias())
-sys.modules["ray"] = importlib.import_module("stayput")
+importlib.import_module("stayput")
+# To import one later would set it on its package, in place of a function of that name.
+for _name, _module in sys.modules.copy().items():
+    if _name.partition(".")[0] == "stayput":
+        sys.modules["ray" + _name.removeprefix("stayput")] = _module
