@@ -50,5 +50,6 @@ pub use snapshot::{
     Snapshot, WaitingTasks,
 };
 pub use store::delete_store;
+pub use tether::processes;
 pub use visits::Alone;
 pub use worker::{attach_to_agent, is_worker};

@@ -78,7 +78,8 @@ impl Drop for Tether {
     }
 }
 
-fn processes() -> impl Iterator<Item = Pid> {
+/// Every process that this one can see.
+pub fn processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }

@@ -54,19 +54,15 @@ pub(crate) fn launch(
 
     let given_gpus = env.iter().rfind(|it| it.0 == VISIBLE_GPUS).filter(|_| boot.devices.is_some());
     let mut command = Command::new(program);
-    if let Some(folder) = job.folder.as_ref().filter(|folder| folder.is_dir()) {
-        command.current_dir(folder);
-    }
     command
         .arg0(format!("{ARG0_PREFIX}{}", boot.name))
-        .args(&job.worker_args)
         .envs(env.iter().map(|(name, value)| (name, value)))
         .envs(net_devices::for_nccl(env, &boot.network)?)
         .envs(std::env::var_os(VISIBLE_GPUS).map(|gpus| (NODE_GPUS, gpus)))
         .envs(given_gpus.map(|(_, gpus)| (GIVEN_GPUS, gpus)))
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null());
-    spawn(command, control, stdout)
+    spawn(command, job, control, stdout)
 }
 
 /// In a submitted program's variables, its job's number.
@@ -80,12 +76,8 @@ pub(crate) fn launch_submitted(
 ) -> io::Result<Launched> {
     let ((control, _), (their_stdout, stdout)) = (UnixStream::pair()?, pipe::pipe()?);
     let mut command = Command::new(program);
-    if let Some(folder) = job.folder.as_ref().filter(|folder| folder.is_dir()) {
-        command.current_dir(folder);
-    }
     command
         .arg0(&job.name)
-        .args(&job.worker_args)
         .env("PYTHONUNBUFFERED", "1")
         .envs(config.to_variables())
         .envs(job.env.iter().cloned())
@@ -95,14 +87,19 @@ pub(crate) fn launch_submitted(
         .env(SUBMITTED_JOB, id.to_string())
         .stdin(Stdio::null())
         .stdout(their_stdout.into_blocking_fd()?);
-    spawn(command, control, stdout)
+    spawn(command, job, control, stdout)
 }
 
 fn spawn(
     mut command: Command,
+    job: &JobSpec,
     control: UnixStream,
     stdout: pipe::Receiver,
 ) -> io::Result<Launched> {
+    if let Some(folder) = job.folder.as_ref().filter(|folder| folder.is_dir()) {
+        command.current_dir(folder);
+    }
+    command.args(&job.worker_args);
     let tether = Tether::new()?;
     // In a group of its own, since Ctrl-C is the driver's to handle.
     let mut child = command.stderr(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;

@@ -7,9 +7,9 @@ use stayput_scheduler::{Name, Named, Query, Refusal, Reply, ToHead, is_superviso
 
 use super::handle::RawHandle;
 use super::wait::expiry;
+use crate::host::note_call_blocked;
 use crate::proto::request::{Attach, Attached};
 use crate::proto::spec::ActorSpec;
-use crate::shell::blocked::note_blocked;
 use crate::shell::command::Command;
 use crate::shell::query::Queried;
 use crate::shell::runtime::Runtime;
@@ -35,7 +35,7 @@ pub async fn named<H: ActorHandle>(name: &str) -> Result<Option<H>> {
 /// Like [`named`], in any namespace. Cancel safe.
 pub async fn named_in<H: ActorHandle>(namespace: &str, name: &str) -> Result<Option<H>> {
     let (runtime, name) = (Runtime::current()?, checked(namespace, name).map_err(Error::usage)?);
-    let _blocked = note_blocked(&runtime, crate::host::running_call());
+    let _blocked = note_call_blocked(&runtime);
     match look_up(&runtime, H::__spec(), &name, Purpose::Use).await? {
         Found::Actor(raw) => Ok(Some(H::__from_raw(raw))),
         _ => Ok(None),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use stayput_gpu_objects::{Envelope, random_bytes};
 use stayput_scheduler::placement::{Packing, ReservationId};
 
-use crate::shell::blocked::note_blocked;
+use crate::host::note_call_blocked;
 use crate::shell::command::Command;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
@@ -46,7 +46,7 @@ impl PlacementGroup {
         }
         let (runtime, id) =
             (Runtime::current()?, ReservationId(u64::from_le_bytes(random_bytes())));
-        let _blocked = note_blocked(&runtime, crate::host::running_call());
+        let _blocked = note_call_blocked(&runtime);
         let mut query = crate::shell::query::reservation(&runtime, id, demands, packing);
         let nodes = query.reply().await?;
         let token = ObjectRef::new(Slot::publish(&runtime, Envelope::encode(&())));

@@ -10,8 +10,8 @@ use tokio::sync::oneshot;
 use super::handle::RawHandle;
 use super::names::{self, Found, Purpose};
 use super::spawn::{IfTaken, Spawn};
+use crate::host::note_call_blocked;
 use crate::proto::request::Detach;
-use crate::shell::blocked::note_blocked;
 use crate::shell::calls::{Source, construct};
 use crate::shell::command::Command;
 use crate::shell::query::Queried;
@@ -133,7 +133,7 @@ impl<H> Spawn<H> {
     pub(super) async fn start(mut self, runtime: Runtime) -> Result<H> {
         let name = self.check(&runtime).map_err(|it| self.failed(it))?;
         let arguments = std::mem::take(&mut self.arguments).prepare(&runtime)?;
-        let _blocked = note_blocked(&runtime, crate::host::running_call());
+        let _blocked = note_call_blocked(&runtime);
         let mut _claim_on_name = None;
         if let Some(name) = &name {
             match self.settle_name(&runtime, name, &arguments).await? {

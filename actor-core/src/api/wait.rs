@@ -7,8 +7,7 @@ use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use futures_timer::Delay;
 
-use crate::host::note_wait;
-use crate::shell::blocked::note_blocked;
+use crate::host::{note_call_blocked, note_wait};
 use crate::{ObjectRef, Result};
 
 /// Waits until `count` of `refs` are finished, or until `timeout` has passed.
@@ -31,9 +30,7 @@ pub async fn wait<T>(
     // Unless it needs them all, the wait may end without any one of them.
     let needed = if count >= refs.len() { &refs[..] } else { &[] };
     let _waits: Vec<_> = needed.iter().filter_map(|object| note_wait(&object.slot)).collect();
-    let _blocked = refs
-        .first()
-        .and_then(|object| note_blocked(&object.slot.runtime, crate::host::running_call()));
+    let _blocked = refs.first().and_then(|object| note_call_blocked(&object.slot.runtime));
     let finishing: FuturesUnordered<_> = refs.iter().map(|object| object.slot.finished()).collect();
     tokio::select! {
         biased;

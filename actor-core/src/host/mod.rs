@@ -34,7 +34,7 @@ use smallvec::SmallVec;
 use stayput_gpu_objects::{Envelope, ObjectId, check_devices};
 use stayput_scheduler::DeathCause;
 pub(crate) use waits::{
-    DEADLINE, current, deadline, finish_after, is_cancelled, lineage, note_wait,
+    DEADLINE, current, deadline, finish_after, is_cancelled, lineage, note_call_blocked, note_wait,
 };
 pub use waits::{running_call, wake_on_cancel};
 

@@ -12,6 +12,7 @@ use crate::proto::message::Lineage;
 use crate::shell::blocked::{Blocked, note_blocked};
 use crate::shell::circles;
 use crate::shell::query::Queried;
+use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 
 tokio::task_local! {
@@ -60,6 +61,11 @@ pub(crate) fn is_cancelled() -> bool {
 /// The call whose method runs here.
 pub fn running_call() -> Option<ObjectId> {
     RUNNING.try_with(|running| running.call).ok()
+}
+
+/// [`note_blocked`], for the call whose method runs here.
+pub(crate) fn note_call_blocked(runtime: &Runtime) -> Option<Blocked> {
+    note_blocked(runtime, running_call())
 }
 
 /// In a method that never awaits: has `waker` woken if its call is cancelled.

@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use rustix::process::{Pid, WaitOptions, getpid, waitpid};
+use stayput_scheduler::processes;
 
 const PERIOD: Duration = Duration::from_secs(1);
 
@@ -11,16 +12,13 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// once, so one that has been dead for a period is an orphan.
 pub async fn reap() {
     while getpid().is_init() {
-        let dead = Vec::from_iter(dead_processes());
+        let dead = Vec::from_iter(processes().filter(is_dead));
         tokio::time::sleep(PERIOD).await;
         dead.into_iter().for_each(|pid| _ = waitpid(Some(pid), WaitOptions::NOHANG));
     }
 }
 
-fn dead_processes() -> impl Iterator<Item = Pid> {
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.starts_with('Z').then_some(pid)
-    })
+fn is_dead(pid: &Pid) -> bool {
+    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
+    String::from_utf8_lossy(&stat).rsplit_once(") ").is_some_and(|it| it.1.starts_with('Z'))
 }
