@@ -108,9 +108,13 @@ impl Writer {
     }
 
     /// Puts the few bytes from `start` on in an extension.
+    #[inline]
     pub fn wrap(&mut self, start: usize, extension: u8) {
-        let [high, low] = ((self.bytes.len() - start) as u16).to_be_bytes();
-        self.bytes.splice(start..start, [EXT16, high, low, extension]);
+        let end = self.bytes.len();
+        let [high, low] = ((end - start) as u16).to_be_bytes();
+        self.bytes.extend_from_slice(&[0; 4]);
+        self.bytes.copy_within(start..end, start + 4);
+        self.bytes[start..start + 4].copy_from_slice(&[EXT16, high, low, extension]);
     }
 
     /// An element of a list, which joins the one before in a run if it can.
