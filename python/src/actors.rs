@@ -10,9 +10,9 @@ use stayput_actor_core::driver::{self, ActorSpec, AnyActor, Arguments, RawHandle
 use stayput_library::python::Outline;
 
 use crate::cluster::Needs;
-use crate::convert::{Reader, to_value};
 use crate::errors::OrRaise;
 use crate::refs::ObjectRef;
+use crate::sending::{Reader, Sent};
 use crate::streams::Stream;
 use crate::value::Value;
 use crate::waiting::wait_for;
@@ -30,15 +30,13 @@ fn arguments(
     let (mut arguments, mut reader) = (Arguments::default(), Reader::Rust);
     if let Some(header) = header {
         reader = Reader::Python;
-        arguments = arguments.with::<Value>(Value::List(vec![
-            Value::Text(HEADER.into()),
-            to_value(header, reader)?,
-        ]));
+        let header = [Sent::Carried(Value::Text(HEADER.into())), Sent::new(header, reader)?];
+        arguments = arguments.with::<Vec<Sent>>(&header);
     }
     objects.iter().try_fold(arguments, |arguments, object| {
         Ok(match object.cast_exact::<ObjectRef>() {
             Ok(object) => arguments.with::<Value>(object.get().claim()),
-            Err(_) => arguments.with::<Value>(to_value(object, reader)?),
+            Err(_) => arguments.with::<Sent>(Sent::new(object, reader)?),
         })
     })
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use stayput::cluster::LocalNode;
 use stayput_actor_core::driver;
 
-use crate::convert::Opaque;
+use crate::carried::Opaque;
 use crate::errors::OrRaise;
 use crate::value::recast;
 use crate::waiting::wait_for;

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use stayput::collective::{self, ReduceOp};
 
 use crate::actors::Handle;
-use crate::convert::Opaque;
+use crate::carried::Opaque;
 use crate::errors::OrRaise;
 use crate::tensors::Tensor;
 use crate::value::recast;

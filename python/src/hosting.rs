@@ -11,31 +11,71 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use stayput::{DeathCause, Device, Error, TensorError, Yield};
 use stayput_actor_core::driver::{
     self, ActorSpec, ActorType, Constructed, Failure, Inputs, Instance, Returned, publish,
 };
 use stayput_actor_core::internal::linked_type;
+use stayput_gpu_objects::Envelope;
 use stayput_library::python::Outline;
 
 use crate::actors::HEADER;
-use crate::convert::{Reader, to_object, to_value};
 use crate::errors::{OrRaise, raised};
 use crate::hooks::Hook;
-use crate::value::{Value, recast};
+use crate::receiving::{Received, to_object};
+use crate::sending::{Reader, Sent};
 use crate::waiting::wait_for;
 
 /// This process's `stayput._hosts.Worker`.
 static WORKER: OnceLock<Py<PyAny>> = OnceLock::new();
 
+#[derive(Clone)]
+enum Argument {
+    One(Arc<Envelope>),
+    /// A Rust caller's list of refs.
+    Several(Vec<Argument>),
+}
+
+impl Argument {
+    fn to_object<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::One(envelope) => to_object(py, envelope),
+            Self::Several(all) => all
+                .iter()
+                .map(|it| it.to_object(py))
+                .collect::<PyResult<Vec<_>>>()?
+                .into_bound_py_any(py),
+        }
+    }
+
+    fn as_header(&self) -> Option<Arc<Envelope>> {
+        let Self::One(envelope) = self else { return None };
+        envelope.decode::<(HeaderMark, IgnoredAny)>().ok().map(|_| envelope.clone())
+    }
+}
+
+/// [`HEADER`], and no other text.
+struct HeaderMark;
+
+impl<'de> Deserialize<'de> for HeaderMark {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let is_it = <&str>::deserialize(from)? == HEADER;
+        is_it.then_some(Self).ok_or_else(|| serde::de::Error::custom("it is no header"))
+    }
+}
+
 /// One call, from its start until Python has given its result. Any thread may.
 #[pyclass(frozen, module = "stayput._native")]
 pub struct Call {
-    header: Option<Value>,
-    arguments: Mutex<Vec<Value>>,
-    stream: OnceLock<tokio::sync::Mutex<Yield<Value>>>,
+    header: Option<Arc<Envelope>>,
+    arguments: Mutex<Vec<Argument>>,
+    stream: OnceLock<tokio::sync::Mutex<Yield<Sent>>>,
     result: Mutex<Option<oneshot::Sender<Returned>>>,
     /// What to call if the call is cancelled while it is awaited.
     on_cancel: Mutex<Option<Py<PyAny>>>,
@@ -69,38 +109,44 @@ impl Wake for Interrupt {
 impl Call {
     /// `None` for a call from Rust.
     fn header<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        self.header.as_ref().map(|header| to_object(py, header)).transpose()
+        let read =
+            |header: &Envelope| header.decode::<(HeaderMark, Received)>().or_raise()?.1.bind(py);
+        self.header.as_deref().map(read).transpose()
     }
 
     /// Makes the objects anew each time.
     fn arguments<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let values = self.arguments.lock().clone();
-        values.iter().map(|value| to_object(py, value)).collect()
+        values.iter().map(|value| value.to_object(py)).collect()
     }
 
     /// Takes the last argument for the stream that [`send`](Self::send) yields to.
     fn open_stream(&self, limit: usize) -> PyResult<()> {
-        let mut stream: Yield<Value> = recast(&self.arguments.lock().pop()).or_raise()?;
+        let Some(Argument::One(last)) = self.arguments.lock().pop() else {
+            return Err(PyValueError::new_err("the call has no stream"));
+        };
+        let mut stream: Yield<Sent> = last.decode().or_raise()?;
         stream.set_limit(limit);
         self.stream.get_or_init(|| stream.into());
         Ok(())
     }
 
     fn send(&self, item: &Bound<'_, PyAny>) -> PyResult<()> {
-        let value = to_value(item, self.reader())?;
+        let value = Sent::new(item, self.reader())?;
         let sent =
             async { self.stream.get().expect("it was opened").lock().await.send(value).await };
         wait_for(item.py(), sent)?.or_raise()
     }
 
     fn finish(&self, value: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.end(publish(to_value(value, self.reader())?));
+        self.end(publish(Sent::new(value, self.reader())?));
         Ok(())
     }
 
     fn finish_several(&self, values: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
-        let values = values.iter().map(|value| to_value(value, self.reader()));
-        self.end(publish(Value::of_several(values.collect::<PyResult<_>>()?)));
+        let sent = values.iter().map(|value| Sent::new(value, self.reader()));
+        let mut sent = sent.collect::<PyResult<Vec<_>>>()?.into_iter();
+        self.end(publish(Sent::of_several(&mut sent, values.len())));
         Ok(())
     }
 
@@ -148,12 +194,9 @@ impl Running {
         start: impl for<'py> FnOnce(&Bound<'py, Call>) -> PyResult<()>,
     ) -> Result<Self, Failure> {
         let (mut arguments, (sender, result)) =
-            (inputs.take_rest(Value::List)?, oneshot::channel());
-        let is_header = |it: &Value| matches!(it, Value::List(it) if matches!(&it[..], [Value::Text(mark), _] if mark == HEADER));
-        let header = match arguments.first().is_some_and(is_header).then(|| arguments.remove(0)) {
-            Some(Value::List(mut header)) => header.pop(),
-            _ => None,
-        };
+            (inputs.take_rest(Argument::One, Argument::Several)?, oneshot::channel());
+        let header = arguments.first().and_then(Argument::as_header);
+        arguments.drain(..header.iter().len());
         let (arguments, sender, (stream, on_cancel)) =
             (arguments.into(), Some(sender).into(), Default::default());
         let id = driver::running_call().map(|id| id.to_string()).unwrap_or_default();

@@ -4,15 +4,17 @@
 //! takes the GIL but an actor's lanes, and those that give PyTorch a block back or look at a stack.
 
 mod actors;
+mod carried;
 mod cluster;
-mod convert;
 mod errors;
 mod groups;
 mod hooks;
 mod hosting;
 mod pool;
+mod receiving;
 mod refs;
 mod reserving;
+mod sending;
 mod session;
 mod streams;
 mod tensors;
@@ -27,9 +29,9 @@ mod _native {
     #[pymodule_export]
     use crate::actors::{Handle, Method, Task, actor_named, this_actor};
     #[pymodule_export]
-    use crate::cluster::{Needs, add_node, nodes, surroundings};
+    use crate::carried::Opaque;
     #[pymodule_export]
-    use crate::convert::Opaque;
+    use crate::cluster::{Needs, add_node, nodes, surroundings};
     #[pymodule_export]
     use crate::groups::Group;
     #[pymodule_export]

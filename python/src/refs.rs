@@ -13,9 +13,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyType};
 use stayput_actor_core::driver;
 
-use crate::convert::{Reader, to_object, to_value};
 use crate::errors::OrRaise;
 use crate::hooks::Hook;
+use crate::receiving::to_object;
+use crate::sending::{Reader, Sent};
 use crate::streams::Stream;
 use crate::value::{Value, split};
 use crate::waiting::{wait_for, wait_within};
@@ -143,7 +144,7 @@ impl ObjectRef {
 
 #[pyfunction]
 pub fn put(value: &Bound<'_, PyAny>) -> PyResult<ObjectRef> {
-    stayput::put(to_value(value, Reader::Python)?).map(ObjectRef::new).or_raise()
+    driver::put_as(&Sent::new(value, Reader::Python)?).map(ObjectRef::new).or_raise()
 }
 
 /// The values, or `None` once the time is up.
@@ -153,13 +154,12 @@ pub fn get<'py>(
     refs: Vec<Bound<'py, ObjectRef>>,
     timeout: Option<f64>,
 ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
+    let fetch = |object: &Bound<'_, ObjectRef>| driver::fetch_encoded(object.get().claim());
     let values = match &refs[..] {
-        [one] => wait_within(py, timeout, one.get().claim())?.map(|value| value.map(|it| vec![it])),
-        _ => wait_within(
-            py,
-            timeout,
-            stayput::try_join_all(Vec::from_iter(refs.iter().map(|it| it.get().claim().clone()))),
-        )?,
+        [one] => wait_within(py, timeout, fetch(one))?.map(|value| value.map(|it| vec![it])),
+        _ => {
+            wait_within(py, timeout, stayput::try_join_all(Vec::from_iter(refs.iter().map(fetch))))?
+        }
     };
     values.map(|values| values.or_raise()?.iter().map(|it| to_object(py, it)).collect()).transpose()
 }
@@ -221,7 +221,7 @@ impl Waits {
     /// It ends when a ref's value is here, or a stream's next ref.
     fn add(&self, item: &Bound<'_, PyAny>, number: u64) -> PyResult<()> {
         let ready = match item.cast_exact::<ObjectRef>() {
-            Ok(object) => driver::prefetch(object.get().claim()).boxed(),
+            Ok(object) => driver::fetch_encoded(object.get().claim()).map(drop).boxed(),
             Err(_) => item.cast_exact::<Stream>()?.get().ready().boxed(),
         };
         let _ = self.more.unbounded_send(ready.map(move |()| number).boxed());

@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use stayput::{Packing, PlacementGroup};
 use stayput_actor_core::driver;
 
+use crate::carried::Opaque;
 use crate::cluster::Needs;
-use crate::convert::Opaque;
 use crate::errors::OrRaise;
 use crate::value::recast;
 use crate::waiting::wait_for;

@@ -1,10 +1,9 @@
-//! Any value, as serde sees it. A Rust actor reads one as its own type, and the other way round.
+//! Any value, as serde sees it, for what Python carries without reading it.
 
 use std::fmt;
 
 use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
 use serde::de::{DeserializeOwned, DeserializeSeed, MapAccess, SeqAccess, Visitor};
-use serde::ser::SerializeTuple;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use stayput::{Error, ObjectRef, Tensor};
 use stayput_gpu_objects::{ANY_FLOAT_NAME, Envelope, HOLD_KEY, TENSOR_KEY};
@@ -23,8 +22,6 @@ pub enum Value {
     Text(String),
     Bytes(Vec<u8>),
     List(Vec<Value>),
-    /// It arrives as a list.
-    Tuple(Vec<Value>),
     Map(Vec<(Value, Value)>),
     Tensor(Box<Tensor>),
     Ref(ObjectRef<Value>),
@@ -36,19 +33,8 @@ pub fn recast<T: DeserializeOwned>(value: &(impl Serialize + ?Sized)) -> Result<
 }
 
 /// How many results go into each part of a tuple of so many.
-fn part_len(count: usize) -> usize {
+pub fn part_len(count: usize) -> usize {
     count.div_ceil(PARTS_LIMIT)
-}
-
-impl Value {
-    /// Two or more results of one call, which [`split`] gives a ref each.
-    pub fn of_several(mut values: Vec<Self>) -> Self {
-        if values.len() == 1 {
-            return values.remove(0);
-        }
-        let parts = values.chunks(part_len(values.len()));
-        Self::Tuple(parts.map(|part| Self::of_several(part.to_vec())).collect())
-    }
 }
 
 pub fn split(whole: ObjectRef<Value>, count: usize) -> Vec<ObjectRef<Value>> {
@@ -74,11 +60,6 @@ impl Serialize for Value {
             Self::Text(it) => it.serialize(to),
             Self::Bytes(it) => to.serialize_bytes(it),
             Self::List(it) => it.serialize(to),
-            Self::Tuple(parts) => {
-                let mut tuple = to.serialize_tuple(parts.len())?;
-                parts.iter().try_for_each(|part| tuple.serialize_element(part))?;
-                tuple.end()
-            }
             Self::Map(entries) => to.collect_map(entries.iter().map(|(key, value)| (key, value))),
             Self::Tensor(it) => it.serialize(to),
             Self::Ref(it) => it.serialize(to),
@@ -133,18 +114,22 @@ impl<'de> Visitor<'de> for AnyValue {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let mut entries = Vec::new();
         while let Some(key) = map.next_key()? {
-            let again = |key, map| MapAccessDeserializer::new(KeyAgain(Some(key), map));
             match &key {
-                Value::Text(text) if text == TENSOR_KEY => {
-                    return Deserialize::deserialize(again(TENSOR_KEY, map)).map(Value::Tensor);
-                }
-                Value::Text(text) if text == HOLD_KEY => {
-                    return Deserialize::deserialize(again(HOLD_KEY, map)).map(Value::Ref);
-                }
+                Value::Text(text) if text == TENSOR_KEY => return entry(TENSOR_KEY, map),
+                Value::Text(text) if text == HOLD_KEY => return entry(HOLD_KEY, map),
                 _ => entries.push((key, map.next_value()?)),
             }
         }
         Ok(Value::Map(entries))
+    }
+}
+
+/// The tensor or the ref that a map stands for, whose one key has been read.
+pub fn entry<'de, A: MapAccess<'de>>(key: &'static str, map: A) -> Result<Value, A::Error> {
+    let again = MapAccessDeserializer::new(KeyAgain(Some(key), map));
+    match key {
+        TENSOR_KEY => Deserialize::deserialize(again).map(Value::Tensor),
+        _ => Deserialize::deserialize(again).map(Value::Ref),
     }
 }
 

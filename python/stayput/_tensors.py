@@ -38,6 +38,8 @@ _MAPPED_FROM_BYTES = 64 << 10
 _in_arenas: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
+# NumPy takes microseconds to name a type.
+@functools.lru_cache(typed=True)
 def dtype_name(dtype: Any) -> str | None:
     return DTYPES.get(str(dtype).removeprefix("torch."))
 

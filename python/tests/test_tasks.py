@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import gc
 import os
 import random
 import signal
@@ -110,6 +111,19 @@ def test_an_error_that_cannot_be_pickled_keeps_its_class():
     for make in (lambda: KeyError(threading.Lock()), lambda: KeyError("x" * 10**6)):
         with pytest.raises(KeyError):
             get(fail.remote(make))
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_value_that_cannot_be_unpickled_raises_its_own_error(collects):
+    class Broken:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    (gc.enable if collects else gc.disable)()
+    with pytest.raises(ValueError, match="no number"):
+        get(put([bytes(1 << 20), Broken()]))
+    assert gc.isenabled() == collects
+    gc.enable()
 
 
 def test_a_result_that_cannot_be_pickled_is_an_error():

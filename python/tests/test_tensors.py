@@ -1,9 +1,13 @@
+import dataclasses
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import stayput
 from stayput import get, put, remote
+from stayput._handles import RustMethod
 from stayput.util import collective
 from stayput.weights import Publisher, Replica, VersionError
 
@@ -71,6 +75,31 @@ def test_an_array_cannot_be_made_writable():
     array = get(put(np.zeros(10)))
     with pytest.raises(ValueError, match="WRITEABLE"):
         array.flags.writeable = True
+
+
+def test_each_tensor_and_ref_of_a_long_list_keeps_its_place(holders):
+    refs = [put(at) for at in range(2000)]
+    rows = [
+        {"ref": ref, f"only {at}": [at / 7, b"\0"], "tensor": torch.tensor([at])}
+        for at, ref in enumerate(refs)
+    ]
+    assert get(holders[0].echo.remote(rows)) == rows
+
+
+def test_a_value_for_rust_is_made_plain(holders):
+    @dataclasses.dataclass
+    class Layer:
+        weight: torch.Tensor
+        sizes: tuple
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    sent = [Layer(weight, (np.int8(1), {2})), {(3, 4): Path("a")}, np.arange(2), weight]
+    # A call with no header is taken for one of Rust's.
+    echo = RustMethod(holders[0]._stayput_native, "echo")
+    layer, keyed, array, tied = get(echo.remote(sent))
+    assert (layer["sizes"], keyed, array.tolist()) == ([1, [2]], {(3, 4): "a"}, [0, 1])
+    assert layer["weight"] is tied
+    assert tied.tolist() == [1, 1]
 
 
 def test_no_tensor_is_in_the_pickle():

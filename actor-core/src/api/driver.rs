@@ -13,6 +13,7 @@ use stayput_scheduler::{JobSpec, Joined, LocalCluster, Session, StartError, ToHe
 pub use super::argument::Arguments;
 pub use super::dynamic::*;
 pub use super::handle::RawHandle;
+pub use super::object_ref::put_as;
 pub use super::spawn::spawn_as;
 pub use super::task::run_task;
 pub use crate::host::actor::{ActorType, Catalogue, Constructed, Constructor, Instance};

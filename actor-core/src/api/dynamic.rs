@@ -6,8 +6,9 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
+use futures::future::{BoxFuture, ready};
 use serde::{Deserialize, Serialize};
-use stayput_gpu_objects::ObjectId;
+use stayput_gpu_objects::{Envelope, ObjectId};
 use stayput_scheduler::{Query, ToHead};
 use stayput_transports::link::Peer;
 
@@ -120,13 +121,16 @@ pub fn log_failure<T>(object: &ObjectRef<T>) {
     }
 }
 
-/// Ends once reading the ref needs no wait. Cancel safe.
-pub fn prefetch<T>(object: &ObjectRef<T>) -> impl Future<Output = ()> + Send + use<T> {
-    let slot = object.slot.clone();
-    async move {
-        let _wait = note_wait(&slot);
-        let _ = fetch::value(&slot, None).await;
+/// A ref's value, which its reader is yet to decode. Cancel safe.
+pub fn fetch_encoded<T>(object: &ObjectRef<T>) -> BoxFuture<'static, Result<Arc<Envelope>>> {
+    if let Some(known) = object.slot.known() {
+        return Box::pin(ready(known));
     }
+    let slot = object.slot.clone();
+    Box::pin(async move {
+        let _wait = note_wait(&slot);
+        fetch::value(&slot, None).await
+    })
 }
 
 /// Cancels a task of this process's, and kills the worker that runs it.

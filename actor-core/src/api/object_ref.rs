@@ -35,8 +35,13 @@ pub struct ObjectRef<T> {
 ///
 /// It pauses for a millisecond if objects are being made faster than the runtime can record them.
 pub fn put<T: Serialize + DeserializeOwned>(value: T) -> Result<ObjectRef<T>> {
+    put_as(&value)
+}
+
+/// Like [`put`], for a value that is read as another type.
+pub fn put_as<T>(value: &impl Serialize) -> Result<ObjectRef<T>> {
     let runtime = Runtime::current()?;
-    let envelope = Envelope::encode::<T, Error>(&value)?;
+    let envelope = Envelope::encode::<_, Error>(value)?;
     Slot::check_refs_in(&envelope, &runtime)?;
     runtime.keep_pace();
     Ok(ObjectRef::new(Slot::publish(&runtime, Ok(envelope))))

@@ -59,18 +59,22 @@ impl Inputs {
         count(several).inspect(|_| drop(self.sources.next()))
     }
 
-    /// All the other arguments, for a method that takes any. `list` makes one of several.
-    pub fn take_rest<T: DeserializeOwned>(&mut self, list: fn(Vec<T>) -> T) -> Result<Vec<T>> {
+    /// All the other arguments, still encoded, for a method that takes any. `list` makes one of several.
+    pub fn take_rest<T>(
+        &mut self,
+        one: fn(Arc<Envelope>) -> T,
+        list: fn(Vec<T>) -> T,
+    ) -> Result<Vec<T>> {
         let mut values = Vec::with_capacity(self.sources.len());
         while self.sources.len() > 0 {
             self.several(|it| matches!(it, Several::Some).then_some(1));
             values.push(
                 match self.several(|it| if let Several::List(len) = it { Some(len) } else { None })
                 {
-                    Some(len) => {
-                        list((0..len).map(|_| self.take("arguments")).collect::<Result<_>>()?)
-                    }
-                    None => self.take("arguments")?,
+                    Some(len) => list(
+                        (0..len).map(|_| self.next("arguments").map(one)).collect::<Result<_>>()?,
+                    ),
+                    None => one(self.next("arguments")?),
                 },
             );
         }
