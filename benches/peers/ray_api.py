@@ -16,6 +16,8 @@ from measure import Figure, check, repeat
 
 HANDOFF_BYTES = 64 << 20
 PAGE_BYTES = 4096
+TOKENS_SHAPE = (1000, 500)
+VOCABULARY = 50_000
 # The argument that makes this the program whose start `python_startup` times.
 FIRST_REPLY = "--first-reply"
 
@@ -34,6 +36,9 @@ class Peer:
 class Idle:
     def nothing(self) -> None:
         pass
+
+    def echo(self, value: object) -> object:
+        return value
 
 
 def start() -> None:
@@ -91,6 +96,17 @@ def handoff() -> Figure:
     return Figure.micros(fastest_rounds(hand_over))
 
 
+def tokens() -> Figure:
+    start()
+    idle = ray.remote(Idle).remote()
+    rows = np.random.default_rng(0).integers(VOCABULARY, size=TOKENS_SHAPE).tolist()
+
+    def echo(_: int) -> None:
+        check(ray.get(idle.echo.remote(rows))[-1], rows[-1])
+
+    return Figure.micros(fastest_rounds(echo))
+
+
 if __name__ == "__main__":
     if sys.argv[1:] == [FIRST_REPLY]:
         first_reply()
@@ -102,5 +118,6 @@ if __name__ == "__main__":
                 "python_call_async": call_async,
                 "python_tasks": tasks,
                 "python_handoff_64m": handoff,
+                "python_tokens": tokens,
             }
         )

@@ -13,6 +13,7 @@ PYTHON_LEADS = {
     "python_tasks": 8,
     "python_handoff_64m": 3,
     "python_startup": 10,
+    "python_tokens": 1,
 }
 MICRO_RUST_LEAD = 10
 # From Rust too, these need only be ahead.
