@@ -45,10 +45,15 @@ class Noise(NamedTuple):
 def noise(figures: Figures) -> Noise | None:
     """Return nothing for a run that has no notes on the machine."""
 
+    def steps(counter: str) -> list[float]:
+        counts = (float(note[counter]) for note in figures.machine_notes)
+        return [after - before for before, after in pairwise(counts)]
+
     def growth(counter: str) -> float:
-        # A sum over processes falls when one of them ends.
-        steps = pairwise(float(note[counter]) for note in figures.machine_notes)
-        return sum(max(after - before, 0) for before, after in steps)
+        # A sum over processes falls when one of them ends, and leaps by old work when
+        # the run's shell does. No step can have taken more than all the cores.
+        both = zip(steps(counter), steps("core_seconds"), strict=True)
+        return sum(min(max(step, 0), most) for step, most in both)
 
     if not (whole := growth("core_seconds")):
         return None

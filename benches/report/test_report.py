@@ -80,6 +80,10 @@ class Refusal(unittest.TestCase):
     def test_other_processes_that_have_ended_since(self) -> None:
         self.assertIn("other processes may", self.refusal(*notes(0, 30, 0)))
 
+    def test_a_leap_counts_as_one_step_with_no_core_left(self) -> None:
+        self.assertEqual(self.refusal(*notes(*[0] * 25, 9000)), "")
+        self.assertIn("took 10.0%", self.refusal(*notes(*[0] * 10, 9000)))
+
     def test_stolen_time(self) -> None:
         self.assertIn("hypervisor may", self.refusal(*notes(0, 0, steal_seconds=6)))
 
