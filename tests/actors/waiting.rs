@@ -1,6 +1,8 @@
 //! How much memory a caller needs for calls that wait.
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
+use std::sync::mpsc;
 
 use stayput::Result;
 use stayput::cluster::LocalNode;
@@ -84,4 +86,24 @@ async fn a_call_that_may_be_retried_is_small() {
     let bytes = caller.call_actor(&busy).await.unwrap();
     stayput::kill(&busy).await;
     assert!(bytes < 1500, "{bytes}");
+}
+
+#[stayput::test]
+async fn a_thread_can_make_such_a_call_as_it_ends() {
+    struct LastCall(BusyHandle, mpsc::Sender<ObjectRef<()>>);
+    impl Drop for LastCall {
+        fn drop(&mut self) {
+            self.1.send(self.0.nothing()).unwrap();
+        }
+    }
+    thread_local!(static LAST_CALL: OnceCell<LastCall> = const { OnceCell::new() });
+
+    let (busy, (sender, calls)) = (Busy::spawn().max_restarts(1).await.unwrap(), mpsc::channel());
+    let thread = std::thread::spawn(move || {
+        // It is made before the runtime's own, and so dropped after them.
+        LAST_CALL.with(|it| _ = it.set(LastCall(busy.clone(), sender)));
+        busy.nothing()
+    });
+    thread.join().unwrap().await.unwrap();
+    calls.recv().unwrap().await.unwrap();
 }

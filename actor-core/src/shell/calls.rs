@@ -1,12 +1,12 @@
 //! Sending calls.
 
-use std::cell::RefCell;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
 use stayput_gpu_objects::Envelope;
 use stayput_transports::link::Peer;
 
+use super::alike::{Last, share};
 use super::command::Command;
 use super::proxy_call::{self, Callee, Runner};
 use super::room::Permit;
@@ -53,17 +53,9 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    /// The calls of a loop differ only in their arguments, and then have one copy of this.
     pub fn shared(self) -> Arc<Self> {
-        thread_local!(static LAST: RefCell<Weak<Invocation>> = RefCell::default());
-        LAST.with_borrow_mut(|last| {
-            let shared = last.upgrade().filter(|last| **last == self);
-            shared.unwrap_or_else(|| {
-                let own = Arc::new(self);
-                *last = Arc::downgrade(&own);
-                own
-            })
-        })
+        thread_local!(static LAST: Last<Invocation> = Last::default());
+        share(&LAST, self)
     }
 }
 

@@ -4,6 +4,7 @@
 //! whatever its actors are doing. `turns/` says which threads run it. It reaches the world only
 //! through the traits in `io.rs`, and actors only through those in `hosting.rs`.
 
+mod alike;
 pub mod ask;
 pub mod blocked;
 pub mod calls;

@@ -1,6 +1,5 @@
 //! What an actor, a task or a bundle needs, as the head is asked for it.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use stayput_gpu_objects::{Device, Kind};
 use stayput_scheduler::placement::{Demand, ReservationId};
 use stayput_scheduler::{Claim, Place, Refusal};
 
+use super::alike::{Last, share};
 use super::slot::Slot;
 
 pub const CPU: &str = "cpu";
@@ -40,18 +40,9 @@ impl PartialEq for Placement {
 }
 
 impl Requirements {
-    /// The tasks of a run mostly need the same, and then have one copy of it.
     pub fn shared(self) -> Arc<Self> {
-        thread_local!(static LAST: RefCell<Arc<Requirements>> = RefCell::default());
-        if self.holds_object() {
-            return Arc::new(self);
-        }
-        LAST.with_borrow_mut(|last| {
-            if **last != self {
-                *last = Arc::new(self);
-            }
-            last.clone()
-        })
+        thread_local!(static LAST: Last<Requirements> = Last::default());
+        share(&LAST, self)
     }
 
     fn holds_object(&self) -> bool {
