@@ -133,7 +133,8 @@ class Worker:
             return lambda fn, /, *args, **kwargs: fn(self._instance, *args, **kwargs)
         instance, cls = self._instance, type(self._instance)
         # An attribute with a method's name does not hide that from the actor's callers.
-        if name in getattr(instance, "__dict__", ()) and hasattr(cls, name):
+        is_hidden = name in getattr(instance, "__dict__", ())
+        if is_hidden and inspect.isfunction(getattr(cls, name, None)):
             return inspect.getattr_static(cls, name).__get__(instance, cls)
         return getattr(instance, name)
 
