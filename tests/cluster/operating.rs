@@ -50,7 +50,7 @@ program! {
         let mut on_gpu = Vec::new();
         loop {
             match &*hear().await {
-                "fail" => drop((first.crash().await, Generator::spawn(0usize).await)),
+                "fail" => drop((first.crash().await, Generator::spawn(0usize).on_node("head").await)),
                 "gpu" => on_gpu.push(Generator::spawn(3usize << 20).gpus(1.0).await.unwrap()),
                 _ => break,
             }
