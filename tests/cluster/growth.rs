@@ -5,7 +5,7 @@
 use stayput::named;
 use stayput::prelude::*;
 
-use crate::harness::{Cluster, hear, until};
+use crate::harness::{Cluster, Process, hear, program_line, until};
 use crate::support::until_stats;
 
 /// The C library's `struct mallinfo2`.
@@ -84,6 +84,11 @@ fn a_detached_actor_does_not_grow_with_the_jobs_that_call_it() {
             clients.into_iter().for_each(|mut client| drop(client.succeeds()));
         }
     };
+    // The first use of QUIC takes 53 KB for good. It may come at any time, in dialling a job that has
+    // just ended.
+    let mut over_quic = cluster.command(&["run"]);
+    over_quic.env("STAYPUT_LINK", "quic").args(program_line("growth::client"));
+    Process::start(&mut over_quic).succeeds();
     serve(20);
     let before = heap_bytes();
     serve(80);
