@@ -164,12 +164,9 @@ impl Handle {
         let is_unfinished = |object: &Bound<'_, PyAny>| {
             object.cast_exact::<ObjectRef>().is_ok_and(|it| !it.get().is_finished())
         };
-        let call = match !method.is_ordered && objects.iter().any(is_unfinished) {
-            true => RawHandle::call_unordered,
-            false => RawHandle::call,
-        };
+        let is_unordered = !method.is_ordered && objects.iter().any(is_unfinished);
         submit(py, arguments(header, &objects)?, is_stream, |all| {
-            call(&self.0, method.spec, 0, all)
+            self.0.send(method.spec, 0, all, is_unordered)
         })
     }
 

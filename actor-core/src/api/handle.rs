@@ -68,17 +68,9 @@ impl RawHandle {
         self.send(spec, method, arguments, false)
     }
 
-    /// Like [`call`](Self::call), but this process's other calls may start before or after it.
-    pub fn call_unordered<T>(
-        &self,
-        spec: &'static ActorSpec,
-        method: u32,
-        arguments: Arguments,
-    ) -> ObjectRef<T> {
-        self.send(spec, method, arguments, true)
-    }
-
-    fn send<T>(
+    /// Like [`call`](Self::call). If it `is_unordered`, this process's other calls may start before or
+    /// after it.
+    pub fn send<T>(
         &self,
         spec: &'static ActorSpec,
         method: u32,
