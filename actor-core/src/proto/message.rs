@@ -140,8 +140,7 @@ pub struct Extras {
     pub lineage: Option<Lineage>,
     /// Until the deadline of the calls that it makes.
     pub time_left: Option<Duration>,
-    /// Whether it makes a lost result again. It is then unordered too, since its caller's later calls
-    /// may be waiting for that result.
+    /// Whether it makes a lost result again.
     pub is_rebuild: bool,
     /// Whether it neither waits for its caller's other calls nor holds them up.
     pub is_unordered: bool,

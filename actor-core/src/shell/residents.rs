@@ -195,9 +195,8 @@ impl Residents {
         will_ask: bool,
         arguments: Vec<Source>,
     ) {
-        let Extras { transport, lineage, time_left, is_rebuild, is_unordered } =
+        let Extras { transport, lineage, time_left, is_unordered: overtakes, .. } =
             header.take_extras();
-        let overtakes = is_rebuild || is_unordered;
         let token = self.token_of(header.actor);
         let callee =
             self.actors.callee((token, exchange.objects.ledger().keeps(token)), object, lineage);

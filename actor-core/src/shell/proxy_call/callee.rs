@@ -62,7 +62,9 @@ impl Derivation {
     pub fn callee(&self) -> Callee {
         let mut callee = self.callee.clone();
         let call = Arc::make_mut(&mut callee.call);
-        (call.header.extras().is_rebuild, call.deadline) = (true, None);
+        let extras = call.header.extras();
+        // Its caller's later calls may be waiting for this result.
+        (extras.is_rebuild, extras.is_unordered, call.deadline) = (true, true, None);
         callee
     }
 
