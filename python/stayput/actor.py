@@ -96,8 +96,8 @@ class _Spawn:
     has_stop_hook: bool
 
 
-def _is_ordered(cls: type, options: Mapping[str, Any]) -> bool:
-    is_concurrent = is_async(cls) or options.get("max_concurrency", 1) > 1
+def _is_ordered(on_loop: bool, options: Mapping[str, Any]) -> bool:
+    is_concurrent = on_loop or options.get("max_concurrency", 1) > 1
     is_ordered = not options.get("allow_out_of_order_execution", is_concurrent)
     if is_ordered and is_concurrent:
         raise ValueError(
@@ -108,10 +108,9 @@ def _is_ordered(cls: type, options: Mapping[str, Any]) -> bool:
 
 
 def _lanes(
-    cls: type, methods: Mapping[str, MethodInfo], options: Mapping[str, Any]
+    on_loop: bool, methods: Mapping[str, MethodInfo], options: Mapping[str, Any]
 ) -> tuple[list[tuple[str, int, int]], list[tuple[str, int]]]:
     """Each lane with its limit and its threads, and each method with its lane."""
-    on_loop = is_async(cls)
     limit = options.get("max_concurrency", _ASYNC_CONCURRENCY if on_loop else 1)
     groups: dict[str, int] = options.get("concurrency_groups", {})
     if not all(isinstance(it, int) and it > 0 for it in groups.values()):
@@ -179,7 +178,7 @@ class ActorClass:
         """Starts an actor, and does not wait for it. Calls to it do."""
         _session.current()
         cls, options = self.__ray_actor_class__, self._default_options
-        methods = methods_of(cls)
+        methods, on_loop = methods_of(cls), is_async(cls)
         if "__init__" in methods or cls.__init__ is object.__init__:
             parameters = methods["__init__"].parameters if "__init__" in methods else ()
             _calls.Signature(parameters).check(args, kwargs)
@@ -198,14 +197,14 @@ class ActorClass:
         groups = list(options.get("concurrency_groups", {}))
         retries = options.get("max_task_retries", 0)
         described = Description(
-            cls.__name__, methods, groups, retries, _is_ordered(cls, options)
+            cls.__name__, methods, groups, retries, _is_ordered(on_loop, options)
         )
         description = cloudpickle.dumps(described)
         header |= {"description": description, "name": name or "", "names": [*kwargs]}
         env = {**header.get("env", {}), _session.WORKER_VARIABLE: "1"}
         spawn = _Spawn(
             cls.__name__,
-            *_lanes(cls, methods, options),
+            *_lanes(on_loop, methods, options),
             needs,
             list(env.items()),
             name,
