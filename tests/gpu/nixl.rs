@@ -70,7 +70,7 @@ async fn a_view_of_a_third_processs_gpu_memory_is_read() {
 #[stayput::test]
 async fn with_no_rdma_a_read_is_copied_in_large_pieces_within_a_host_and_over_tcp() {
     if has_double() && has_nixl() {
-        for transports in [None, Some("tcp,cuda_copy")] {
+        for (transports, piece_bytes) in [(None, 62 << 10), (Some("tcp,cuda_copy"), 256 << 10)] {
             let end = || {
                 let end = Gpu::spawn().gpus(0.1).transport("nixl");
                 transports.into_iter().fold(end, |end, list| end.env("UCX_TLS", list))
@@ -80,9 +80,25 @@ async fn with_no_rdma_a_read_is_copied_in_large_pieces_within_a_host_and_over_tc
             for end in [producer, consumer] {
                 // In pieces of 8 KiB, these 16 MiB would be 2,048 copies.
                 let copies = end.driver_calls(vec!["cuMemcpyAsync".to_owned()]).await.unwrap()[0];
-                assert!((1..=64).contains(&copies), "{copies} copies with {transports:?}");
+                let most = (16 << 20) / piece_bytes;
+                assert!((1..=most).contains(&copies), "{copies} copies with {transports:?}");
             }
         }
+    }
+}
+
+#[stayput::test]
+async fn a_producer_outlives_a_reader_that_dies_while_it_copies() {
+    if has_double() && has_nixl() {
+        let end = || Gpu::spawn().gpus(0.1).transport("nixl").env("UCX_TLS", "tcp,cuda_copy");
+        let producer = end().env("STAYPUT_DOUBLE_LATENESS_US", "50000").await.unwrap();
+        let (doomed, other) = (end().await.unwrap(), end().await.unwrap());
+        let copies = async || producer.driver_calls(vec!["cuMemcpyAsync".into()]).await.unwrap()[0];
+        let tensor = producer.filled(4 << 20, 1.0);
+        let _read = doomed.inspect(&tensor);
+        eventually("the producer copies", async || copies().await > 0).await;
+        stayput::kill(&doomed).await;
+        assert_eq!(other.inspect(&tensor).await.unwrap().1, Some(1.0));
     }
 }
 

@@ -28,7 +28,7 @@ const PROGRESS_TIMEOUT_US: u64 = 100_000;
 /// By then the progress thread has run of its own accord.
 const WAKE_LIMIT: Duration = Duration::from_secs(1);
 /// NIXL splits these at commas, so no value can be a list. UCX's own variables outrank them.
-const UCX_SETTINGS: [&str; 4] = [
+const UCX_SETTINGS: [&str; 9] = [
     // The cache would keep pages pinned after their span is deregistered, and it does not see the
     // pool give them back.
     "RCACHE_ENABLE=n",
@@ -39,6 +39,15 @@ const UCX_SETTINGS: [&str; 4] = [
     "TLS=^sysv",
     // The list of devices has been checked already.
     "WARN_INVALID_CONFIG=n",
+    // With no RDMA, each segment of GPU memory takes a synchronised copy, and has 8 KiB by default.
+    // `RMA_PPLN_ENABLE` would overlap the copies, but one that ends after its reader has died uses a
+    // freed endpoint, and crashes the producer. Both ends must have the same sizes.
+    "TCP_TX_SEG_SIZE=512k",
+    "TCP_RX_SEG_SIZE=512k",
+    // Shared memory's lengths have 16 bits. With fewer segments, it takes as much room as by default.
+    "MM_SEG_SIZE=63k",
+    "MM_FIFO_SIZE=32",
+    "MM_RX_BUFS_GROW=64",
 ];
 
 pub struct Agent {

@@ -15,11 +15,6 @@ const UCX_TRANSPORTS: &str = "UCX_TLS";
 /// UCX's own setting, which stands if it is set.
 const UCX_PORTS: &str = "UCX_TCP_PORT_RANGE";
 
-/// With no RDMA, GPU memory goes through host buffers of 512 KiB, and not by one synchronised copy for
-/// each 8 KiB, which over TCP UCX would pick unless told the scheme. Buffers on the GPU would be
-/// outside the process's budget, and shared by legacy IPC, which is undefined once an end has died.
-const STAGING: [&str; 3] =
-    ["RMA_PPLN_ENABLE=y", "RNDV_SCHEME=put_ppln", "RNDV_FRAG_MEM_TYPES=host"];
 /// NIXL takes only transports that report a dead peer. Shared memory has no connection to break, so
 /// it does that by a periodic check, which is also what ends a read from such a peer.
 const SHARED_MEMORY_ALONE: [&str; 2] = ["MM_ERROR_HANDLING=y", "KEEPALIVE_INTERVAL=5s"];
@@ -28,7 +23,6 @@ const SHARED_MEMORY_ALONE: [&str; 2] = ["MM_ERROR_HANDLING=y", "KEEPALIVE_INTERV
 pub struct UcxDevices {
     /// The devices by UCX's names for them. With `None`, UCX chooses.
     names: Option<Vec<String>>,
-    has_rdma: bool,
     ports: Option<RangeInclusive<u16>>,
 }
 
@@ -38,7 +32,7 @@ impl UcxDevices {
     pub fn for_a_trial(net_devices: &NetDevices) -> Result<Self, TransportError> {
         match is_set(UCX_TRANSPORTS) {
             true => Self::of(&Network { net_devices: net_devices.clone(), ..Network::LOOPBACK }),
-            false => Ok(Self { names: Some(Vec::new()), has_rdma: false, ports: None }),
+            false => Ok(Self { names: Some(Vec::new()), ports: None }),
         }
     }
 
@@ -52,14 +46,7 @@ impl UcxDevices {
             }
             named => Some(by_name(named, &hardware)?),
         };
-        let is_chosen = |port: &String| names.as_ref().is_none_or(|names| names.contains(port));
-        let has_rdma = hardware.usable_ports.iter().any(is_chosen);
-        Ok(Self { names, has_rdma, ports: network.ports.clone().filter(|_| !is_set(UCX_PORTS)) })
-    }
-
-    /// Whether GPU memory passes through host buffers, for lack of RDMA.
-    pub fn is_staged(&self) -> bool {
-        !self.has_rdma
+        Ok(Self { names, ports: network.ports.clone().filter(|_| !is_set(UCX_PORTS)) })
     }
 
     /// Whether UCX has only shared memory, and so reaches only processes of its own host and user.
@@ -70,9 +57,6 @@ impl UcxDevices {
     /// What to add to the back end's `engine_config`.
     pub fn settings(&self) -> Vec<String> {
         let mut settings = Vec::new();
-        if self.is_staged() {
-            settings.extend(STAGING.map(str::to_owned));
-        }
         if self.is_empty() {
             settings.extend(SHARED_MEMORY_ALONE.map(str::to_owned));
         }

@@ -40,9 +40,8 @@ use crate::trust::Withheld;
 use crate::{NetDevices, Remote, Setup, Transfer, TransferId, Transport};
 
 pub fn start(setup: &Setup) -> Result<Arc<dyn Transport>, BoxError> {
-    let devices = UcxDevices::of(&setup.network)?;
-    let (is_staged, engine) = (devices.is_staged(), Engine::start(setup.process(), devices)?);
-    Ok(Arc::new(Nixl { engine, is_staged, offered: Mutex::default(), producers: Mutex::default() }))
+    let engine = Engine::start(setup.process(), UcxDevices::of(&setup.network)?)?;
+    Ok(Arc::new(Nixl { engine, offered: Mutex::default(), producers: Mutex::default() }))
 }
 
 pub fn allows_unasked(setup: &Setup) -> Result<(), Withheld> {
@@ -70,8 +69,6 @@ pub fn status(net_devices: &NetDevices) -> Result<NixlStatus, TransportError> {
 
 struct Nixl {
     engine: Engine,
-    /// Whether GPU memory passes through host buffers.
-    is_staged: bool,
     /// What keeps each described transfer's sources registered.
     offered: Mutex<FxHashMap<(ProcessId, TransferId), Claimed>>,
     producers: Mutex<FxHashMap<ProcessId, Arc<Producer>>>,
@@ -209,9 +206,7 @@ impl Transport for Nixl {
         let keys = producer.keys_of(&pieces).ok_or("the producer has not sent a key")?;
         let regions: Vec<_> = targets.iter().map(RegionMut::as_region).collect();
         let claimed = self.claim(transfer, &regions).await?;
-        let is_staged = self.is_staged && (is_on_gpu || claimed.is_on_gpu);
-        let ranges_limit = if is_staged { plan::STAGED_RANGES } else { usize::MAX };
-        let batches = plan::batches(&pieces, &claimed.pieces, ranges_limit)?;
+        let batches = plan::batches(&pieces, &claimed.pieces)?;
 
         let read = Read {
             transfer: transfer.clone(),

@@ -7,8 +7,6 @@ use serde::{Deserialize, Serialize};
 /// The most that one request moves. Between requests a read reports progress, can be cancelled, and
 /// lets other jobs have the agent.
 const BATCH_BYTES: u64 = 64 << 20;
-/// The most ranges in a request that is staged, where each takes a buffer of 512 KiB at either end.
-pub const STAGED_RANGES: usize = 64;
 
 /// Names a registration among all that its agent ever makes. Later ones have higher ids.
 #[derive(
@@ -44,11 +42,7 @@ pub fn append(pieces: &mut Vec<Piece>, piece: Piece) {
 }
 
 /// The requests that copy the sources, laid end to end, to the targets, laid likewise.
-pub fn batches(
-    sources: &[Piece],
-    targets: &[Piece],
-    ranges_limit: usize,
-) -> Result<VecDeque<Vec<Move>>, &'static str> {
+pub fn batches(sources: &[Piece], targets: &[Piece]) -> Result<VecDeque<Vec<Move>>, &'static str> {
     let total = |pieces: &[Piece]| {
         pieces.iter().try_fold(0u64, |total, piece| {
             piece.address.checked_add(piece.len_bytes).filter(|_| piece.len_bytes > 0)?;
@@ -63,7 +57,6 @@ pub fn batches(
     while !sources.is_empty() {
         let (mut batch, mut room_bytes) = (Vec::new(), BATCH_BYTES);
         while let (Some(source), Some(target), 1..) = (sources.front(), targets.front(), room_bytes)
-            && batch.len() < ranges_limit
         {
             let len_bytes = source.len_bytes.min(target.len_bytes).min(room_bytes);
             let (source, target) = (take(&mut sources, len_bytes), take(&mut targets, len_bytes));
@@ -122,7 +115,7 @@ mod tests {
         ) {
             let sources = merged(units(steps.iter().map(|step| (step[0], step[1]))));
             let targets = merged(units(steps.iter().map(|step| (step[2], step[3]))));
-            let batches = batches(&sources, &targets, usize::MAX).unwrap();
+            let batches = batches(&sources, &targets).unwrap();
             prop_assert_eq!(batches.len(), steps.len().div_ceil(8));
             let moves: Vec<_> = batches.into_iter().flatten().collect();
             let starts = steps.iter().enumerate().filter(|(i, s)| i % 8 == 0 || s.contains(&true));
@@ -134,18 +127,11 @@ mod tests {
     }
 
     #[test]
-    fn a_request_has_no_more_ranges_than_it_may() {
-        let pieces = units([(true, false); 5].into_iter());
-        let lens = batches(&pieces, &pieces, 2).unwrap().into_iter().map(|batch| batch.len());
-        assert_eq!(Vec::from_iter(lens), [2, 2, 1]);
-    }
-
-    #[test]
     fn sources_that_do_not_fit_are_refused() {
         let piece = |address, len_bytes| Piece { within: RegistrationId(1), address, len_bytes };
         for sources in [&[piece(0, 7)][..], &[piece(u64::MAX, 8)], &[piece(0, 8), piece(8, 0)], &[]]
         {
-            assert!(batches(sources, &[piece(64, 8)], 1).is_err(), "{sources:?}");
+            assert!(batches(sources, &[piece(64, 8)]).is_err(), "{sources:?}");
         }
     }
 }
