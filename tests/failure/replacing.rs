@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use stayput::chaos::Process;
+use stayput::cluster::{LocalNode, drain};
 use stayput::{Error, Tensor, local_store_stats, named, put};
 
 use crate::support::{Gate, eventually, promptly, until_gone};
@@ -197,6 +198,21 @@ async fn if_the_last_checkpoint_fails_the_constructor_the_old_build_starts_again
     assert!(replace(1, None).await.unwrap_err().to_string().contains("too high"));
     assert_eq!(promptly(counter.add()).await, Ok(2));
     assert_eq!(counter.build().await.unwrap().0, "old");
+}
+
+#[stayput::test]
+async fn one_with_no_restarts_stays_on_a_drained_node() {
+    let add_node = |name| LocalNode::new(name).resource("disk", 2.0).start().unwrap();
+    let on_disk = || old::Counter::spawn(None).resource("disk", 1.0);
+    add_node("old");
+    let staying = on_disk().replace("counter").await.unwrap();
+    let moving = on_disk().max_restarts(1).await.unwrap();
+    let before = (staying.build().await, moving.build().await);
+    add_node("new");
+    drain("old").await.unwrap();
+    let has_moved = async || moving.build().await.is_ok_and(|now| Ok(now) != before.1);
+    eventually("the restartable one has moved", has_moved).await;
+    assert_eq!(staying.build().await, before.0);
 }
 
 #[stayput::test]

@@ -24,11 +24,12 @@ pub(super) struct Berth {
 }
 
 impl Head {
-    /// Does nothing unless the actor serves on a drained node.
+    /// Does nothing unless the actor serves on a drained node, and may be restarted.
     pub(super) fn seek_berth(&mut self, id: ProcessId) {
         let Some(supervisor) = self.supervisor(id) else { return };
         let node = self.node_of(id).and_then(|node| self.nodes.get(&node));
         if supervisor.phase == Phase::Serving
+            && supervisor.terms.max_restarts > 0
             && supervisor.berth.is_none()
             && node.is_some_and(|node| node.is_draining)
         {

@@ -182,12 +182,15 @@ impl Head {
     pub(super) fn lose_incarnation(&mut self, id: ProcessId, death: Death) {
         let mut fenced = self.supervisor(id).map(|it| it.fenced.clone()).unwrap_or_default();
         fenced.retain(|&old| !self.deaths.of(old).is_reaped);
+        let has_heir = self.replacements.contains_key(&id) || self.checkpoints.contains_key(&id);
         let Some(supervisor) = self.supervisor_mut(id) else { return };
         fenced.extend(supervisor.current.take().filter(|_| !death.is_reaped));
         supervisor.fenced = fenced;
         let (was_moving, fate) = (supervisor.phase == Phase::Retiring, supervisor.fate.clone());
         let limit = supervisor.terms.max_restarts;
-        let is_spent = !was_moving && limit != u32::MAX && supervisor.restarts >= limit;
+        // A move uses up no restart. But one that may have none must not begin anew, unnoticed.
+        let is_free = was_moving && (limit > 0 || has_heir);
+        let is_spent = !is_free && limit != u32::MAX && supervisor.restarts >= limit;
         if fate.is_none() && !is_spent && !was_moving {
             supervisor.restarts = supervisor.restarts.saturating_add(1);
             supervisor.row = supervisor.row.saturating_add(1);
