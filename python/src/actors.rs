@@ -203,6 +203,12 @@ pub fn actor_named(py: Python<'_>, namespace: &str, name: &str) -> PyResult<Opti
     Ok(found.map(|actor| Handle(actor.0)))
 }
 
+/// Each with its namespace first.
+#[pyfunction]
+pub fn actor_names(py: Python<'_>) -> PyResult<Vec<(String, String)>> {
+    wait_for(py, driver::names())?.or_raise()
+}
+
 #[pyfunction]
 pub fn this_actor() -> PyResult<Handle> {
     stayput::this::<AnyActor>().map(|actor| Handle(actor.0)).or_raise()

@@ -36,6 +36,10 @@ impl Needs {
         Self(self.0.clone().spread())
     }
 
+    fn may_be_last(&self) -> Self {
+        Self(driver::may_be_last(self.0.clone()))
+    }
+
     fn in_group(&self, group: &Opaque, bundle: Option<usize>) -> PyResult<Self> {
         let (needs, group) = (self.0.clone(), recast(&group.0).or_raise()?);
         Ok(Self(match bundle {
@@ -64,6 +68,11 @@ pub fn add_node(name: &str, resources: Amounts, labels: Labels) -> PyResult<Stri
     let node =
         resources.into_iter().fold(LocalNode::new(name), |it, (name, n)| it.resource(name, n));
     labels.into_iter().fold(node, |it, (key, value)| it.label(key, value)).start().or_raise()
+}
+
+#[pyfunction]
+pub fn stop_node(py: Python<'_>, name: &str) -> PyResult<()> {
+    wait_for(py, driver::stop_node(name))?.or_raise()
 }
 
 /// This process's identity, its address, its node, its namespace, and how often its actor has restarted.

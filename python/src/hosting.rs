@@ -315,6 +315,11 @@ pub fn serve(py: Python<'_>, worker: Py<PyAny>, gpus: Vec<String>) {
 }
 
 #[pyfunction]
+pub fn make_task_last(py: Python<'_>) -> PyResult<()> {
+    wait_for(py, driver::make_task_last())?.or_raise()
+}
+
+#[pyfunction]
 pub fn is_cancelled() -> bool {
     stayput::is_cancelled()
 }

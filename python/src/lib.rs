@@ -27,15 +27,15 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    use crate::actors::{Handle, Method, Task, actor_named, this_actor};
+    use crate::actors::{Handle, Method, Task, actor_named, actor_names, this_actor};
     #[pymodule_export]
     use crate::carried::Opaque;
     #[pymodule_export]
-    use crate::cluster::{Needs, add_node, nodes, surroundings};
+    use crate::cluster::{Needs, add_node, nodes, stop_node, surroundings};
     #[pymodule_export]
     use crate::groups::Group;
     #[pymodule_export]
-    use crate::hosting::{Call, is_cancelled, serve};
+    use crate::hosting::{Call, is_cancelled, make_task_last, serve};
     #[pymodule_export]
     use crate::pool::{is_in_pool, part_of_pool};
     #[pymodule_export]

@@ -1,6 +1,7 @@
 """Running a worker's tasks and its actor's methods. The native half calls `Worker`."""
 
 import atexit
+import collections
 import contextlib
 import functools
 import importlib
@@ -46,10 +47,20 @@ def _interrupt(*_: object) -> None:
         raise KeyboardInterrupt
 
 
+def _give_gpu_memory_back() -> None:
+    """Another process may get the GPU while this one waits for its next task."""
+    try:
+        sys.modules["torch"].cuda.empty_cache()
+    except RuntimeError:
+        # After a kernel's fault, every use of the GPU by this process would fail.
+        _native.make_task_last()
+
+
 class Worker:
     def __init__(self, mismatch: str | None) -> None:
         self._mismatch = mismatch
         self._functions: dict[bytes, Callable[..., Any]] = {}
+        self._counted_calls = collections.Counter[str]()
         self._instance: Any = None
         self._loops: Any = None
         self._groups: dict[str, str | None] = {}
@@ -77,10 +88,17 @@ class Worker:
             self._functions[key] = function
         return self._functions[key]
 
+    def _count_call(self, function: str, max_calls: int) -> None:
+        self._counted_calls[function] += 1
+        if self._counted_calls[function] >= max_calls:
+            _native.make_task_last()
+
     def run_task(self, call: Call) -> None:
         try:
             header = call.header() or {}
             self._prepare(header)
+            if "max_calls" in header:
+                self._count_call(*header["max_calls"])
             call.interrupt_on_cancel()
             if "env" in header:
                 with _variables(header["env"]):
@@ -89,6 +107,8 @@ class Worker:
                 _outcomes.run(call, header, self._function(header))
         except BaseException as error:
             _outcomes.fail(call, error)
+        if _running.gpu_ids and "torch" in sys.modules:
+            _give_gpu_memory_back()
 
     def construct(self, call: Call) -> None:
         try:

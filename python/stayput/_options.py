@@ -97,11 +97,6 @@ def _only(*defaults: Any) -> _Check:
     return check
 
 
-def _max_calls(name: str, value: Any) -> None:
-    _count(0, "0 or a positive integer")(name, value)
-    _only(0)(name, value)
-
-
 def _strategy(name: str, value: Any) -> None:
     if not hasattr(value, "_place"):
         _one_of("DEFAULT", "SPREAD")(name, value)
@@ -139,7 +134,8 @@ _CALLED: dict[str, _Check] = {
     "num_returns": _num_returns,
     "retry_exceptions": _retry_exceptions,
 }
-TASK = _OF_ANY | _PLACED | _CALLED | {"max_retries": _LIMIT, "max_calls": _max_calls}
+TASK = _OF_ANY | _PLACED | _CALLED
+TASK |= {"max_retries": _LIMIT, "max_calls": _count(0, "0 or a positive integer")}
 METHOD = _OF_ANY | _CALLED
 METHOD |= {
     "max_task_retries": _LIMIT,

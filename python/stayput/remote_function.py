@@ -78,6 +78,8 @@ class RemoteFunction:
         retries = _options.limit(options.get("max_retries", by_default))
         needs, header = _options.placed(options, default_cpus=1)
         header |= _calls.header_for(options, yields, retries) | code.header(session)
+        if max_calls := options.get("max_calls"):
+            needs, header["max_calls"] = needs.may_be_last(), [code.name, max_calls]
         name = options.get("name") or code.name.rpartition(".")[2]
         return session, _native.Task(name, retries), needs, header
 

@@ -99,6 +99,22 @@ def test_names():
         stayput.get_actor("one", namespace="elsewhere")
 
 
+def test_the_names_of_live_actors_are_listed(until):
+    listed = stayput.util.list_named_actors
+    here = Counter.options(name="here").remote()
+    there = Counter.options(name="there", namespace="other").remote()
+    group = stayput.util.placement_group([{"CPU": 0.1}], name="no actor")
+    until(lambda: listed() == ["here"])
+    assert sorted(listed(all_namespaces=True), key=lambda it: it["name"]) == [
+        {"name": "here", "namespace": "tests"},
+        {"name": "there", "namespace": "other"},
+    ]
+    stayput.util.remove_placement_group(group)
+    stayput.kill(here)
+    stayput.kill(there)
+    until(lambda: not listed(all_namespaces=True))
+
+
 def test_restarts_are_counted():
     counter = Counter.options(max_restarts=1, max_task_retries=1).remote(5)
     assert get(counter.add.remote()) == 6

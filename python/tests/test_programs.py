@@ -148,6 +148,57 @@ print(ids, list(visible))
     assert run(script, env=env).strip() == f"([0], [1]) {visible}"
 
 
+def test_a_gpu_task_empties_the_cache_and_a_failed_gpu_ends_its_worker(run):
+    script = """
+import sys, types, stayput
+stayput.init(num_cpus=1, num_gpus=1)
+@stayput.remote(num_gpus=1)
+def use(has_fault=False):
+    # A double of PyTorch, which counts.
+    torch = sys.modules.setdefault("torch", types.ModuleType("torch"))
+    emptied = vars(torch).setdefault("emptied", [])
+    def empty_cache():
+        if has_fault:
+            raise RuntimeError("CUDA error")
+        emptied.append(1)
+    torch.cuda = types.SimpleNamespace(empty_cache=empty_cache)
+    if has_fault:
+        raise KeyError("its own")
+    return len(emptied)
+print([stayput.get(use.remote()) for _ in range(3)])
+try:
+    stayput.get(use.remote(True))
+except KeyError:
+    print(stayput.get(use.remote()))
+"""
+    assert run(script, env={"CUDA_VISIBLE_DEVICES": ""}) == "[0, 1, 2]\n0\n"
+
+
+def test_a_removed_nodes_actors_restart_elsewhere_or_die(run):
+    script = """
+import pytest, stayput
+from stayput.cluster_utils import Cluster
+cluster = Cluster(initialize_head=True, connect=True)
+@stayput.remote(num_cpus=0, resources={"disk": 1})
+class Where:
+    def node(self):
+        return stayput.get_runtime_context().get_node_id()
+first = cluster.add_node(resources={"disk": 2})
+plain, restarting = Where.remote(), Where.options(max_restarts=1).remote()
+print(*stayput.get([plain.node.remote(), restarting.node.remote()]))
+cluster.add_node(resources={"disk": 2})
+cluster.remove_node(first)
+print(*(it["NodeID"] for it in stayput.nodes()))
+print(stayput.get(restarting.node.options(max_task_retries=1).remote()))
+with pytest.raises(stayput.exceptions.RayActorError):
+    stayput.get(plain.node.remote())
+with pytest.raises(ValueError, match="the driver is on this node"):
+    cluster.remove_node(cluster.head_node)
+"""
+    lines = [it for it in run(script).splitlines() if it.startswith("node")]
+    assert lines == ["node1 node1", "node0 node2", "node2"]
+
+
 def test_labels_pick_a_node(run):
     script = """
 import stayput

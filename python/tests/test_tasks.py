@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -212,10 +213,29 @@ def test_a_task_that_no_node_could_run_fails():
         get(echo.options(resources={"disk": 2}).remote(1))
 
 
+@pytest.mark.parametrize("max_calls", [1, 3])
+def test_a_worker_ends_after_max_calls(until, max_calls):
+    pid = remote(max_calls=max_calls, max_retries=0)(lambda: os.getpid())
+    in_turn = [get(pid.remote()) for _ in range(2 * max_calls)]
+    assert list(collections.Counter(in_turn).values()) == [max_calls] * 2
+    at_once = get([pid.remote() for _ in range(8)])
+    assert max(collections.Counter(in_turn + at_once).values()) == max_calls
+    until(lambda: not any(Path(f"/proc/{it}").exists() for it in in_turn))
+
+
+def test_a_workers_last_result_stays_while_it_has_a_ref(until):
+    last = remote(max_calls=1)(lambda: (os.getpid(), bytes(8 << 20))).remote()
+    pid, size = get(remote(lambda it: (it[0], len(it[1]))).remote(last))
+    assert size == 8 << 20 and get(last) == (pid, bytes(size))
+    del last
+    until(lambda: not Path(f"/proc/{pid}").exists())
+
+
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
-        ({"max_calls": 1}, NotImplementedError, "max_calls"),
+        ({"accelerator_type": "H100"}, NotImplementedError, "accelerator_type"),
+        ({"max_calls": -1}, ValueError, "max_calls"),
         ({"runtime_env": {"pip": ["x"]}}, NotImplementedError, "pip"),
         ({"num_cpu": 1}, ValueError, "num_cpu"),
         ({"num_gpus": float("nan")}, ValueError, "num_gpus"),

@@ -253,6 +253,8 @@ pub enum Query {
     /// Whether the asker, of whose bookings this many wait, may keep those that it has. It is refused
     /// if anything else waits, or one of them is on a node that is closing.
     KeepBookings(u32),
+    /// Give the asker, which runs tasks, no booking after the one that it has.
+    LastBooking,
 }
 
 /// How the actors of a node, or of the cluster, have stopped.

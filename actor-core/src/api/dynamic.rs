@@ -17,7 +17,7 @@ use crate::host::note_wait;
 use crate::proto::spec::{ANY, ActorSpec, LaneSpec};
 use crate::shell::command::Command;
 use crate::shell::fetch;
-use crate::shell::query::Queried;
+use crate::shell::query::{Queried, snapshot};
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::{Outcome, Slot};
 use crate::shell::turns::lingering;
@@ -66,6 +66,17 @@ pub fn begin_to_stop(actor: &RawHandle) {
 pub fn at_once<H>(mut spawn: Spawn<H>, needs: Needs) -> Spawn<H> {
     (spawn.policy.is_awaited, spawn.needs) = (false, needs);
     spawn
+}
+
+/// Lets a task with these needs call [`make_task_last`].
+pub fn may_be_last(mut needs: Needs) -> Needs {
+    needs.0.may_be_last = true;
+    needs
+}
+
+/// Gives this worker no task after the running one. It then ends once nothing needs its values.
+pub async fn make_task_last() -> Result<()> {
+    ask(Query::LastBooking).await
 }
 
 /// Blocks this thread for some work, or gives `None` at the deadline.
@@ -174,5 +185,20 @@ pub fn surroundings() -> Result<(Arc<Peer>, String)> {
 
 /// Has the nodes look for a kind of accelerator. A driver's own do so only once one is asked for.
 pub async fn discover(kind: &str) -> Result<()> {
-    Queried::new(&Runtime::current()?, Query::Discover(kind.to_owned())).reply().await.map(drop)
+    ask(Query::Discover(kind.to_owned())).await
+}
+
+/// Has a node end its workers and leave, and does not wait for that.
+pub async fn stop_node(name: &str) -> Result<()> {
+    ask(Query::StopNode(name.to_owned())).await
+}
+
+/// The namespace and the name of each actor that has one.
+pub async fn names() -> Result<Vec<(String, String)>> {
+    let names = snapshot(&Runtime::current()?).await?.names;
+    Ok(names.into_iter().map(|(it, _)| (it.namespace, it.name)).collect())
+}
+
+async fn ask(query: Query) -> Result<()> {
+    Queried::new(&Runtime::current()?, query).reply().await.map(drop)
 }

@@ -22,6 +22,8 @@ pub struct Requirements {
     pub placement: Option<Placement>,
     /// Whether a task leaves its thread free while it waits.
     pub is_async: bool,
+    /// Whether a task may be its worker's last, which only the head then knows.
+    pub may_be_last: bool,
 }
 
 #[derive(Clone)]

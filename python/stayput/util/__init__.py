@@ -8,6 +8,7 @@ from .. import _native, _pickling, _session
 from . import scheduling_strategies
 from .actor_pool import ActorPool
 from .placement_group import (
+    NAME_PREFIX,
     get_current_placement_group,
     get_placement_group,
     placement_group,
@@ -21,6 +22,7 @@ __all__ = [
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",
+    "list_named_actors",
     "placement_group",
     "placement_group_table",
     "register_serializer",
@@ -33,6 +35,16 @@ def get_node_ip_address() -> str:
     """The address at which the job's other processes reach this one."""
     _session.current()
     return _native.surroundings()[1]
+
+
+def list_named_actors(all_namespaces: bool = False) -> list[Any]:
+    """The names in this namespace, or else a dict with each name and its namespace."""
+    _session.current()
+    named = [it for it in _native.actor_names() if not it[1].startswith(NAME_PREFIX)]
+    if all_namespaces:
+        return [{"name": name, "namespace": space} for space, name in named]
+    own = _native.surroundings()[3]
+    return [name for space, name in named if space == own]
 
 
 def register_serializer(

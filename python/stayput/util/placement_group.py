@@ -13,7 +13,7 @@ from ..exceptions import ActorDiedError, RayTaskError
 from ..remote_function import remote
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
-_NAME_PREFIX = "placement group "
+NAME_PREFIX = "placement group "
 _SHARED = f"{__name__} holder"
 _REMOVED = "the placement group has been removed"
 # Each takes a thread, for as long as its group is pending.
@@ -136,7 +136,7 @@ def placement_group(
         "is_alone": bool(name or lifetime),
     }
     if terms["is_alone"]:
-        holder = _new_holder(terms, _NAME_PREFIX + name if name else None, lifetime)
+        holder = _new_holder(terms, NAME_PREFIX + name if name else None, lifetime)
     else:
         holder = _add_to_shared_holder(terms)
     group = PlacementGroup(holder, terms)
@@ -168,7 +168,7 @@ def _add_to_shared_holder(terms: Terms) -> ActorHandle:
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
-    holder = get_actor(_NAME_PREFIX + placement_group_name)
+    holder = get_actor(NAME_PREFIX + placement_group_name)
     group: PlacementGroup = get(holder.first_group.remote())
     return group
 

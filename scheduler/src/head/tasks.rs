@@ -37,6 +37,9 @@ pub(super) struct Runner {
     orphan: Option<ClaimId>,
     /// How many bookings it has had.
     bookings: u64,
+    /// Whether it is to end with its booking. After a head's restart it says so again, at its next task.
+    #[serde(skip)]
+    is_spent: bool,
 }
 
 impl Head {
@@ -69,12 +72,8 @@ impl Head {
         let booker = Some((asker, booking.id));
         if warm.is_none() {
             let (claim, ids) = (booking.claim.clone(), fit.1.clone());
-            self.add_worker(
-                worker,
-                asker.0,
-                "task",
-                Kind::Tasks(Runner { job, fit, booker, orphan: None, bookings: 1 }),
-            );
+            let runner = Runner { job, fit, booker, orphan: None, bookings: 1, is_spent: false };
+            self.add_worker(worker, asker.0, "task", Kind::Tasks(runner));
             return self.launch(worker, node, Some(&claim), &ids);
         }
         let runner = self.runner(worker).expect("it was idle");
@@ -101,17 +100,22 @@ impl Head {
             return self.claims.release(booking.id);
         };
         (runner.booker, runner.orphan) = (None, (!by_booker).then_some(booking.id));
-        let (job, fit) = (runner.job, runner.fit.clone());
+        let (job, fit, is_spent) = (runner.job, runner.fit.clone(), runner.is_spent);
         let is_wanted = (fit.2 || self.jobs.is_running(job)) && !self.nodes[&fit.0].is_draining;
         if by_booker {
             self.claims.release(booking.id);
         }
-        if by_booker && is_wanted && self.live[&worker].cause.is_none() {
+        if by_booker && is_wanted && !is_spent && self.live[&worker].cause.is_none() {
             self.idle(job).entry(fit).or_default().push(worker);
             self.keep_warm(worker);
         } else {
             self.tell(worker, FromHead::Retire);
         }
+    }
+
+    pub(super) fn spend(&mut self, worker: ProcessId) -> Result<(), Refusal> {
+        self.runner(worker).ok_or("it runs no tasks")?.is_spent = true;
+        Ok(())
     }
 
     pub(super) fn keep_warm(&mut self, worker: ProcessId) {

@@ -64,7 +64,7 @@ pub async fn run(run: &Run) -> Result<Arc<Envelope>> {
 }
 
 async fn attempt(run: &Run, mut booking: Booking<'_>, worker: Worker) -> Attempted {
-    let (Run { runtime, callee, arguments, .. }, (spec, _)) = (run, task_of(run));
+    let (Run { runtime, callee, arguments, .. }, (spec, needs)) = (run, task_of(run));
     let Worker { process, last } = worker;
     let actor = match last {
         Some((its_spec, actor)) if std::ptr::eq(its_spec, spec) => actor,
@@ -78,7 +78,7 @@ async fn attempt(run: &Run, mut booking: Booking<'_>, worker: Worker) -> Attempt
         runtime.submit(Command::Head(ToHead::Abandon(process.id, error.as_cause(&process.name))))
     };
     match &attempted {
-        Attempted::Value(Ok(_)) => {
+        Attempted::Value(Ok(_)) if !needs.may_be_last => {
             booking.fit = Some(Worker { process, last: Some((spec, actor)) })
         }
         // The task says so itself if its device has failed, which ends its worker.
@@ -87,7 +87,7 @@ async fn attempt(run: &Run, mut booking: Booking<'_>, worker: Worker) -> Attempt
         {
             retire(error)
         }
-        Attempted::Value(Err(_)) => {}
+        Attempted::Value(_) => {}
         Attempted::Lost { error, .. } => retire(error),
         // The function may run on, and its worker is not free until it returns.
         Attempted::Cancelled => {
