@@ -9,7 +9,7 @@ use stayput_transports::link::{Impairment, Peer};
 
 pub use crate::proto::faults::{Effect, Point};
 use crate::proto::request::{self, Request};
-use crate::shell::query::Queried;
+use crate::shell::query::ask;
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::Slot;
 use crate::{ActorHandle, Error, Result};
@@ -30,7 +30,7 @@ fn bounded(duration: Duration) -> Result<Duration> {
 }
 
 async fn inject(fault: Fault) -> Result<()> {
-    Queried::new(&Runtime::current()?, Query::Fault(fault)).reply().await.map(drop)
+    ask(Query::Fault(fault)).await
 }
 
 impl Process {

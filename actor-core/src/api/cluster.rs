@@ -4,13 +4,13 @@ use stayput_scheduler::placement::{Capacity, Demand};
 use stayput_scheduler::{LocalCluster, NodeInfo, Query};
 
 use crate::shell::needs::{CPU, MEMORY};
-use crate::shell::query::Queried;
+use crate::shell::query::{ask, snapshot};
 use crate::shell::runtime::Runtime;
 use crate::{Error, Result};
 
 /// The cluster's nodes, in the order in which they joined. Cancel safe.
 pub async fn nodes() -> Result<Vec<NodeInfo>> {
-    Ok(crate::shell::query::snapshot(&Runtime::current()?).await?.nodes)
+    Ok(snapshot(&Runtime::current()?).await?.nodes)
 }
 
 /// The name of this process's node. A driver that has joined a running cluster has none.
@@ -21,7 +21,7 @@ pub fn this_node() -> Option<String> {
 /// Places nothing more on a node. What runs there goes on. The drain holds for the node's name
 /// until `stayput drain --undo`. If the wait is dropped, the node may still be drained.
 pub async fn drain(node: &str) -> Result<()> {
-    Queried::new(&Runtime::current()?, Query::Drain(node.to_owned())).reply().await.map(drop)
+    ask(Query::Drain(node.to_owned())).await
 }
 
 /// Another node for a driver's own cluster, to try on one machine what would run on several.

@@ -17,7 +17,7 @@ use crate::host::note_wait;
 use crate::proto::spec::{ANY, ActorSpec, LaneSpec};
 use crate::shell::command::Command;
 use crate::shell::fetch;
-use crate::shell::query::{Queried, snapshot};
+use crate::shell::query::{ask, snapshot};
 use crate::shell::runtime::Runtime;
 use crate::shell::slot::{Outcome, Slot};
 use crate::shell::turns::lingering;
@@ -197,8 +197,4 @@ pub async fn stop_node(name: &str) -> Result<()> {
 pub async fn names() -> Result<Vec<(String, String)>> {
     let names = snapshot(&Runtime::current()?).await?.names;
     Ok(names.into_iter().map(|(it, _)| (it.namespace, it.name)).collect())
-}
-
-async fn ask(query: Query) -> Result<()> {
-    Queried::new(&Runtime::current()?, query).reply().await.map(drop)
 }

@@ -66,6 +66,11 @@ pub async fn snapshot(runtime: &Runtime) -> Result<Snapshot> {
     Ok(*open(runtime, Query::Snapshot, only!(Snapshot)).reply().await?)
 }
 
+/// For a query whose reply says only that it is done.
+pub async fn ask(query: Query) -> Result<()> {
+    Queried::new(&Runtime::current()?, query).reply().await.map(drop)
+}
+
 fn open<T>(runtime: &Runtime, query: Query, read: fn(Reply) -> Option<T>) -> Queried<T> {
     let (id, (sender, reply)) = (QueryId(runtime.next_request()), oneshot::channel());
     runtime.submit(Command::Query { id, query: Box::new(query), reply: sender });
