@@ -57,8 +57,9 @@ impl Reserving {
         Ok(Some(Opaque(recast(&group.or_raise()?).or_raise()?)))
     }
 
-    fn remove(&self) {
+    fn remove(&self, py: Python<'_>) -> PyResult<()> {
         self.abort.abort();
-        self.reserved().inspect(driver::remove_group);
+        let Some(group) = self.reserved() else { return Ok(()) };
+        wait_for(py, driver::remove_group(&group))?.or_raise()
     }
 }

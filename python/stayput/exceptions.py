@@ -112,6 +112,13 @@ class ActorUnschedulableError(RayError, ValueError):
     """No node could ever hold the actor, or another has its name."""
 
 
+class TaskPlacementGroupRemoved(RayError, ValueError):
+    """The placement group is gone."""
+
+
+ActorPlacementGroupRemoved = TaskPlacementGroupRemoved
+
+
 class RaySystemError(RayError):
     """The runtime has failed, or has shut down."""
 

@@ -330,7 +330,7 @@ def test_placement_groups_share_a_process_and_are_removed_one_by_one(until):
     never = withdrawn.ready()
     assert not last.wait(0.05)
     remove(withdrawn)
-    with pytest.raises(ValueError, match="has been removed"):
+    with pytest.raises(exceptions.TaskPlacementGroupRemoved, match="has been removed"):
         get(never)
     states = [table(it)["state"] for it in (first, withdrawn, last)]
     assert states == ["CREATED", "REMOVED", "PENDING"]
@@ -342,3 +342,23 @@ def test_placement_groups_share_a_process_and_are_removed_one_by_one(until):
     assert stayput.util.get_placement_group("disks") == named and named.wait()
     remove(named)
     until(lambda: stayput.available_resources().get("disk") == 1)
+
+
+@pytest.mark.parametrize("name", ["", "doomed"])
+def test_a_removed_placement_group_takes_its_actors_along(name):
+    make, remove = stayput.util.placement_group, stayput.util.remove_placement_group
+    group, other = make([{"disk": 1}], name=name), make([{"CPU": 0.1}])
+    user = Counter.options(num_cpus=0, resources={"disk": 1}, max_restarts=-1)
+    inside = user.options(placement_group=group).remote()
+    assert get(inside.add.remote()) == 1
+    waiting = user.options(placement_group=group).remote()
+    bystander = Counter.options(num_cpus=0.1, placement_group=other).remote()
+    following = make([{"disk": 1}])
+    remove(group)
+    assert following.wait()
+    for actor in (inside, waiting):
+        with pytest.raises(exceptions.ActorDiedError, match="group was removed"):
+            get(actor.add.remote())
+    assert get(bystander.add.remote()) == 1
+    remove(following)
+    remove(other)

@@ -255,6 +255,8 @@ pub enum Query {
     KeepBookings(u32),
     /// Give the asker, which runs tasks, no booking after the one that it has.
     LastBooking,
+    /// End a placement group, whoever has reserved it, and kill the restartable actors in it.
+    RemoveGroup(ReservationId),
 }
 
 /// How the actors of a node, or of the cluster, have stopped.

@@ -161,10 +161,9 @@ pub fn cancel_by_force<T>(task: &ObjectRef<T>) -> Result<()> {
     Ok(())
 }
 
-/// Gives back a placement group that this process has reserved, whoever still has a clone.
-pub fn remove_group(group: &PlacementGroup) {
-    let (_, token) = group.reservation();
-    token.runtime.submit(Command::Untie(token.object));
+/// Gives back a placement group, whoever still has a clone, and kills the restartable actors in it.
+pub async fn remove_group(group: &PlacementGroup) -> Result<()> {
+    ask(Query::RemoveGroup(group.reservation().0)).await
 }
 
 /// Has `call` send a call that takes the other end of a new stream. It gives that call's ref too.

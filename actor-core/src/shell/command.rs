@@ -147,8 +147,6 @@ pub enum Command {
         token: ObjectId,
         query: Queried<Vec<String>>,
     },
-    /// End that query now.
-    Untie(ObjectId),
     /// One more, or one fewer, wait of a task of this process's: by this call, if that is known.
     Blocked(Option<ObjectId>, bool),
     /// The worker can take actors: first the one that `spawner` will make, or else tasks.

@@ -9,7 +9,7 @@ from .._handles import ActorHandle, Id
 from .._native import ObjectRef
 from .._objects import get, wait
 from ..actor import get_actor, kill, method
-from ..exceptions import ActorDiedError, RayTaskError
+from ..exceptions import ActorDiedError, RayTaskError, TaskPlacementGroupRemoved
 from ..remote_function import remote
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
@@ -49,7 +49,7 @@ class Reservations:
         group = self._groups.get(key)
         held = group.wait() if group else None
         if held is None:
-            raise ValueError(_REMOVED)
+            raise TaskPlacementGroupRemoved(_REMOVED)
         return held
 
     @method(concurrency_group="waiting")
@@ -91,7 +91,7 @@ class PlacementGroup:
         try:
             reservation = get(self._holder.held.remote(self._terms["id"]))
         except ActorDiedError as error:
-            raise ValueError(_REMOVED) from error
+            raise TaskPlacementGroupRemoved(_REMOVED) from error
         return needs.in_group(reservation, None if bundle < 0 else bundle)
 
     def __eq__(self, other: object) -> bool:
@@ -179,13 +179,12 @@ def get_current_placement_group() -> PlacementGroup | None:
 
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
-    """Gives its resources back. Those that an actor uses go back when that ends."""
+    """Kills its actors, and gives its resources back. A running task may finish."""
     holder, terms = placement_group._holder, placement_group._terms
+    with suppress(ActorDiedError):
+        get(holder.remove.remote(terms["id"]))
     if terms["is_alone"]:
         kill(holder)
-    else:
-        with suppress(ActorDiedError):
-            get(holder.remove.remote(terms["id"]))
 
 
 def placement_group_table(

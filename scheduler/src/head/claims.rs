@@ -11,7 +11,7 @@ use crate::placement::{
     Capacity, ClaimId, Decision, Demand, NodeId, Packing, Placer, ReservationId, Strategy, Subject,
 };
 use crate::records::{Changes, Hashed, Records, Table};
-use crate::{Claim, Place, Reply, StoreError};
+use crate::{Claim, DeathCause, Place, Reply, StoreError};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Claimant {
@@ -152,6 +152,21 @@ impl Head {
         }
         self.claims.reservations.insert(id, Reservation { asker, bundles, packing, nodes: None });
         self.grants.insert(asker, Grant::Reservation(id));
+    }
+
+    /// Tasks run to their end, since their workers keep the results of others too.
+    pub(super) fn remove_group(&mut self, id: ReservationId) {
+        let is_inside = |process: &ProcessId| {
+            let place = self.supervisor(*process).map(|it| &it.terms.spec.claim.place);
+            matches!(place, Some(Place::Bundle(group, _)) if *group == id)
+        };
+        for supervisor in Vec::from_iter(self.live.keys().copied().filter(is_inside)) {
+            let cause = DeathCause::Crashed("its placement group was removed".into());
+            self.end_supervisor(supervisor, cause);
+        }
+        if let Some(reservation) = self.claims.reservations.get(&id) {
+            self.refuse(reservation.asker, "it has been removed".into());
+        }
     }
 
     /// Carries out the placer's next decision. False if it has none.

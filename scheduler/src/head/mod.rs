@@ -246,6 +246,10 @@ impl Head {
                 self.check_keeping(asker.0, waiting as usize).map(|()| Reply::Done)
             }
             Query::LastBooking => self.spend(asker.0).map(|()| Reply::Done),
+            Query::RemoveGroup(id) => {
+                self.remove_group(id);
+                Ok(Reply::Done)
+            }
             Query::Discover(kind) => return self.await_discovery(asker, kind),
             Query::Snapshot => Ok(Reply::Snapshot(Box::new(self.snapshot()))),
             Query::Log(id, from) => {

@@ -150,6 +150,7 @@ impl Play {
             28..32 => ToHead::Blocked(3),
             32 => ask(Query::KeepBookings(0)),
             33 => ask(Query::LastBooking),
+            34 => ask(Query::RemoveGroup(reservation.unwrap_or(ReservationId(0)))),
             9 => ask(Query::Reserve(ReservationId(self.made), vec![cpus(1.0); 2], Packing::Pack)),
             10 => ask(Query::Name { name, claim: true }),
             11 => {
@@ -193,7 +194,7 @@ proptest! {
 
     #[test]
     fn when_every_process_is_gone_so_is_all_that_they_had(
-        steps in prop::collection::vec((0u8..34, any::<Index>(), any::<Index>()), 0..200),
+        steps in prop::collection::vec((0u8..35, any::<Index>(), any::<Index>()), 0..200),
     ) {
         let mut play = Play::default();
         (1000..1002).for_each(|node| join(&mut play.head, node));

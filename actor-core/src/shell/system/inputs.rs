@@ -365,7 +365,6 @@ impl System {
             Command::Tie { token, query } => {
                 self.tokens.insert(token, Token::Query { _open: query });
             }
-            Command::Untie(token) => drop(self.tokens.remove(&token)),
             Command::Blocked(call, begins) => {
                 head.blocked.note(call, begins);
                 self.tell_blocked(false);
