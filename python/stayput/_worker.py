@@ -11,15 +11,27 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _LEAVE_VISIBLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 
 
-def _take_gpus() -> list[str]:
-    """The ids of the GPUs that the node has given this worker."""
+def _take_gpus() -> dict[str, str]:
+    """The ids of the GPUs that the node has given this worker, each with Ray's for it.
+
+    That is its entry in the node's variable, or else its number. Frameworks call `int`
+    on those, and on the worker's variable.
+    """
     given = os.environ.pop("_STAYPUT_GIVEN_GPUS", "")
     of_node = os.environ.pop("_STAYPUT_NODE_GPUS", None)
-    if given and os.environ.get(_LEAVE_VISIBLE, "").lower() in ("1", "true"):
-        os.environ.pop(_VISIBLE, None)
-        if of_node is not None:
-            os.environ[_VISIBLE] = of_node
-    return given.split(",") if given else []
+    order = os.environ.pop("_STAYPUT_GPU_ORDER", "").split(",")
+    if not given:
+        return {}
+    names = of_node.split(",") if of_node else map(str, range(len(order)))
+    known = dict(zip(order, names, strict=False))
+    gpus = {it: known.get(it, it).strip() for it in given.split(",")}
+    if os.environ.get(_LEAVE_VISIBLE, "").lower() not in ("1", "true"):
+        os.environ[_VISIBLE] = ",".join(gpus.values())
+    elif of_node is None:
+        del os.environ[_VISIBLE]
+    else:
+        os.environ[_VISIBLE] = of_node
+    return gpus
 
 
 def main() -> None:
@@ -52,10 +64,11 @@ def main() -> None:
     if not mismatch:
         sys.path[:] = dict.fromkeys([*path, *sys.path])
     _session.session = _session.Session(job, is_driver=False)
-    _running.gpu_ids = _take_gpus()
+    gpus = _take_gpus()
+    _running.gpu_ids = list(gpus.values())
     if job.get("is_quiet"):
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
-    _native.serve(Worker(mismatch), _running.gpu_ids)
+    _native.serve(Worker(mismatch), list(gpus))
 
 
 if __name__ == "__main__":

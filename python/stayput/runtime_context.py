@@ -76,5 +76,5 @@ def get_runtime_context() -> RuntimeContext:
 
 
 def get_gpu_ids() -> list[Any]:
-    """The GPUs that this task or actor was given: numbers, or else UUIDs."""
+    """The GPUs that this task or actor was given, as its node names them."""
     return [int(it) if it.isdigit() else it for it in _running.gpu_ids]

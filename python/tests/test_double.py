@@ -27,6 +27,26 @@ def test_the_machines_gpus_are_listed_before_any_is_asked_for():
     assert stayput.available_resources()["GPU"] == gpus
 
 
+@pytest.mark.parametrize("leave", ["0", "1"])
+@pytest.mark.parametrize(("of_node", "ids"), [(None, "0123"), ("3, 1", "13")])
+def test_gpus_are_known_by_number_as_in_ray(run, of_node, ids, leave):
+    script = """
+import os, stayput
+@stayput.remote(num_cpus=0, num_gpus=1)
+class User:
+    def seen(self):
+        (gpu,), visible = stayput.get_gpu_ids(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        assert stayput.get_runtime_context().get_accelerator_ids()["GPU"] == [str(gpu)]
+        return gpu, visible
+users = [User.remote() for _ in range(int(stayput.cluster_resources()["GPU"]))]
+print(sorted(stayput.get([it.seen.remote() for it in users])))
+"""
+    env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": leave}
+    env |= {"CUDA_VISIBLE_DEVICES": of_node} if of_node else {}
+    expected = [(int(it), of_node if leave == "1" else it) for it in ids]
+    assert run(script, env=env).splitlines()[-1] == str(expected)
+
+
 class Block:
     pass
 

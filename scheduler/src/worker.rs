@@ -25,6 +25,8 @@ const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// put the first back, and must still know the second.
 const NODE_GPUS: &str = "_STAYPUT_NODE_GPUS";
 const GIVEN_GPUS: &str = "_STAYPUT_GIVEN_GPUS";
+/// The UUIDs of all that the node sees, in CUDA's order. A Python worker finds its GPUs' numbers by it.
+const GPU_ORDER: &str = "_STAYPUT_GPU_ORDER";
 
 /// A worker that has been started, and the agent's ends of its channels.
 pub(crate) struct Launched {
@@ -41,6 +43,7 @@ pub(crate) fn launch(
     boot: &Boot,
     job: &JobSpec,
     env: &[(String, String)],
+    gpu_order: Option<Vec<String>>,
 ) -> io::Result<Launched> {
     let (mut control, theirs) = UnixStream::pair()?;
     let (their_stdout, stdout) = pipe::pipe()?;
@@ -60,6 +63,7 @@ pub(crate) fn launch(
         .envs(net_devices::for_nccl(env, &boot.network)?)
         .envs(std::env::var_os(VISIBLE_GPUS).map(|gpus| (NODE_GPUS, gpus)))
         .envs(given_gpus.map(|(_, gpus)| (GIVEN_GPUS, gpus)))
+        .envs(gpu_order.map(|ids| (GPU_ORDER, ids.join(","))))
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null());
     spawn(command, job, control, stdout)

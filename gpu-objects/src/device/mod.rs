@@ -118,7 +118,7 @@ impl Device {
             let found = seen.iter().find(|device| device.info().is_some_and(|it| it.id() == id));
             found.copied().ok_or_else(|| TensorError::Device {
                 device: id.clone(),
-                cause: "this process does not see it".into(),
+                cause: "this process does not see it; give it its node's CUDA_DEVICE_ORDER".into(),
             })
         };
         let devices = ids.iter().map(find).collect::<Result<_, _>>()?;

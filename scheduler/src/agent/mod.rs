@@ -17,7 +17,7 @@ use futures::FutureExt;
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use stayput_gpu_objects::{Kind, ProcessId, Unavailable, name_limit};
+use stayput_gpu_objects::{Kind, ProcessId, Unavailable, cuda, name_limit};
 use stayput_transports::Network;
 use stayput_transports::link::Secret;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -227,9 +227,13 @@ impl Agent {
             self.config.for_worker(&job.env, &env, &folder)?;
         let (secret, network) =
             (self.secret.clone(), Network { net_devices, ..self.network.clone() });
+        let gpu_order = match &devices {
+            Some((kind, _)) if kind == cuda::KIND => discover(kind.clone()).await.ok(),
+            _ => None,
+        };
         let boot = Boot { id, name, secret, network, config, spawner, devices, context };
         let env = [&job.env[..], &env].concat();
-        Ok(launch(&program, &boot, &job, &env).map_err(|cause| match cause.kind() {
+        Ok(launch(&program, &boot, &job, &env, gpu_order).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::NotFound => format!("{cause}: the node lacks the binary's loader"),
             std::io::ErrorKind::PermissionDenied => format!(
                 "{cause}: {program:?} may not be run; set state_dir to a folder that is not mounted noexec"
