@@ -48,12 +48,13 @@ fn submit<'py>(
     is_stream: bool,
     call: impl FnOnce(Arguments) -> stayput::ObjectRef<Value>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let sent = |call| driver::overflow(&call).map_or(Ok(call), Err).or_raise();
     if !is_stream {
-        return ObjectRef::of_call(call(arguments)).into_bound_py_any(py);
+        return ObjectRef::of_call(sent(call(arguments))?).into_bound_py_any(py);
     }
     let (items, call) =
         driver::stream(|end| call(arguments.with::<Yield<Value>>(end))).or_raise()?;
-    Stream::new(py, items, ObjectRef::new(call))?.into_bound_py_any(py)
+    Stream::new(py, items, ObjectRef::new(sent(call)?))?.into_bound_py_any(py)
 }
 
 /// What a caller knows of one method.

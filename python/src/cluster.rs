@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use pyo3::prelude::*;
 use stayput::cluster::LocalNode;
 use stayput_actor_core::driver;
+use stayput_gpu_objects::cuda;
 
 use crate::carried::Opaque;
 use crate::errors::OrRaise;
@@ -58,15 +59,21 @@ pub fn nodes(py: Python<'_>) -> PyResult<Vec<Node>> {
         let resources = node.resources.into_iter().map(|it| (it.name, it.total, it.used)).collect();
         (node.name, node.address.to_string(), node.labels, resources)
     };
-    wait_for(py, driver::discover(stayput_gpu_objects::cuda::KIND))?.or_raise()?;
+    wait_for(py, driver::discover(cuda::KIND))?.or_raise()?;
     Ok(wait_for(py, stayput::cluster::nodes())?.or_raise()?.into_iter().map(describe).collect())
 }
 
 /// Adds a node to this driver's own cluster, and gives its name.
 #[pyfunction]
-pub fn add_node(name: &str, resources: Amounts, labels: Labels) -> PyResult<String> {
+pub fn add_node(
+    name: &str,
+    resources: Amounts,
+    gpus: Option<Vec<String>>,
+    labels: Labels,
+) -> PyResult<String> {
     let node =
         resources.into_iter().fold(LocalNode::new(name), |it, (name, n)| it.resource(name, n));
+    let node = gpus.into_iter().fold(node, |it, ids| driver::with_devices(it, cuda::KIND, ids));
     labels.into_iter().fold(node, |it, (key, value)| it.label(key, value)).start().or_raise()
 }
 

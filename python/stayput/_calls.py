@@ -78,10 +78,10 @@ def header_for(
     if retries and (which := options.get("retry_exceptions")):
         classes = (Exception,) if which is True else tuple(which)
         header["retry"] = [retries, cloudpickle.dumps(classes)]
-    if "stream" in header and retries:
+    if "stream" in header and (retries or options.get("retry_exceptions")):
         raise NotImplementedError(
             "a generator cannot be retried, since it would yield its items again; "
-            "give it max_retries=0, or as a method max_task_retries=0"
+            "leave out max_retries, max_task_retries and retry_exceptions"
         )
     return header
 

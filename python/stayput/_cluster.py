@@ -16,6 +16,7 @@ def nodes() -> list[dict[str, Any]]:
             "NodeID": name,
             "NodeName": name,
             "Alive": True,
+            "alive": True,
             "NodeManagerAddress": address,
             "NodeManagerHostname": name,
             "Labels": labels,

@@ -161,7 +161,7 @@ ACTOR = _PLACED | {
 def checked(
     options: Mapping[str, Any], known: Mapping[str, _Check], of: str
 ) -> dict[str, Any]:
-    """Those that are not `None`."""
+    """Those that are not `None`, which is the default of all but `placement_group`."""
     for name, value in options.items():
         if name not in known:
             raise ValueError(
@@ -169,7 +169,7 @@ def checked(
             )
         if value is not None:
             known[name](name, value)
-    return {name: value for name, value in options.items() if value is not None}
+    return {k: v for k, v in options.items() if v is not None or k == "placement_group"}
 
 
 def limit(count: int) -> int:
@@ -195,17 +195,18 @@ def placed(
     fallbacks = [it["label_selector"] for it in options.get("fallback_strategy", ())]
     selectors = [options.get("label_selector", {}), *fallbacks]
     needs = to_needs(resources, selectors)
+    strategy = options.get("scheduling_strategy")
+    group = options.get("placement_group", "default")
+    has_group = group not in (None, "default")
     if _must_pick(selectors):
         header["is_picked"] = True
-        if options.keys() & {"scheduling_strategy", "placement_group"}:
+        if strategy or has_group:
             raise NotImplementedError(
                 "beside a scheduling strategy, a label selector supports only equality"
             )
         return needs, header
 
-    strategy = options.get("scheduling_strategy")
-    group = options.get("placement_group", "default")
-    if group != "default":
+    if has_group:
         bundle = options.get("placement_group_bundle_index", -1)
         captures = options.get("placement_group_capture_child_tasks")
         needs = group._place(needs, header, bundle, captures)
@@ -213,7 +214,7 @@ def placed(
         needs = needs.spread()
     elif strategy not in (None, "DEFAULT"):
         needs = strategy._place(needs, header)
-    elif strategy is None and _running.inherited("captures"):
+    elif strategy is None and group is not None and _running.inherited("captures"):
         needs = _running.inherited("group")._place(needs, header, -1, True)
     return needs, header
 

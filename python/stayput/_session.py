@@ -73,28 +73,32 @@ def package_versions() -> dict[str, str]:
     return {name: str(it) for name, it in found.items() if isinstance(it, str)}
 
 
+def _gpus(node: Mapping[str, Any]) -> list[str] | None:
+    """None if it has all that the machine has. With no GPU, they are only counted."""
+    if "num_gpus" not in node:
+        return None
+    real, count = _native.gpus(), node["num_gpus"]
+    if real and count > len(real):
+        raise ValueError(f"num_gpus is {count}, and this machine has {len(real)}")
+    return real[:count] if real else list(map(str, range(count))) or None
+
+
 def _node_settings(node: Mapping[str, Any]) -> list[tuple[str, str]]:
     names = {"num_cpus": "cpus", "_memory": "memory_bytes", "node_name": "node_name"}
     settings = [(ours, str(node[it])) for it, ours in names.items() if it in node]
     for kind in ("resources", "labels"):
         settings += [(kind, f"{k}={v}") for k, v in node.get(kind, {}).items()]
-    if "num_gpus" in node:
-        real, count = _native.gpus(), node["num_gpus"]
-        if real and count > len(real):
-            raise ValueError(f"num_gpus is {count}, and this machine has {len(real)}")
-        ids = real[:count] if real else map(str, range(count))
-        if real or count:
-            settings.append(("accelerators", "cuda=" + ",".join(ids)))
+    if (gpus := _gpus(node)) is not None:
+        settings.append(("accelerators", "cuda=" + ",".join(gpus)))
     return settings
 
 
 def add_node(node: Mapping[str, Any]) -> str:
-    if node.get("num_gpus"):
-        raise NotImplementedError("num_gpus is supported only for the first node")
     resources = dict(node.get("resources", {}))
     if "num_cpus" in node:
         resources["cpu"] = node["num_cpus"]
-    return _native.add_node(node["node_name"], resources, node.get("labels", {}))
+    labels = node.get("labels", {})
+    return _native.add_node(node["node_name"], resources, _gpus(node), labels)
 
 
 def _check_rest(options: Mapping[str, Any]) -> None:

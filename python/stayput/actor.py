@@ -191,8 +191,8 @@ class ActorClass:
             raise ValueError("Actor name cannot be an empty string.")
         if name is None and options.get("get_if_exists"):
             raise ValueError("get_if_exists needs the actor's name")
-        # As in Ray, one that asks for any resource takes a CPU too.
-        asks = any(options.get(it) for it in ("num_gpus", "memory", "resources"))
+        # As in Ray, one that asks for any resource but memory takes a CPU too.
+        asks = options.get("num_gpus") or options.get("resources")
         needs, header = _options.placed(options, default_cpus=1 if asks else 0)
         groups = list(options.get("concurrency_groups", {}))
         retries = options.get("max_task_retries", 0)

@@ -33,10 +33,7 @@ class RayTaskError(RayError):
     def as_instanceof_cause(self) -> "RayTaskError":
         """The same error, which an `except` for the cause's class catches."""
         cause = self.cause
-        if isinstance(self, type(cause)) or not isinstance(cause, Exception):
-            return self
-        # It would end the caller's loop, or pass for the value of an `await`.
-        if isinstance(cause, StopIteration | StopAsyncIteration):
+        if isinstance(self, type(cause)) or _is_signal(cause):
             return self
         try:
             kind: type = type(cause)
@@ -52,6 +49,14 @@ class RayTaskError(RayError):
                     setattr(error, name, getattr(cause, name))
         vars(error).update(vars(self))
         return error
+
+
+def _is_signal(error: BaseException) -> bool:
+    """Whether it would end the caller's loop, coroutine or process, if raised there."""
+    if isinstance(error, Exception):
+        return isinstance(error, StopIteration | StopAsyncIteration)
+    bases = type(error).__mro__[:-2]
+    return any(it.__module__ in ("builtins", "asyncio.exceptions") for it in bases)
 
 
 @functools.lru_cache(maxsize=256)

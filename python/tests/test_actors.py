@@ -89,6 +89,13 @@ def test_a_failed_constructor_fails_the_calls():
         get(Broken.remote().__ray_ready__.remote())
 
 
+def test_an_actor_that_asks_only_for_memory_takes_no_cpu():
+    context = stayput.get_runtime_context
+    counter = Counter.options(memory=1000).remote()
+    taken = counter.__ray_call__.remote(lambda _: context().get_assigned_resources())
+    assert get(taken) == {"memory": 1000}
+
+
 def test_names():
     counter = Counter.options(name="one").remote(5)
     assert get(stayput.get_actor("one").add.remote()) == 6
@@ -248,6 +255,16 @@ def test_a_plain_method_can_ask_whether_it_is_cancelled(tmp_path, until):
     assert get(spinner.__ray_call__.remote(lambda it: it.has_noticed))
 
 
+def test_a_call_past_max_pending_calls_raises_where_it_is_made():
+    gate = Gate.options(max_pending_calls=2).remote()
+    calls = [gate.wait.remote(), gate.wait.remote()]
+    with pytest.raises(exceptions.PendingCallsLimitExceeded):
+        gate.wait.remote()
+    gate.open.remote()
+    get(calls)
+    get(gate.wait.remote())
+
+
 def test_an_attribute_does_not_hide_a_method():
     @remote
     class Flag:
@@ -362,3 +379,15 @@ def test_a_removed_placement_group_takes_its_actors_along(name):
     assert get(bystander.add.remote()) == 1
     remove(following)
     remove(other)
+
+
+def test_a_child_is_captured_by_a_placement_group_unless_it_asks_for_none():
+    group = stayput.util.placement_group([{"CPU": 1}])
+    where = remote(stayput.util.get_current_placement_group)
+
+    @remote(placement_group=group, placement_group_capture_child_tasks=True)
+    def parent():
+        return get([where.remote(), where.options(placement_group=None).remote()])
+
+    assert get(parent.remote()) == [group, None]
+    stayput.util.remove_placement_group(group)

@@ -199,6 +199,23 @@ with pytest.raises(ValueError, match="the driver is on this node"):
     assert lines == ["node1 node1", "node0 node2", "node2"]
 
 
+def test_each_node_has_its_own_number_of_gpus(run):
+    script = """
+import stayput
+from stayput.cluster_utils import Cluster
+cluster = Cluster()
+for gpus in (1, 0, 2):
+    cluster.add_node(num_gpus=gpus)
+stayput.init(cluster.address)
+print([it["Resources"].get("GPU") for it in stayput.nodes()])
+context = stayput.get_runtime_context
+where = stayput.remote(lambda: (context().get_node_id(), stayput.get_gpu_ids()))
+print(stayput.get(where.options(num_gpus=2).remote()))
+"""
+    printed = run(script, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert printed.splitlines() == ["[1.0, None, 2.0]", "('node2', [0, 1])"]
+
+
 def test_labels_pick_a_node(run):
     script = """
 import stayput

@@ -84,6 +84,12 @@ def test_a_generator_ends_with_its_error():
         get(last)
 
 
+@pytest.mark.parametrize("options", [{"max_retries": 1}, {"retry_exceptions": True}])
+def test_a_generator_refuses_to_be_retried(options):
+    with pytest.raises(NotImplementedError, match="generator cannot be retried"):
+        remote(lambda: (yield)).options(**options).remote()
+
+
 def test_an_error_has_its_class_its_fields_and_its_traceback():
     @remote
     def read():
@@ -94,6 +100,22 @@ def test_an_error_has_its_class_its_fields_and_its_traceback():
     assert isinstance(caught.value, exceptions.RayTaskError)
     assert (caught.value.errno, caught.value.filename) == (2, "/no/such/file")
     assert 'open("/no/such/file")' in str(caught.value)
+
+
+def test_an_error_keeps_any_class_but_one_that_would_end_the_caller():
+    class Abort(BaseException):
+        pass
+
+    @remote
+    def fail(kind):
+        raise kind
+
+    with pytest.raises(Abort):
+        get(fail.remote(Abort))
+    for kind in (KeyboardInterrupt, GeneratorExit, asyncio.CancelledError):
+        with pytest.raises(exceptions.RayTaskError) as caught:
+            get(fail.remote(kind))
+        assert not isinstance(caught.value, kind)
 
 
 def test_an_error_that_cannot_be_pickled_keeps_its_class():

@@ -182,6 +182,20 @@ def test_collectives_work_in_place(holders):
     assert results == [[3, 2, 2, 1, 5, 6], [3, 2, 8, 1, 5, 6]]
 
 
+def test_a_direct_transport_group_runs_collectives_and_its_name_is_reused(holders):
+    def add_up(_):
+        total = torch.tensor([collective.get_rank("direct") + 1.0])
+        collective.allreduce(total, "direct")
+        return collective.get_rank("direct"), total.item()
+
+    groups = stayput.experimental.collective
+    for members in (holders, holders[::-1]):
+        group = groups.create_collective_group(members, "torch_gloo", "direct")
+        assert [group.get_rank(it) for it in members] == [0, 1]
+        assert get([it.run.remote(add_up) for it in members]) == [(0, 3), (1, 3)]
+        groups.destroy_all_collective_groups()
+
+
 def test_a_replica_updates_a_module_in_place(holders):
     def make(dtype):
         model = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 50))

@@ -30,7 +30,7 @@ pub async fn drain(node: &str) -> Result<()> {
 /// accelerators included, as the first node does.
 #[derive(Clone, Debug)]
 #[must_use = "the node joins when it is started"]
-pub struct LocalNode(Capacity);
+pub struct LocalNode(pub(super) Capacity);
 
 impl LocalNode {
     /// A node with this name.

@@ -12,6 +12,7 @@ use stayput_gpu_objects::{Envelope, ObjectId};
 use stayput_scheduler::{Query, ToHead};
 use stayput_transports::link::Peer;
 
+use super::cluster::LocalNode;
 use super::handle::RawHandle;
 use crate::host::note_wait;
 use crate::proto::spec::{ANY, ActorSpec, LaneSpec};
@@ -114,6 +115,12 @@ pub fn is_finished<T>(object: &ObjectRef<T>) -> bool {
     object.slot.is_finished()
 }
 
+/// The error of a call that was not sent, since its caller has too many that are unfinished.
+pub fn overflow<T>(call: &ObjectRef<T>) -> Option<Error> {
+    let Outcome::Failed(error) = call.slot.outcome()? else { return None };
+    matches!(*error, Error::MailboxFull { .. }).then(|| Error::clone(&error))
+}
+
 /// For a ref that nobody is going to read: logs the error, if its method returns one.
 pub fn log_failure<T>(object: &ObjectRef<T>) {
     fn log(outcome: Outcome) {
@@ -185,6 +192,12 @@ pub fn surroundings() -> Result<(Arc<Peer>, String)> {
 /// Has the nodes look for a kind of accelerator. A driver's own do so only once one is asked for.
 pub async fn discover(kind: &str) -> Result<()> {
     ask(Query::Discover(kind.to_owned())).await
+}
+
+/// Has a node offer these devices of a kind, in place of those that it would find.
+pub fn with_devices(mut node: LocalNode, kind: &str, ids: Vec<String>) -> LocalNode {
+    node.0.devices.insert(kind.to_owned(), Ok(ids));
+    node
 }
 
 /// Has a node end its workers and leave, and does not wait for that.
