@@ -7,6 +7,7 @@ mod support;
 
 mod background;
 mod batches;
+mod blocking;
 mod builds;
 mod cast;
 mod deadlock;

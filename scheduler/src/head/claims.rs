@@ -77,6 +77,10 @@ impl Claims {
         self.placer.handle_release(id);
     }
 
+    pub fn has(&self, id: ClaimId) -> bool {
+        self.claimants.contains_key(&id)
+    }
+
     pub fn hand_over(&mut self, id: ClaimId, claimant: Claimant) {
         self.claimants.insert(id, claimant);
     }

@@ -9,6 +9,7 @@
 //! 4. What a query has given goes back when the query is ended, or its asker is gone.
 //! 5. A node speaks only for its own workers, and no id stands for two things.
 
+mod blocking;
 mod claims;
 mod cleanups;
 mod copy_search;
@@ -70,6 +71,8 @@ pub enum Timer {
     OrderlyStop(Option<NodeId>),
     /// A worker for tasks may have been idle since this booking of its.
     Idle(ProcessId, u64),
+    /// The bookings of these tasks have been parked for a while.
+    Parked(blocking::Function),
     /// Claims have waited for another second.
     Tick,
     /// A supervisor that has had this many incarnations has backed off.
@@ -132,6 +135,7 @@ pub(crate) struct Head {
     /// What each process has last said of its [backlog](ToHead::Backlog).
     backlogs: BTreeMap<ProcessId, BTreeMap<QueryId, u32>>,
     sharing: sharing::Sharing,
+    parking: blocking::Parking,
     logs: logs::Logs,
     actions: VecDeque<Action>,
 }
@@ -209,6 +213,7 @@ impl Head {
     pub fn handle_timer(&mut self, timer: Timer) {
         match timer {
             Timer::Tick => self.tick(),
+            Timer::Parked(function) => self.review_parked(&function),
             Timer::Grace(job) => self.review_cleanups(job),
             Timer::OrderlyStop(node) => self.review_orderly_stop(node),
             Timer::Idle(worker, bookings) => self.retire_if_idle(worker, bookings),

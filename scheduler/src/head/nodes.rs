@@ -13,7 +13,7 @@ use stayput_gpu_objects::{ProcessId, Unavailable};
 use super::faults::Faults;
 use super::{Action, Asker, Head};
 use crate::Reply;
-use crate::placement::{Capacity, Demand, NodeId};
+use crate::placement::{CPU, Capacity, Demand, NodeId};
 use crate::protocol::ToNode;
 use crate::{Death, DeathCause, Refusal};
 
@@ -40,6 +40,15 @@ pub(super) struct Node {
 impl Node {
     pub fn is_open(&self) -> bool {
         !self.is_draining && !self.is_leaving
+    }
+
+    /// How many with this demand its CPUs have room for.
+    pub fn runs_at_once(&self, demand: &Demand) -> f64 {
+        let cpus = |of: &BTreeMap<String, f64>| of.get(CPU).copied().unwrap_or(0.0);
+        match cpus(&demand.resources) {
+            0.0 => f64::INFINITY,
+            each => cpus(&self.capacity.resources) / each,
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use stayput_gpu_objects::ProcessId;
 
 use super::processes::{Kind, Process};
+use super::tasks::Booking;
 use super::{Grant, Head};
 use crate::placement::Subject;
 use crate::{
@@ -100,12 +101,15 @@ impl Head {
         let waiting = self.grants.iter().filter_map(|(&(asker, query), grant)| match grant {
             Grant::Booking(booking) if booking.worker.is_none() => {
                 let behind = self.backlogs.get(&asker).and_then(|lines| lines.get(&query));
-                Some((asker, query, 1 + behind.map_or(0, |&it| it as usize), booking.id))
+                Some((asker, query, 1 + behind.map_or(0, |&it| it as usize), booking))
             }
             _ => None,
         });
-        let explain = |(asker, query, count, claim)| {
-            let reason = self.claims.why_waiting(Subject::Claim(claim));
+        let explain = |(asker, query, count, booking): (_, _, _, &Booking)| {
+            let reason = match self.is_parked(booking) {
+                true => "many like tasks are blocked, each in a process of its own".into(),
+                false => self.claims.why_waiting(Subject::Claim(booking.id)),
+            };
             WaitingTasks { asker, query, count, reason }
         };
         Snapshot {

@@ -81,6 +81,7 @@ impl Head {
 
     fn resume(&mut self) {
         self.keep_ticking();
+        self.unpark_all();
         self.resume_jobs();
         let searches = self.grants.iter().filter(|(_, grant)| matches!(grant, Grant::Search(_)));
         for asker in searches.map(|(&asker, _)| asker).collect::<Vec<_>>() {

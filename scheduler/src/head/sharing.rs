@@ -16,7 +16,7 @@ use stayput_gpu_objects::ProcessId;
 use super::processes::Kind;
 use super::tasks::{Booking, Fit, Runner};
 use super::{Asker, Grant, Head};
-use crate::placement::{CPU, ClaimId};
+use crate::placement::ClaimId;
 use crate::{Claim, JobId, Place, Reply};
 
 #[derive(Default)]
@@ -70,9 +70,7 @@ impl Head {
                 && self.live[worker].cause.is_none()
         };
         let alike = Vec::from_iter(node.workers.iter().copied().filter(is_alike));
-        let cpus = |of: &BTreeMap<String, f64>| of.get(CPU).copied().unwrap_or(0.0);
-        let (each, all) = (cpus(&claim.demand.resources), cpus(&node.capacity.resources));
-        if (alike.len() + 1) as f64 * each <= all {
+        if (alike.len() + 1) as f64 <= node.runs_at_once(&claim.demand) {
             return None;
         }
         let waits =
@@ -112,13 +110,10 @@ impl Head {
     }
 
     fn willing_claim(&self, asker: Asker) -> Option<&Claim> {
-        match self.grants.get(self.sharing.willing.get(&asker)?)? {
-            Grant::Booking(booking) => Some(&booking.claim),
-            _ => None,
-        }
+        Some(&self.booking_at(*self.sharing.willing.get(&asker)?)?.claim)
     }
 
-    fn booked(&self, worker: ProcessId) -> Option<&Runner> {
+    pub(super) fn booked(&self, worker: ProcessId) -> Option<&Runner> {
         match &self.live.get(&worker)?.kind {
             Kind::Tasks(runner) => Some(runner),
             _ => None,

@@ -52,6 +52,7 @@ impl Head {
         }
         let id = self.claim(Claimant::Task(asker), asker.0, &claim);
         self.grants.insert(asker, Grant::Booking(Booking { id, claim, worker: None }));
+        self.advance_child_if_blocked(asker.0);
     }
 
     /// Finds or starts a worker for a booking that has been placed.
@@ -62,7 +63,7 @@ impl Head {
         let booker = &self.live[&asker.0];
         let (job, fit) = (booker.job.expect("it was checked"), (node, devices, booker.is_detached));
         let warm = self.idle(job).get_mut(&fit).and_then(Vec::pop);
-        if warm.is_none() && self.share_worker(asker, job, &fit) {
+        if warm.is_none() && (self.share_worker(asker, job, &fit) || self.park(asker, job, node)) {
             return;
         }
         // Made from the query, so that the head needs no randomness.
@@ -91,6 +92,7 @@ impl Head {
 
     /// Unless the booker ended it itself, the task may still be running.
     pub(super) fn end_booking(&mut self, asker: Asker, booking: Booking) {
+        self.make_way(asker, &booking);
         if self.leave_shared(asker, &booking) {
             return;
         }
@@ -126,6 +128,9 @@ impl Head {
 
     /// A shared worker's claims are alike, so it does not matter which of them lend.
     pub(super) fn note_blocked(&mut self, worker: ProcessId, count: usize) {
+        if count > 0 {
+            self.advance_child(worker);
+        }
         let orphan = self.runner(worker).and_then(|runner| runner.orphan);
         let claims = Vec::from_iter(self.claims_on(worker).chain(orphan));
         for (index, claim) in claims.into_iter().enumerate() {
@@ -134,12 +139,11 @@ impl Head {
     }
 
     pub(super) fn check_keeping(&self, booker: ProcessId, waiting: usize) -> Result<(), Refusal> {
-        let is_closing = |(_, grant): (_, &Grant)| {
-            let Grant::Booking(Booking { worker: Some(worker), .. }) = grant else { return false };
-            let node = self.node_of(*worker).and_then(|node| self.nodes.get(&node));
+        let is_closing = |worker| {
+            let node = self.node_of(worker).and_then(|node| self.nodes.get(&node));
             !node.is_some_and(|node| node.is_open())
         };
-        let mut own = self.grants.range((booker, QueryId(0))..=(booker, QueryId(u64::MAX)));
+        let mut own = self.bookings_of(booker).filter_map(|it| it.1.worker);
         if self.claims.count_waiting() > waiting || own.any(is_closing) {
             return Err("its workers are needed back".into());
         }
@@ -185,6 +189,20 @@ impl Head {
 
     fn idle(&mut self, job: JobId) -> &mut Idle {
         &mut self.jobs.live.get_mut(&job).expect("a job outlives its processes").idle
+    }
+
+    pub(super) fn booking_at(&self, asker: Asker) -> Option<&Booking> {
+        let Grant::Booking(booking) = self.grants.get(&asker)? else { return None };
+        Some(booking)
+    }
+
+    /// The oldest first.
+    pub(super) fn bookings_of(&self, booker: ProcessId) -> impl Iterator<Item = (Asker, &Booking)> {
+        let own = self.grants.range((booker, QueryId(0))..=(booker, QueryId(u64::MAX)));
+        own.filter_map(|(&asker, grant)| match grant {
+            Grant::Booking(booking) => Some((asker, booking)),
+            _ => None,
+        })
     }
 
     pub(super) fn runner(&mut self, worker: ProcessId) -> Option<&mut Runner> {

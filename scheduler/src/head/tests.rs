@@ -9,6 +9,7 @@ use stayput_transports::link::Peer;
 
 use super::*;
 use crate::placement::{Capacity, Demand, Packing};
+use crate::records::{Changes, Records};
 use crate::{Claim, DeathCause, JobSpec, Named, Place, SpawnSpec};
 
 const DRIVER: ProcessId = ProcessId::from_bits(0);
@@ -89,6 +90,38 @@ fn an_id_in_use_and_a_word_for_anothers_worker_change_nothing() {
     let used: f64 = now.nodes.iter().map(|node| node.resources[0].used).sum();
     assert_eq!((now.processes.len(), head.live.len(), used), (3, 3, 2.0));
     assert!(head.jobs.is_running(JobId(1)));
+}
+
+#[test]
+fn a_new_head_takes_up_the_bookings_that_were_parked() {
+    fn launched(head: &mut Head) -> Vec<ProcessId> {
+        let worker = |action| match action {
+            Action::Node(_, ToNode::Launch(launch)) => Some(launch.id),
+            _ => None,
+        };
+        std::iter::from_fn(|| head.poll_action()).filter_map(worker).collect()
+    }
+    let mut head = Head::load(&Records::new()).unwrap();
+    join(&mut head, 0);
+    head.handle_driver(DRIVER, JobSpec::default(), None);
+    let mut workers = Vec::new();
+    for query in 0..30 {
+        let booking = Query::Booking(Claim { demand: cpus(1.0), ..Claim::default() });
+        head.handle_message(DRIVER, ToHead::Ask(QueryId(query), booking.into()));
+        workers.extend(launched(&mut head));
+        head.handle_message(*workers.last().unwrap(), ToHead::Blocked(1));
+    }
+    assert_eq!(workers.len(), 24);
+    let waiting = head.snapshot().waiting_tasks;
+    assert!(waiting.len() == 6 && waiting[0].reason.contains("like tasks are blocked"));
+
+    let mut changes = Changes::default();
+    head.save(&mut changes);
+    let records = changes.0.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    let mut head = Head::load(&records).unwrap();
+    assert_eq!(launched(&mut head), []);
+    head.handle_timer(Timer::Parked((JobId(1), String::new())));
+    assert_eq!(launched(&mut head).len(), 1);
 }
 
 /// Plays nodes, drivers and workers that do whatever they may, in any order.

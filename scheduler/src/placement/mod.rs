@@ -9,7 +9,8 @@
 //! 3. Nothing new lands on a drained node.
 //! 4. Whatever waits could be met if the open nodes were empty. All else is refused.
 //! 5. Room goes to the oldest request that fits it. Nothing that fits waits, except behind room
-//!    that [`Placer::handle_tick`] keeps, for a bounded time, for an older and larger claim.
+//!    that [`Placer::handle_tick`] keeps, for a bounded time, for an older and larger claim. A claim
+//!    that [stands in](Placer::handle_stand_in) for another has that one's age.
 
 mod choose;
 mod explain;

@@ -229,6 +229,25 @@ impl Placer {
         }
     }
 
+    /// A claim that waits takes an older one's place in the order, if it needs only CPUs which that
+    /// one can lend.
+    pub fn handle_stand_in(&mut self, id: ClaimId, lender: ClaimId) {
+        let Some((claim, lender)) = self.claims.get(&id).zip(self.claims.get(&lender)) else {
+            return;
+        };
+        let (need, serial) = (&claim.ask.need, lender.serial);
+        let is_lendable = need.share.is_none()
+            && need.resources.keys().all(|name| name == CPU)
+            && claim.cpu() <= lender.cpu();
+        if is_lendable && claim.allotment.is_none() && serial < claim.serial {
+            let (shape, subject) = (Shape::Claim(claim.ask.clone()), Subject::Claim(id));
+            self.leave_queue(&shape, (claim.serial, subject));
+            self.claims.get_mut(&id).expect("it was just found").serial = serial;
+            self.queue.join(shape, (serial, subject));
+            self.serve();
+        }
+    }
+
     /// The claim's pool, if this changed anything.
     fn set_blocked(&mut self, id: ClaimId, is_blocked: bool) -> Option<Supply> {
         let claim = self.claims.get_mut(&id)?;

@@ -19,6 +19,7 @@ enum Event {
     Claim(u64, Demand, Strategy),
     Release(u64),
     Block(u64, bool),
+    StandIn(u64, u64),
     Reserve(u64, Vec<Demand>, Packing),
     Unreserve(u64),
     Tick,
@@ -58,6 +59,7 @@ fn events() -> impl Generator<Value = Vec<Event>> {
         25 => (0..30_u64, demand(), strategy).prop_map(|(id, d, s)| Event::Claim(id, d, s)),
         12 => (0..30_u64).prop_map(Event::Release),
         4 => (0..30_u64, any::<bool>()).prop_map(|(id, is)| Event::Block(id, is)),
+        8 => (0..30_u64, 0..30_u64).prop_map(|(id, lender)| Event::StandIn(id, lender)),
         4 => group.prop_map(|(id, bundles, packing)| Event::Reserve(id, bundles, packing)),
         2 => (0..3_u64).prop_map(Event::Unreserve),
         5 => Just(Event::Tick),
@@ -124,6 +126,7 @@ impl Books {
                 self.waiting.remove(&Subject::Reservation(ReservationId(id)));
                 placer.handle_unreserve(ReservationId(id));
             }
+            Event::StandIn(id, lender) => placer.handle_stand_in(ClaimId(id), ClaimId(lender)),
             Event::Tick => placer.handle_tick(),
         }
         while let Some(decision) = self.placer.poll_decision() {
