@@ -1,9 +1,11 @@
 //! Who is given up for silent and who never is, and what becomes of one that comes back.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rustix::fs::{CWD, Mode, OFlags, mkfifoat, open};
 use rustix::process::Signal;
 use stayput::chaos::{self, crash_node, cut_node, freeze_node};
 use stayput::{DeathCause, Error};
@@ -47,6 +49,32 @@ fn a_frozen_node_is_given_up_and_when_it_wakes_kills_what_it_had() {
     assert!(!is_running(first));
     until("it has joined anew", || (cluster.list(&["nodes"]).len() == 3).then_some(()));
     driver.succeeds();
+}
+
+program! {
+    async fn mayfly() {
+        signal(std::process::id(), Signal::KILL);
+    }
+}
+
+#[test]
+fn a_member_that_dies_as_it_joins_is_not_waited_for() {
+    let mut cluster = Cluster::start(&["--detection-ms", "3600000"]);
+    // The node's output is a full pipe, so it gets no further than saying that it has joined.
+    mkfifoat(CWD, cluster.path("full"), Mode::RWXU).unwrap();
+    let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let mut pipe = File::from(open(cluster.path("full"), flags, Mode::empty()).unwrap());
+    while pipe.write(&[0; 4096]).is_ok() {}
+    let start = ["start", "--block", "--json", "--address", &cluster.address, "--node-name", "b"];
+    let mut node =
+        Process::start(&mut cluster.wrapped(&["sh", "-c", r#"exec "$0" "$@" >full"#], &start));
+    cluster.head.line_with("\"b\" has joined");
+    node.signal(Signal::KILL);
+    cluster.head.line_with("\"b\" has left");
+
+    cluster.run(&[], "silence::mayfly").wait();
+    until("its job has ended", || cluster.list(&["jobs"]).is_empty().then_some(()));
+    assert_eq!(cluster.list(&["jobs", "--all"]).len(), 1);
 }
 
 program! {

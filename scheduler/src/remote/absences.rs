@@ -20,8 +20,18 @@ const INTRODUCTION_TRIES: u32 = 10;
 const NAME_WAIT: Duration = Duration::from_secs(5);
 const NAME_POLL: Duration = Duration::from_millis(20);
 
-/// Notes a beacon's address once it has answered there.
+/// The address of an entrant's beacon, if that answers there. It is asked before the entrant joins,
+/// so that even the earliest exit is noticed at once.
+pub(super) async fn proven(id: ProcessId, beacon: Option<SocketAddr>) -> Option<SocketAddr> {
+    let address = beacon?;
+    (ask(address, id, PATIENCE).await == Finding::There).then_some(address)
+}
+
+/// Notes the address of a beacon that is not known yet, once it has answered there.
 pub(super) async fn meet_beacon(hub: Hub, id: ProcessId, address: SocketAddr) {
+    if hub.with(|roll| roll.beacon(id)) == Some(address) {
+        return;
+    }
     for _ in 0..INTRODUCTION_TRIES {
         match ask(address, id, 4 * PATIENCE).await {
             Finding::There => return hub.with(|roll| roll.handle_beacon(id, address)),

@@ -6,8 +6,10 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use stayput_gpu_objects::ProcessId;
 use stayput_gpu_objects::fork::withhold;
 use stayput_transports::Network;
@@ -52,6 +54,17 @@ impl Beacon {
             && question[..len] == *QUESTION
         {
             let _ = self.socket.send_to(&self.answer, from).await;
+        }
+    }
+}
+
+/// Lets a beacon answer while its member waits for the head's welcome.
+pub(super) async fn answering<T>(beacon: Option<&Beacon>, welcome: impl Future<Output = T>) -> T {
+    let mut welcome = pin!(welcome);
+    loop {
+        tokio::select! {
+            welcome = &mut welcome => return welcome,
+            Some(()) = OptionFuture::from(beacon.map(Beacon::answer)) => {}
         }
     }
 }

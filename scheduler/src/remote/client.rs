@@ -11,7 +11,7 @@ use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use super::beacon::Beacon;
+use super::beacon::{Beacon, answering};
 use super::member::{Lost, Member};
 use super::node::listen;
 use super::secret;
@@ -115,8 +115,7 @@ async fn join(
         (job, _) => job.map_or(Entrant::Observer, Entrant::Driver),
     };
     let hello = Hello::Join(id, entrant, beacon.as_ref().map(|it| it.address), None);
-    let welcome = introduce_with(&mut stream, &hello, executable).await?;
-    match welcome {
+    match answering(beacon.as_ref(), introduce_with(&mut stream, &hello, executable)).await? {
         Welcome::Joined(_, terms) => Ok((Reached { stream, head, terms }, beacon, network)),
         Welcome::Refused(reason) | Welcome::Later(reason) => Err(Failure::Refused(reason)),
         _ => Err(Failure::Refused("the head did not welcome this process".into())),

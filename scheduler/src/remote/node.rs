@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::beacon::Beacon;
+use super::beacon::{Beacon, answering};
 use super::download::Downloader;
 use super::member::{Lost, Member};
 use super::wire::{self, Failure, Hello, Reached, Welcome, introduce};
@@ -140,7 +140,7 @@ async fn join(
     let (capacity, address) = (capacity.clone(), network.advertised);
     let entrant = Entrant::Node { capacity, address, former, is_beside_head };
     let hello = Hello::Join(id, entrant, Some(beacon.address), config.launch.clone());
-    match introduce(&mut stream, &hello).await? {
+    match answering(Some(&beacon), introduce(&mut stream, &hello)).await? {
         Welcome::Joined(name, terms) => {
             Ok(Joined { id, reached: Reached { stream, head, terms }, beacon, name, network })
         }

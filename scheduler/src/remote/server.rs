@@ -334,9 +334,12 @@ impl Shared {
         {
             self.take_program(&mut stream, program).await?;
         }
+        let proven = absences::proven(id, beacon).await;
         let greet = |roll: &mut Roll, stage| {
             check(roll, stage)?;
-            roll.handle_join(id, entrant).map_err(|cause| Welcome::Refused(cause.into()))
+            roll.handle_join(id, entrant).map_err(|cause| Welcome::Refused(cause.into()))?;
+            proven.into_iter().for_each(|address| roll.handle_beacon(id, address));
+            Ok(())
         };
         self.serve_member(stream, id, beacon, "joined", greet).await
     }
